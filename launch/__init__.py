@@ -1,0 +1,1 @@
+"""Command lines and presentation. Installed as `specjax_launch`, so imports are relative."""

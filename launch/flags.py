@@ -1,0 +1,103 @@
+"""Makes absl flags of frozen dataclasses, and dataclasses of the parsed flags.
+
+A field whose type is another dataclass adds that class's fields as flags of the same verb.
+"""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar
+
+from absl import flags
+
+from specjax.io.errors import UserError, did_you_mean
+
+Options = TypeVar("Options")
+
+
+class _TupleParser(flags.ArgumentParser):
+    """Comma-separated values of one type."""
+
+    def __init__(self, item: flags.ArgumentParser) -> None:
+        self.item = item
+
+    def parse(self, argument: Any) -> tuple[Any, ...]:
+        items = argument.split(",") if isinstance(argument, str) else argument
+        return tuple(self.item.parse(str(item).strip()) for item in items if str(item).strip())
+
+
+def _parser(kind: Any) -> flags.ArgumentParser:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return _TupleParser(_parser(arguments[0]))
+    if origin is Literal:
+        return flags.EnumParser(arguments)
+    return {int: flags.IntegerParser, float: flags.FloatParser, str: flags.ArgumentParser}[kind]()
+
+
+def _fields(options: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
+    """Each field with its type, less any `| None`."""
+    hints = typing.get_type_hints(options)
+    for field in dataclasses.fields(options):
+        kind = hints[field.name]
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            (kind,) = (member for member in typing.get_args(kind) if member is not types.NoneType)
+        yield field, kind
+
+
+def _leaves(options: type) -> Iterator[tuple[dataclasses.Field, Any]]:
+    for field, kind in _fields(options):
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            yield from _leaves(kind)
+        else:
+            yield field, kind
+
+
+def _build(options: type[Options], values: flags.FlagValues) -> Options:
+    arguments = {}
+    for field, kind in _fields(options):
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            arguments[field.name] = _build(kind, values)
+        elif values[field.name].present:
+            arguments[field.name] = values[field.name].value
+        elif field.default is dataclasses.MISSING:
+            raise UserError(f"--{field.name} is required. {field.metadata['help']}")
+    return options(**arguments)
+
+
+def parse(options: type[Options], arguments: list[str]) -> Options:
+    """Reads `arguments`, which may include `--flagfile`, into an instance of `options`."""
+    values = flags.FlagValues()
+    for field, kind in _leaves(options):
+        if kind is bool:
+            flags.DEFINE_boolean(field.name, None, field.metadata["help"], values)
+        else:
+            flags.DEFINE(_parser(kind), field.name, None, field.metadata["help"], values)
+    try:
+        _, *stray = values(["", *arguments])
+    except flags.UnrecognizedFlagError as error:
+        hint = did_you_mean(f"--{error.flagname}", (f"--{name}" for name in values))
+        raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
+    except flags.Error as error:
+        raise UserError(str(error)) from None
+    if stray:
+        raise UserError(f"Unexpected {stray[0]!r}. Write --flag=value, and quote text with spaces.")
+    return _build(options, values)
+
+
+def describe(options: type) -> str:
+    """The flags of `options`, for `--help`."""
+    entries = []
+    for field, kind in _leaves(options):
+        head = f"--[no]{field.name}" if kind is bool else f"--{field.name}"
+        if typing.get_origin(kind) is Literal:
+            head += "=" + "|".join(typing.get_args(kind))
+        default = field.default
+        if default is dataclasses.MISSING:
+            head += "  (required)"
+        elif default not in (None, (), ""):
+            shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+            head += f"  (default: {shown})"
+        entries.append(f"  {head}\n{flags.text_wrap(field.metadata['help'], 96, ' ' * 6)}")
+    return "\n".join([*entries, "  --flagfile\n      Reads more flags from a file, one a line."])

@@ -1,0 +1,1 @@
+"""Users' files, stored formats, provenance and the user-error type. Imports no JAX."""

@@ -1,0 +1,85 @@
+"""JSON documents that say what they are, in which version, and where they were made."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax.io.errors import UserError, require
+from specjax.io.files import PathLike, open_text, write_text
+
+Json = dict[str, Any]
+
+
+def read_json(path: PathLike) -> Json:
+    with open_text(path) as text:
+        try:
+            document = json.load(text)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    require(isinstance(document, dict), f"{path} should hold one JSON object.")
+    return document
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A stored format. Readers accept every version up to `version`."""
+
+    name: str
+    version: int
+
+    def stamp(self, body: Mapping[str, Any]) -> Json:
+        return {"format": self.name, "version": self.version, **body}
+
+    def write(self, path: PathLike, body: Mapping[str, Any]) -> None:
+        write_text(path, json.dumps(self.stamp(body), indent=1, allow_nan=False) + "\n")
+
+    def read(self, path: PathLike) -> Json:
+        document = read_json(path)
+        require(document.get("format") == self.name, f"{path} is not a {self.name} file.")
+        version = document.get("version")
+        require(
+            isinstance(version, int) and version <= self.version,
+            f"{path} has format version {version}; this release reads up to {self.version}. "
+            "Upgrade specjax.",
+        )
+        return document
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Names each value that differs between a stored document and the one that we would store."""
+    for key, value in json.loads(json.dumps(new)).items():
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            yield from differences(old[key], value)
+        elif old.get(key) != value:
+            yield f"{key} was {old.get(key)} and is now {value}"
+
+
+def provenance(*packages: str) -> Json:
+    """The hardware, and the versions of ours and of `packages`, to store beside a result."""
+    versions = {"python": platform.python_version()}
+    for package in ("specjax", *packages):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    hardware = {
+        "cpu": cpu_field("model name") or platform.processor(),
+        "machine": platform.machine(),
+        "cores": cores,
+    }
+    return {"versions": versions, "hardware": hardware}
+
+
+def cpu_field(name: str) -> str:
+    """One line of Linux's description of the first CPU; empty on other systems."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return ""

@@ -1,0 +1,23 @@
+"""The error and the warning that are addressed to the user rather than to a maintainer."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the user's input. The message names the file or flag, and the remedy."""
+
+
+class UserNotice(UserWarning):
+    """Something that the user should know, although the work goes on."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about `word`, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
