@@ -36,6 +36,11 @@ def _sniff(stream: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
     return next((kind for mark, kind in marks.items() if head.startswith(mark)), None)
 
 
+def text_encoding(stream: io.BufferedReader) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    return _sniff(stream, _ENCODINGS) or "utf-8-sig"
+
+
 @contextlib.contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
     """Opens a local file, a pipe or an fsspec URL, unpacking it if its content is compressed."""
@@ -68,7 +73,7 @@ def open_text(path: PathLike) -> Iterator[IO[str]]:
     """Like `open_bytes`, for UTF-8 or text with a byte-order mark, with any line ending."""
     with open_bytes(path) as stream:
         try:
-            yield io.TextIOWrapper(stream, encoding=_sniff(stream, _ENCODINGS) or "utf-8-sig")
+            yield io.TextIOWrapper(stream, encoding=text_encoding(stream))
         except UnicodeError as error:
             raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
