@@ -1,0 +1,11 @@
+"""Trains speculative-decoding drafters for a model, and decodes with them, losslessly."""
+
+from collections.abc import Sequence
+
+from .. import cli
+
+VERBS = ("generate", "data", "train", "eval")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return cli.main("specjax", __name__, VERBS, arguments)

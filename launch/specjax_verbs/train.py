@@ -1,0 +1,46 @@
+"""Trains a drafter on a corpus from `specjax data`, or resumes the run in --output."""
+
+import dataclasses
+from pathlib import Path
+
+from specjax.drafters.recipes import find_recipe
+from specjax.io.options import required
+from specjax.settings import Bookkeeping, Training
+
+from .. import console
+from .common import Common
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    data: str = required("The corpus: an --output of `specjax data`.")
+    output: str = required("The folder of the run. It becomes a drafter: the best one so far.")
+    common: Common
+    training: Training
+    bookkeeping: Bookkeeping
+
+
+def run(options: Options) -> None:
+    find_recipe(options.training.recipe, options.training.design)  # Fails before anything loads.
+    from specjax.data.corpus import load_corpus
+    from specjax.train.run import train
+
+    corpus = load_corpus(options.data)
+    target = options.common.load_target()
+    with console.progress() as progress:
+        result = train(
+            target,
+            corpus,
+            Path(options.output).expanduser(),
+            options.training,
+            options.bookkeeping,
+            progress=progress,
+            announce=console.note,
+        )
+    if options.common.json:
+        console.print_json({"output": options.output, **result})
+    else:
+        print(
+            f"The drafter in {options.output} is that of step {result['step']}, whose held-out "
+            f"acceptance length is {result['acceptance_length']:.2f} without lookup."
+        )

@@ -1,0 +1,1 @@
+"""Users' prompts, corpora that the target wrote, and their cached features."""

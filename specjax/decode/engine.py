@@ -1,0 +1,177 @@
+"""The host's side of decoding: it fills slots, calls the compiled loop and hands out answers."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjax.decode import loop
+from specjax.drafters.interface import Drafter, State
+from specjax.io.errors import UserNotice, require
+from specjax.settings import Decoding
+from specjax.target.loading import Target
+
+_MAX_CHUNK = 256  # Prompt tokens a call. XLA's attention scores take chunk × capacity of memory.
+_ROUNDS = 64  # Between visits of the host, which is when Ctrl-C is noticed.
+# A draft is worth verifying if its chance exceeds the cost of one more token in a step, over the
+# mean time a token. By the kernels' lanes; XLA computes padding anyway, so there it costs nothing.
+_MIN_CONFIDENCE = {16: 0.08, 8: 0.2, 4: 0.2}
+
+
+class Request(NamedTuple):
+    number: int  # Names the request in its answer, and picks its stream of random numbers.
+    prompt: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    request: Request
+    token_ids: list[int]  # The new tokens, with the end token if one came.
+    finish_reason: str  # "stop" at an end token, else "length".
+    round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
+    drafter_state: State = None  # Only if the engine was asked to keep it.
+
+
+def bucket(size: int, smallest: int) -> int:
+    """The next power of two, so that few shapes are ever compiled."""
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
+def check_prompt(prompt: Sequence[int], target: Target, where: str = "The prompt") -> None:
+    config = target.config
+    require(len(prompt) > 0, f"{where} is empty.")
+    require(
+        len(prompt) < config.context,
+        f"{where} has {len(prompt)} tokens, but the context of {target.identity.name} holds "
+        f"{config.context}, answer included. Shorten it.",
+    )
+    require(
+        min(prompt) >= 0 and max(prompt) < config.vocabulary,
+        f"{where} has a token id outside the vocabulary, 0 to {config.vocabulary - 1}.",
+    )
+
+
+def choose_budget(drafter: Drafter, budget: int | None) -> int:
+    """The budget asked for, or the drafter's own; never more than the drafter can fill."""
+    require(budget is None or budget >= 1, f"The budget is {budget}, but must be at least 1.")
+    budget = budget or drafter.budget
+    most = drafter.max_budget or budget
+    if budget > most > 1:
+        message = f"The drafter was trained for a budget of {most}, so it runs at that, not {budget}."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    return min(budget, most)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable, structure: Any, donate: bool, *static: Any) -> Callable:
+    """`function(models, *arguments, *static)`, taking the models as a flat list of arrays.
+
+    Flattening modules at every call would take as long as a tenth of a round.
+    """
+
+    def flat(weights: list[jax.Array], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *arguments, *static)
+
+    flat.__name__ = function.__name__
+    return jax.jit(flat, donate_argnums=(1,) if donate else ())
+
+
+_place = jax.jit(loop.place, donate_argnums=0)
+
+
+class Engine:
+    """Decodes any number of requests, `concurrency` at a time, refilling slots as they finish."""
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter,
+        decoding: Decoding,
+        *,
+        longest_prompt: int,
+        budget: int | None = None,
+        concurrency: int = 1,
+    ) -> None:
+        self.target, self.decoding, self.concurrency = target, decoding, concurrency
+        self.budget = choose_budget(drafter, budget)
+        floor = decoding.min_confidence
+        if floor is None:
+            floor = _MIN_CONFIDENCE[target.kernels.lanes] if target.kernels else 0.0
+        self.rules = loop.Rules(self.budget - 1, decoding.sampling, target.end_tokens, floor)
+        longest = min(longest_prompt + decoding.max_new_tokens, target.config.context)
+        # The kernels skip padding, so larger buckets cost them nothing and save compilations.
+        self.capacity = bucket(longest + max(self.budget, drafter.budget), 512 if target.kernels else 64)
+        chunk = 128 if target.kernels else min(bucket(longest_prompt, 32), _MAX_CHUNK)
+        self._chunk = chunk
+        weights, structure = jax.tree.flatten(loop.Models(target.decoder, drafter))
+
+        def bind(function: Callable, *static: Any, donate: bool = True) -> Callable:
+            return functools.partial(_compiled(function, structure, donate, *static), weights)
+
+        self._new_slot = bind(loop.empty, 1, self.capacity, donate=False)
+        self._new_slots = bind(loop.empty, concurrency, self.capacity, donate=False)
+        self._reset, self._run = bind(loop.reset), bind(loop.run, self.rules)
+        self._prefill = bind(loop.prefill, self.rules, chunk)
+        self.draft = bind(loop.draft, self.rules, donate=False)
+
+    def admit(self, request: Request, slot: loop.Slots | None = None) -> loop.Slots:
+        """A single slot with the prompt run and the first token chosen. It consumes `slot`."""
+        check_prompt(request.prompt, self.target)
+        size = len(request.prompt)
+        limit = min(size + self.decoding.max_new_tokens, self.target.config.context)
+        require(limit + self.budget <= self.capacity, "The prompt is longer than `longest_prompt`.")
+        tokens = np.zeros(self.capacity, np.int32)
+        tokens[:size] = request.prompt
+        seed, number = np.uint32(self.decoding.seed), np.uint32(request.number)
+        ready = self._reset(slot or self._new_slot(), tokens, np.int32(limit), seed, number)
+        for start in range(0, size, self._chunk):
+            count = min(self._chunk, size - start)
+            ready = self._prefill(ready, np.int32(count), np.bool_(start + count == size))
+        return ready
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        on_tokens: Callable[[Request, list[int]], None] | None = None,
+        keep_drafter_state: bool = False,
+    ) -> Iterator[Answer]:
+        """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
+        waiting = iter(requests)
+        running: dict[int, Request] = {}
+        slots, spare = self._new_slots(), None
+        while True:
+            finished = False
+            free = (row for row in range(self.concurrency) if row not in running)
+            for row, request in zip(free, waiting, strict=False):
+                running[row] = request
+                if self.concurrency == 1:
+                    slots = self.admit(request, slots)
+                else:
+                    spare = self.admit(request, spare)
+                    slots = _place(slots, spare, np.int32(row))
+            if not running:
+                return
+            while not finished:
+                tokens, length, active = map(np.array, slots.history)
+                for row, request in list(running.items()):
+                    new = tokens[row, len(request.prompt) : length[row]].tolist()
+                    if on_tokens:
+                        on_tokens(request, new)
+                    if not active[row]:
+                        finished = True
+                        del running[row]
+                        yield self._answer(slots, row, request, new, keep_drafter_state)
+                if not finished:
+                    slots = self._run(slots, np.int32(2 if on_tokens else _ROUNDS))
+
+    def _answer(
+        self, slots: loop.Slots, row: int, request: Request, new: list[int], keep_state: bool
+    ) -> Answer:
+        commits = np.array(slots.commits)[row]
+        state = jax.tree.map(lambda x: np.array(x[row]), slots.drafter) if keep_state else None
+        reason = "stop" if new[-1] in self.target.end_tokens else "length"
+        return Answer(request, new, reason, commits[commits > 0].tolist(), state)

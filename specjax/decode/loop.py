@@ -1,0 +1,179 @@
+"""Draft, verify and commit, as pure functions of fixed slots. Plain decoding is the case K = 0."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjax.decode.verify import verify, verify_greedy
+from specjax.drafters.interface import Commit, Drafter, History, Proposal, State
+from specjax.ops import sampling as sample
+from specjax.ops.attention import Cache, chain
+from specjax.settings import Sampling
+from specjax.target.decoder import Decoder
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What a compiled loop is specialised to, beside its shapes."""
+
+    drafts: int
+    sampling: Sampling
+    end_tokens: tuple[int, ...]
+    min_confidence: float = 0.0
+
+
+class Models(NamedTuple):
+    decoder: Decoder
+    drafter: Drafter
+
+
+class Slots(NamedTuple):
+    """One request in each row. The cache holds every token but the last, the anchor."""
+
+    history: History
+    limit: jax.Array  # [B]: the length at which the request ends.
+    keys: jax.Array  # [B]: the request's own.
+    commits: jax.Array  # [B,S]: at each round's anchor, how many tokens the round added.
+    caches: list[Cache]
+    drafter: State
+
+
+class Stream(enum.IntEnum):
+    """A round's three uses of chance. If two shared a key, the output would be skewed."""
+
+    DRAFTS = 0
+    COINS = 1
+    REDRAW = 2
+
+
+def _keys(slots: Slots, stream: Stream) -> jax.Array:
+    """Keys follow request and position alone, so neighbours in the batch cannot change them."""
+    return sample.fold(sample.fold(slots.keys, slots.history.length), stream)
+
+
+def _is_end(tokens: jax.Array, rules: Rules) -> jax.Array:
+    return (tokens[..., None] == jnp.array(rules.end_tokens, jnp.int32)).any(-1)
+
+
+def empty(models: Models, batch: int, capacity: int) -> Slots:
+    tokens = jnp.zeros((batch, capacity), jnp.int32)
+    one = jnp.ones(batch, jnp.int32)
+    return Slots(
+        history=History(tokens, one, jnp.zeros(batch, bool)),
+        limit=one,
+        keys=jax.random.split(jax.random.key(0), batch),
+        commits=tokens,
+        caches=models.decoder.new_caches(batch, capacity),
+        drafter=models.drafter.start(batch, capacity),
+    )
+
+
+def reset(
+    models: Models, slot: Slots, tokens: jax.Array, limit: jax.Array, seed: jax.Array, index: jax.Array
+) -> Slots:
+    """Gives a single slot a new request, whose prompt leads `tokens` [S]. The cache may stay."""
+    return slot._replace(
+        history=History(tokens[None], jnp.ones(1, jnp.int32), jnp.ones(1, bool)),
+        limit=limit[None],
+        keys=jax.random.fold_in(jax.random.key(seed), index)[None],
+        commits=jnp.zeros_like(slot.commits),
+        drafter=models.drafter.start(1, len(tokens)),
+    )
+
+
+def prefill(
+    models: Models, slot: Slots, count: jax.Array, is_last: jax.Array, rules: Rules, chunk: int
+) -> Slots:
+    """Runs a single slot's next `count` ≤ `chunk` prompt tokens. The last chunk picks the anchor."""
+    decoder, drafter = models
+    tokens, length, _ = slot.history
+    span = chain(length - 1, count[None], chunk)
+    new = jnp.take_along_axis(tokens, span.positions, axis=1, mode="clip")
+    decoded = decoder(new, span, slot.caches, drafter.taps)
+    state = drafter.observe(slot.drafter, Commit(decoded.taps, span.start, span.count))
+    logits = decoder.head(decoded.hidden[:, count - 1][:, None], is_last[None].astype(jnp.int32))
+    if rules.sampling.greedy:
+        token = sample.argmax(logits[:, 0])
+    else:  # No round draws at position 0, and the answer must not depend on the chunks.
+        law = sample.distribution(logits[:, 0], rules.sampling)
+        token = sample.draw(sample.fold(slot.keys, 0), law)
+    length += count
+    tokens = jnp.where(is_last, tokens.at[0, length - 1].set(token), tokens)
+    history = History(tokens, length, (length < slot.limit) & ~_is_end(token, rules))
+    return slot._replace(history=history, caches=decoded.caches, drafter=state)
+
+
+def place(slots: Slots, slot: Slots, row: jax.Array) -> Slots:
+    """Copies a single slot into one row of the batch."""
+    return jax.tree.map(
+        lambda many, one: jax.lax.dynamic_update_slice_in_dim(many, one, row, 0), slots, slot
+    )
+
+
+def draft(models: Models, slots: Slots, rules: Rules) -> tuple[Proposal, State]:
+    """The drafter's proposal, less the drafts that are too unlikely or would pass the limit."""
+    sampling, keys = rules.sampling.for_drafts(), _keys(slots, Stream.DRAFTS)
+    # With no drafts to make, the drafter only observes.
+    propose = type(models.drafter).propose if rules.drafts else Drafter.propose
+    proposal, state = propose(models.drafter, slots.drafter, slots.history, rules.drafts, sampling, keys)
+    likely = (jnp.cumprod(proposal.confidence, axis=1) >= rules.min_confidence).sum(1)
+    room = slots.limit - slots.history.length - 1
+    length = jnp.clip(jnp.minimum(proposal.length, likely), 0, jnp.maximum(room, 0))
+    return proposal._replace(length=length), state
+
+
+def _judge(
+    logits: jax.Array, proposal: Proposal, slots: Slots, sampling: Sampling
+) -> tuple[jax.Array, jax.Array]:
+    if sampling.greedy:
+        return verify_greedy(logits, proposal)
+    toss = jax.vmap(lambda key: jax.random.uniform(key, proposal.tokens.shape[1:]))
+    verdict = verify(logits, proposal, sampling, toss(_keys(slots, Stream.COINS)))
+    return verdict.accepted, sample.draw(_keys(slots, Stream.REDRAW), verdict.law)
+
+
+def step(models: Models, slots: Slots, rules: Rules) -> Slots:
+    """One round: every active slot gains between 1 and K + 1 tokens."""
+    decoder, drafter = models
+    tokens, length, active = slots.history
+    proposal, state = draft(models, slots, rules)
+
+    block = jnp.concatenate([slots.history.anchor[:, None], proposal.tokens], axis=1)
+    span = chain(length - 1, jnp.where(active, proposal.length + 1, 0), rules.drafts + 1)
+    decoded = decoder(block, span, slots.caches, drafter.taps)
+    logits = decoder.head(decoded.hidden, span.count)
+    accepted, token = _judge(logits, proposal, slots, rules.sampling)
+
+    k = jnp.arange(rules.drafts + 1)
+    new = jnp.where(k == accepted[:, None], token[:, None], jnp.roll(block, -1, axis=1))
+    ends = _is_end(new, rules) & (k <= accepted[:, None])
+    count = jnp.where(active, jnp.where(ends, k, accepted[:, None]).min(1) + 1, 0)
+    # Rejected drafts stay in the cache, beyond the row's length, until they are overwritten.
+    rows, void = jnp.arange(len(tokens)), tokens.shape[1]
+    where = jnp.where(k < count[:, None], length[:, None] + k, void)
+    return slots._replace(
+        history=History(
+            tokens.at[rows[:, None], where].set(new, mode="drop"),
+            length + count,
+            active & ~ends.any(1) & (length + count < slots.limit),
+        ),
+        commits=slots.commits.at[rows, length - 1].add(count),
+        caches=decoded.caches,
+        drafter=drafter.observe(state, Commit(decoded.taps, span.start, count)),
+    )
+
+
+def run(models: Models, slots: Slots, rounds: jax.Array, rules: Rules) -> Slots:
+    """Up to `rounds` rounds, stopping as soon as a request finishes so that its slot is refilled."""
+    began = slots.history.active
+
+    def going(carry: tuple[jax.Array, Slots]) -> jax.Array:
+        return (carry[0] < rounds) & began.any() & (carry[1].history.active == began).all()
+
+    def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
+        return carry[0] + 1, step(models, carry[1], rules)
+
+    return jax.lax.while_loop(going, body, (jnp.int32(0), slots))[1]

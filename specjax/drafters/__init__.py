@@ -1,0 +1,1 @@
+"""What proposes tokens: the interface, prompt lookup, the block backbone and the recipes."""

@@ -1,0 +1,84 @@
+"""What the loop asks of a drafter."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from specjax.ops import sampling as sample
+from specjax.settings import Sampling
+
+# A pytree whose leaves all lead with B, so that the loop can replace one slot's share.
+State = Any
+
+
+class History(NamedTuple):
+    tokens: jax.Array  # [B,S]
+    length: jax.Array  # [B]. The last token is the anchor: chosen, but not yet run by the target.
+    active: jax.Array  # [B]
+
+    @property
+    def anchor(self) -> jax.Array:
+        return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)[:, 0]
+
+
+class Commit(NamedTuple):
+    """Positions that the target has run and that stay."""
+
+    taps: jax.Array  # [B,T,F,D]
+    start: jax.Array  # [B]: the first one's position.
+    count: jax.Array  # [B]: how many of the T count.
+
+
+class Proposal(NamedTuple):
+    """A chain of drafts after the anchor."""
+
+    tokens: jax.Array  # [B,K]
+    length: jax.Array  # [B]: drafts after the first `length` are void.
+    # [B,K]: the estimated chance that a draft is accepted if the earlier ones are. It decides
+    # whether the draft is verified, so it must not depend on how that draft was sampled.
+    confidence: jax.Array
+    logits: jax.Array  # [B,K,W]
+    ids: jax.Array  # [B,K,W], or broadcast to that: the token that each logit scores.
+    # [B,K,W]: the very array that the drafts were sampled from. None if they were not sampled.
+    probabilities: jax.Array | None = None
+
+    def spread(self, values: jax.Array, vocabulary: int) -> jax.Array:
+        """Adds up `values` [B,K,W] by token, into [B,K,V]."""
+        batch, drafts, _ = values.shape
+        where = (jnp.arange(batch)[:, None, None], jnp.arange(drafts)[:, None], self.ids)
+        return jnp.zeros((batch, drafts, vocabulary), values.dtype).at[where].add(values)
+
+
+def choose(
+    logits: jax.Array, sampling: Sampling, keys: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """Indices into the last axis and, if they were sampled, what they were sampled from."""
+    if sampling.greedy:
+        return sample.argmax(logits), None
+    probabilities = sample.distribution(logits, sampling)
+    return sample.draw(keys, probabilities), probabilities
+
+
+class Drafter(nnx.Module):
+    """Three pure functions over explicit state. This base drafts nothing: it is plain decoding."""
+
+    taps: tuple[int, ...] = ()  # The target's layers that `observe` is shown.
+    budget: int = 1  # Tokens verified in a round, anchor included, unless the user says otherwise.
+    max_budget: int | None = 1  # The most that it can fill; None for any number.
+
+    def start(self, batch: int, slots: int) -> State:
+        return ()
+
+    def observe(self, state: State, commit: Commit) -> State:
+        """Called for the prompt and after every round."""
+        return state
+
+    def propose(
+        self, state: State, history: History, drafts: int, sampling: Sampling, keys: jax.Array
+    ) -> tuple[Proposal, State]:
+        """Proposes `drafts` tokens, fewer than `max_budget`, drawing on `keys` [B] alone."""
+        none = jnp.zeros((len(history.length), 0), jnp.int32)
+        length = jnp.zeros_like(history.length)
+        return Proposal(none, length, none * 1.0, none[..., None] * 1.0, none[..., None]), state

@@ -1,0 +1,107 @@
+"""Compiles the CPU kernels on first use, into the user's cache, and registers them with XLA."""
+
+import atexit
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from specjax.io.documents import cpu_field
+from specjax.io.errors import UserError, UserNotice
+from specjax.io.files import cache_folder, replacing
+
+SOURCES = Path(__file__).with_name("kernels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """A loaded build: its floats a vector, its pairs of outputs a panel, and its FFI targets."""
+
+    lanes: int
+    panel: int
+    linear: str
+    attention: str
+
+
+def optional(array: jax.Array | None) -> jax.Array:
+    """An operand that the kernels may be called without."""
+    return jnp.zeros(0, jnp.float32) if array is None else array
+
+
+def _flags(lanes: int | None) -> list[str]:
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    # Generic tuning, because GCC tuned for some Zen and Intel cores declines to fuse sums' FMAs.
+    flags = ["-std=c++17", "-O3", native, "-mtune=generic", "-ffp-contract=fast", "-fPIC", "-w"]
+    return flags + ([f"-DSPECJAX_LANES={lanes}"] if lanes else [])
+
+
+def _compile(library: Path, flags: list[str]) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    with replacing(library) as scratch:
+        inputs = [f"-I{jax.ffi.include_dir()}", str(SOURCES / "handlers.cc")]
+        command = [*compiler, *flags, "-shared", *inputs, "-o", str(scratch)]
+        try:
+            subprocess.run(command, check=True, capture_output=True, text=True)
+        except OSError as error:
+            raise RuntimeError(f"no C++ compiler: {error}") from None
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError(f"{compiler[0]} failed: {error.stderr[-300:].strip()}") from None
+
+
+def _open(flags: list[str]) -> ctypes.CDLL:
+    cpu = [platform.machine(), *map(cpu_field, ("model name", "flags", "Features", "CPU part"))]
+    key = hashlib.sha256(repr([flags, cpu, jax.lib.__version__]).encode())
+    for source in sorted(SOURCES.iterdir()):
+        key.update(source.read_bytes())
+    library = cache_folder("kernels") / f"{key.hexdigest()[:20]}.so"
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError:  # Not built yet, or damaged.
+        pass
+    try:
+        _compile(library, flags)
+    except UserError:  # The cache is read-only.
+        library = Path(tempfile.mkdtemp()) / library.name
+        atexit.register(shutil.rmtree, library.parent, ignore_errors=True)
+        _compile(library, flags)
+    return ctypes.CDLL(str(library))
+
+
+@functools.cache
+def load(lanes: int | None = None) -> Kernels | None:
+    """The kernels for this CPU, or None, with one warning, where they cannot be built.
+
+    `lanes` builds the vector width and tile of another instruction set, for tests.
+    """
+    try:
+        library = _open(_flags(lanes))
+    except (RuntimeError, OSError, UserError) as error:
+        warnings.warn(
+            f"The CPU kernels cannot be built ({error}). XLA is used instead: the output is the "
+            "same, but slower. Install g++ or clang++, or name one in CXX.",
+            UserNotice,
+            stacklevel=2,
+        )
+        return None
+    width = library.SpecjaxLanes()
+    kernels = Kernels(
+        width, library.SpecjaxPanel(), f"specjax_linear_{width}", f"specjax_attention_{width}"
+    )
+    if lanes:  # A name is registered once, and this CPU's own build may have the same width.
+        kernels = dataclasses.replace(
+            kernels, linear=f"{kernels.linear}_forced", attention=f"{kernels.attention}_forced"
+        )
+    jax.ffi.register_ffi_target(kernels.linear, jax.ffi.pycapsule(library.SpecjaxLinear))
+    jax.ffi.register_ffi_target(kernels.attention, jax.ffi.pycapsule(library.SpecjaxAttention))
+    return kernels

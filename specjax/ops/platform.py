@@ -1,0 +1,41 @@
+"""What the hardware decides: precision, kernels, and where compiled programs are kept."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+
+from specjax.io.errors import require
+from specjax.io.files import cache_folder
+from specjax.ops import native
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def choose_dtype(name: str) -> jnp.dtype:
+    name = str(getattr(name, "__name__", name))  # Also takes jnp.float32 and its like.
+    require(
+        name in ("auto", "float32", "bfloat16"),
+        f"dtype is {name!r}. Choose auto, float32 or bfloat16.",
+    )
+    return jnp.dtype(("float32" if on_cpu() else "bfloat16") if name == "auto" else name)
+
+
+def choose_kernels(dtype: jnp.dtype) -> native.Kernels | None:
+    return native.load() if on_cpu() and dtype == jnp.float32 else None
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has set one up."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    folder = cache_folder("xla")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

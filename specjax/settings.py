@@ -1,0 +1,137 @@
+"""Every setting, validated once. Each field is also a flag. Imports no JAX."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from specjax.io.errors import require
+from specjax.io.options import option
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Context = Literal["concatenate", "mixture"]
+Weighting = Literal["exponential", "dpace"]
+Loss = Literal["ce", "kl"]
+
+
+def at_least(minimum: float, settings: object, *names: str) -> None:
+    """Checks the named fields, or each of their items. None passes: it means "choose for me"."""
+    for name in names:
+        given = getattr(settings, name)
+        for value in given if isinstance(given, tuple) else () if given is None else (given,):
+            require(
+                math.isfinite(value) and value >= minimum,
+                f"--{name} is {value}, but must be a number of at least {minimum}.",
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    temperature: float = option(0.0, "The target's temperature; 0 is greedy.")
+    top_k: int = option(0, "Sample among this many most likely tokens; 0 is all.")
+    top_p: float = option(1.0, "Sample among the most likely tokens that hold this much mass.")
+    draft_temperature: float = option(
+        0.0, "The drafter's temperature. It changes the speed, never the output's distribution."
+    )
+
+    def __post_init__(self) -> None:
+        at_least(0, self, "temperature", "top_k", "draft_temperature")
+        require(0 < self.top_p <= 1, f"--top_p is {self.top_p}, but must be above 0 and at most 1.")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-30  # Smaller ones vanish in float32.
+
+    def for_drafts(self) -> "Sampling":
+        return Sampling(self.draft_temperature, self.top_k, self.top_p)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = option(256, "The longest answer, in tokens.")
+    sampling: Sampling = Sampling()  # noqa: RUF009
+    seed: int = option(0, "Seeds sampling. Each prompt draws from a stream of its own.")
+    thinking: bool = option(False, "Let a model whose chat template has the switch think first.")
+    min_confidence: float | None = option(
+        None,
+        "End a draft where its estimated chance of being accepted falls below this. By default "
+        "it follows what a verified token costs on this CPU, and is 0 without the CPU kernels.",
+    )
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "max_new_tokens")
+        at_least(0, self, "seed", "min_confidence")
+        require(self.seed < 2**32, f"--seed is {self.seed}, but must be below 2^32.")
+        require((self.min_confidence or 0) <= 1, "--min_confidence must be at most 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """Departures from a recipe. What is None is left to the recipe and the hardware."""
+
+    layers: int | None = option(None, "The drafter's depth. Default: 1 on a CPU, else 5.")
+    taps: tuple[int, ...] | None = option(
+        None, "Zero-based target blocks whose outputs the drafter reads. Default: evenly spread."
+    )
+    vocabulary: int | None = option(
+        None,
+        "Draft only this many of the corpus's commonest tokens; 0 is all. Default: at most 8192 "
+        "on a CPU, else all.",
+    )
+    context: Context | None = option(None, "How taps become context: DFlash's way or DFlare's.")
+    weighting: Weighting | None = option(None, "How the loss weighs a block's positions.")
+    loss: Loss | None = option(None, "Cross-entropy on the answer, or KL to the target's logits.")
+    shifted: bool | None = option(None, "Whether the anchor's own slot makes the first draft.")
+    primed: bool | None = option(None, "Whether slots start from the newest context and anchor.")
+    standardized: bool | None = option(None, "Whether each tapped channel is centred and scaled.")
+    lookup: bool | None = option(None, "Whether the drafter is combined with prompt lookup.")
+    drafts: int | None = option(
+        None, "Drafts that the network makes; lookup makes the rest. Default: the budget less 1."
+    )
+    mask_token: int | None = option(None, "The token whose embedding fills the empty slots.")
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "layers", "drafts")
+        at_least(0, self, "taps", "vocabulary", "mask_token")
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    recipe: str = option("primed", "primed, dflash, dflare, dpace or dcore.")
+    budget: int = option(8, "Tokens verified in a round: the anchor and the drafts.")
+    design: Design = Design()  # noqa: RUF009
+    init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
+    steps: int | None = option(None, "Updates in all. Default: three passes over the corpus.")
+    batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
+    anchors: int | None = option(None, "Blocks a sequence. Default: 64 on a CPU, else 512.")
+    held_out: int = option(64, "Answers kept out of training; at most a tenth of the corpus.")
+    max_length: int = option(3072, "Tokens of a sequence that are trained on; the rest are cut.")
+    optimizer: Literal["adamw", "muon"] = option("adamw", "Muon applies to the matrices alone.")
+    learning_rate: float | None = option(None, "The peak rate. Default: by the drafter's width.")
+    teacher_temperature: float = option(1.0, "Below 1, sharpens the labels of the KL loss.")
+    seed: int = option(0, "Seeds the initial weights, the order of sequences and the anchors.")
+
+    def __post_init__(self) -> None:
+        at_least(2, self, "budget", "max_length")
+        at_least(1, self, "batch_size", "anchors", "held_out")
+        at_least(0, self, "steps", "seed", "learning_rate")
+        at_least(0.01, self, "teacher_temperature")
+
+
+@dataclasses.dataclass(frozen=True)
+class Bookkeeping:
+    """How a run is watched and stored. These may change when it is resumed."""
+
+    features: Literal["auto", "cached", "online"] = option(
+        "auto",
+        "Cache the target's taps beside the corpus, or compute them at each step. auto caches "
+        "on a CPU, if they take under 32 GiB and half the free disk.",
+    )
+    evaluate_every: int | None = option(
+        None, "Steps between measurements of held-out acceptance. Default: a tenth of the run."
+    )
+    save_seconds: float = option(120.0, "The longest time between checkpoints.")
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "evaluate_every")
+        at_least(0, self, "save_seconds")

@@ -1,0 +1,1 @@
+"""The model that is being served: its configuration, weights, decoder and chat template."""

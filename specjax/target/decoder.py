@@ -1,0 +1,82 @@
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from specjax.ops.attention import Attention, Cache, Span
+from specjax.ops.linear import Embedding, Linear
+from specjax.ops.norm import Norm
+from specjax.ops.weights import Source
+from specjax.target.config import DecoderConfig
+
+
+class Layer(nnx.Module):
+    """A pre-norm block, in two halves so that drafters can attend in their own way between them."""
+
+    def __init__(self, source: Source, config: DecoderConfig, window: int = 0) -> None:
+        width, inner = config.width, config.mlp_width
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        attention, mlp = source.scope("self_attn"), source.scope("mlp")
+        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.attention_norm = Norm(source, "input_layernorm", width, config.epsilon)
+        self.qkv = Linear(attention, projections, width, config.qkv_bias)
+        norm_epsilon = config.epsilon if config.head_norms else None
+        self.attention = Attention(attention, config.kv_heads, config.head_dim, norm_epsilon, window)
+        self.output = Linear(attention, {"o_proj": width}, queries, config.output_bias)
+        self.mlp_norm = Norm(source, "post_attention_layernorm", width, config.epsilon)
+        self.gate_up = Linear(mlp, {"gate_proj": inner, "up_proj": inner}, width, config.mlp_bias)
+        self.down = Linear(mlp, {"down_proj": width}, inner, config.mlp_bias)
+
+    def project(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        return self.qkv(x, count, norm=self.attention_norm)
+
+    def finish(self, x: jax.Array, mixed: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        x = self.output(mixed, count, residual=x)
+        return self.down(self.gate_up(x, count, norm=self.mlp_norm, gated=True), count, residual=x)
+
+
+class Decoded(NamedTuple):
+    hidden: jax.Array  # [B,T,D], after the final norm.
+    taps: jax.Array  # [B,T,F,D]
+    caches: list[Cache]
+
+
+class Decoder(nnx.Module):
+    def __init__(self, source: Source, config: DecoderConfig) -> None:
+        self.config = config
+        body = source.scope("model")
+        table = body.stack({"embed_tokens.weight": config.vocabulary}, config.width)
+        self.embedding = Embedding(table, source.dtype)
+        self.layers = nnx.List(
+            Layer(body.scope(f"layers.{index}"), config, window)
+            for index, window in enumerate(config.windows)
+        )
+        self.norm = Norm(body, "norm", config.width, config.epsilon)
+        head = "model.embed_tokens" if config.tied_head else "lm_head"
+        self.head = Linear(source, {head: config.vocabulary}, config.width)
+
+    def new_caches(self, batch: int, slots: int) -> list[Cache]:
+        dtype = self.embedding.dtype
+        return [layer.attention.new_cache(batch, slots, dtype) for layer in self.layers]
+
+    def __call__(
+        self, tokens: jax.Array, span: Span, caches: list[Cache], taps: tuple[int, ...] = ()
+    ) -> Decoded:
+        """Runs new tokens [B,T]: a prompt, one token or a draft.
+
+        Tap l is the residual stream after zero-based block l. One past the last is `hidden`.
+        """
+        x = self.embedding(tokens)
+        angles = self.config.rotary(span.positions, self.config.head_dim)
+        streams, written = [], []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            mixed, cache = layer.attention(layer.project(x, span.count), cache, span, angles)
+            x = layer.finish(x, mixed, span.count)
+            streams.append(x)
+            written.append(cache)
+        streams.append(self.norm(x))
+        tapped = jnp.stack([streams[tap] for tap in taps], 2) if taps else x[:, :, None][:, :, :0]
+        return Decoded(streams[-1], tapped, written)

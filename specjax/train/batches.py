@@ -1,0 +1,90 @@
+"""Batches as a pure function of the seed and the step, so that resuming needs no iterator."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.data import features
+from specjax.data.corpus import Corpus, Sample
+from specjax.io.errors import require
+from specjax.target.loading import Target
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [B,T]
+    length: Any  # [B]
+    features: Any  # [B,T,F+1,D], bf16: the taps, then the target's final hidden state.
+    anchors: Any  # [B,A]. An unused one stands on the last token, where nothing is left to predict.
+
+
+def anchor_positions(sample: Sample) -> np.ndarray:
+    """Where decoding can draft from: every token of the answer but the last."""
+    return np.arange(sample.prompt_length, len(sample.tokens) - 1)
+
+
+def _padded_length(length: int) -> int:
+    """Rounded up to one of four sizes an octave: little padding, and few compilations."""
+    unit = max(64, 1 << max(0, length.bit_length() - 3))
+    return -(-length // unit) * unit
+
+
+class Examples:
+    """A corpus, cut to length and split by prompt into training and held-out samples."""
+
+    def __init__(self, corpus: Corpus, max_length: int, held_out: int) -> None:
+        self.samples = [Sample(tokens[:max_length], n) for tokens, n in corpus.samples]
+        by_prompt: dict[bytes, list[int]] = {}
+        for index, sample in enumerate(self.samples):
+            if len(anchor_positions(sample)):
+                key = hashlib.sha256(sample.tokens[: sample.prompt_length].tobytes()).digest()
+                by_prompt.setdefault(key, []).append(index)
+        require(
+            bool(by_prompt),
+            f"{corpus.folder} has no answer of two tokens or more within --max_length={max_length}.",
+        )
+        groups = [by_prompt[key] for key in sorted(by_prompt)]
+        count = max(1, min(held_out, len(groups) // 10))
+        self.held_out = [group[0] for group in groups[:count]]
+        # A corpus of one prompt has nothing to spare, and is measured on what it trains on.
+        self.training = sorted(index for group in groups[count:] or groups for index in group)
+
+
+class Batcher:
+    def __init__(
+        self,
+        examples: Examples,
+        target: Target,
+        taps: tuple[int, ...],
+        cached: Sequence[features.Location] | None,
+    ) -> None:
+        self.examples, self._target, self._taps, self._cached = examples, target, taps, cached
+
+    def gather(self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int) -> Batch:
+        """The samples at `indices`, each with its given anchors, padded to `count` of them."""
+        samples = [self.examples.samples[index] for index in indices]
+        length = np.int32([len(sample.tokens) for sample in samples])
+        size = _padded_length(int(length.max()))
+        tokens = np.stack([np.pad(s.tokens, (0, size - len(s.tokens))) for s in samples])
+        padded = np.repeat(length[:, None] - 1, count, axis=1)
+        for row, chosen in zip(padded, anchors, strict=True):
+            row[: len(chosen)] = chosen
+        if self._cached is None:
+            computed = features.compute(self._target.decoder, tokens, length - 1, self._taps)
+            return Batch(tokens, length, computed, padded)
+        stored = np.zeros((*tokens.shape, len(self._taps) + 1, self._target.config.width), jnp.bfloat16)
+        for row, index, n in zip(stored, indices, length, strict=True):
+            row[: n - 1] = self._cached[index].read()[: n - 1]
+        return Batch(tokens, length, stored, padded)
+
+    def draw(self, seed: int, step: int, size: int, anchors: int) -> Batch:
+        """Each pass takes the training samples in a new order, and new anchors in them."""
+        pool = self.examples.training
+        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(pool))
+        orders = {e: np.random.default_rng([seed, 0, e]).permutation(pool) for e in set(epochs)}
+        indices = [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]
+        rng = np.random.default_rng([seed, 1, step])
+        chosen = [rng.permutation(anchor_positions(self.examples.samples[i]))[:anchors] for i in indices]
+        return self.gather(indices, chosen, anchors)
