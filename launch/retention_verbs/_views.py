@@ -1,0 +1,183 @@
+"""Results as sentences and tables of text, the same for the terminal and for the page."""
+
+import itertools
+import math
+import shutil
+import textwrap
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
+
+from retention.profile import Profile
+from retention.quantities import GIB, SECOND, duration
+
+from .. import console
+
+if TYPE_CHECKING:
+    from retention.outcome import Outcome
+    from retention.result import Result
+    from retention.traces.trace import Trace
+
+SCOPE = "These figures count blocks and storage time. They do not measure GPU latency."
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+    def show(self) -> None:
+        console.print_table(self.columns, self.rows, title=self.title)
+
+
+def say(sentences: Iterable[str]) -> None:
+    width = min(100, shutil.get_terminal_size((100, 0)).columns)
+    for sentence in sentences:
+        print(textwrap.fill(sentence, width, break_long_words=False, break_on_hyphens=False))
+    print()
+
+
+def amount(value: float | Fraction) -> str:
+    return f"{float(value):,.0f}" if value >= 100 else f"{float(value):.3g}"
+
+
+def _figure(utility: Fraction) -> str:
+    return f"{float(utility):,.3f}"
+
+
+def about(trace: "Trace") -> list[str]:
+    """What was read, and what was inferred."""
+    source = trace.source
+    counts = (
+        f"{source.name}: {len(trace.times):,} requests over {duration(trace.horizon / SECOND)}, "
+        f"with {trace.lookups:,} lookups of {len(trace.keys):,} blocks."
+    )
+    block = f"blocks of {source.block_size} tokens" if source.block_size else "block size unknown"
+    block += f" ({amount(source.block_bytes / 2**20)} MiB)" if source.block_bytes else ""
+    unit = "times as dates" if source.time_unit == "dates" else f"times in {source.time_unit}"
+    read = f"Format {source.format}; {unit}, counted from {source.origin}; {block}."
+    if source.format == "synthetic":
+        read = f"This traffic is made up, in {block}. Give --trace to read your own."
+    skipped = [f"Bad lines skipped: {source.skipped_lines:,}."] if source.skipped_lines else []
+    return [counts, " ".join([read, *source.notes, *skipped])]
+
+
+def timeouts(profile: Profile) -> list[tuple[str, float]]:
+    """Each group's timeout. A family's neighbouring depths share a row if they share a timeout."""
+    if profile.grouping.kind != "group_depth":
+        return profile.named
+    rows = []
+    for (family, timeout), run in itertools.groupby(
+        profile.named, key=lambda row: (row[0].rpartition("depth ")[0], row[1])
+    ):
+        names = [name for name, _ in run]
+        low = names[0].rpartition("depth ")[2].partition("–")[0]
+        high = names[-1].rpartition("depth ")[2].rpartition("–")[2]
+        span = f"{low} or more" if high.endswith("more") else f"{low}–{high}"
+        rows.append((f"{family}depth {span}" if len(names) > 1 else names[0], timeout))
+    return rows
+
+
+def timeout_table(profile: Profile, title: str) -> Table:
+    rows = [[name, duration(timeout)] for name, timeout in timeouts(profile)]
+    return Table(title, ["Blocks", "Timeout"], rows)
+
+
+def heading(result: "Result") -> str:
+    order = f", {result.recipe.policy}" if len(result.profile.grouping.edges) else ""
+    return (
+        f"Timeouts ({result.profile.grouping.title}{order}) at λ = {float(result.price):.6g}, "
+        f"fitted on {' and '.join(result.fitted_on)}"
+    )
+
+
+def outcome_table(
+    title: str, outcomes: Mapping[str, "Outcome"], price: Fraction, block_bytes: int | None
+) -> Table:
+    columns = ["", "Lookups", "Hit rate", "Mean blocks", "Peak blocks"]
+    columns += ["Mean GiB", "Peak GiB"] if block_bytes else []
+    rows = []
+    for name, outcome in outcomes.items():
+        memory = [outcome.mean_blocks, float(outcome.peak_blocks)]
+        memory += [blocks * block_bytes / GIB for blocks in memory] if block_bytes else []
+        utility = f"{outcome.utility_per_lookup(price):.4f}"
+        rows.append(
+            [name, f"{outcome.lookups:,}", f"{outcome.hit_rate:.2%}", *map(amount, memory), utility]
+        )
+    return Table(title, [*columns, "Utility per lookup"], rows)
+
+
+def result_tables(result: "Result") -> list[Table]:
+    units = result.price, result.trace.source.block_bytes
+    windows = {
+        name + (" (fitted)" if name in result.fitted_on else ""): outcome
+        for name, outcome in result.windows.items()
+    }
+    rivals = {
+        "these timeouts": result.windows[result.judged_on],
+        "refitted as time passes": result.rolling,
+        f"one timeout of {duration(result.single.timeouts[0])}": result.single_outcome,
+        "these timeouts, with LRU at the capacity": result.capped,
+    }
+    for name, lru in reversed(result.lru.items()):
+        rivals[f"LRU alone at {name.replace('_', ' ')}"] = lru.outcome
+    start = "warm" if result.settings.warm else "cold"
+    return [
+        outcome_table(f"Replayed on each window, from a {start} start", windows, *units),
+        outcome_table(
+            f"Beside the alternatives, on the {result.judged_on} window",
+            {name: outcome for name, outcome in rivals.items() if outcome},
+            *units,
+        ),
+    ]
+
+
+def trial_table(result: "Result") -> Table:
+    rows = [
+        [
+            trial.recipe.title,
+            f"{trial.utility_per_lookup:.4f}",
+            f"{trial.lead.mean:+.4f} ± {trial.lead.error:.4f} over {trial.against}"
+            if index
+            else "",
+            "chosen" if trial.recipe is result.recipe else "",
+        ]
+        for index, trial in enumerate(result.trials)
+    ]
+    title = "Groupings tried before the test window, simplest first"
+    return Table(title, ["Grouping", "Utility per lookup", "Lead ± standard error", ""], rows)
+
+
+def proof(result: "Result") -> list[str]:
+    certificate, answer, recipe = result.certificate, result.answer, result.recipe
+    bounds = certificate.bounds
+    times = "any" if isinstance(recipe.grid, str) and recipe.grid == "exact" else "the grid's"
+    rivals = f"{recipe.policy} profile with these groups and {times} timeouts"
+    utility = _figure(certificate.utility)
+    earns = f"Certificate: replay on the fitted time confirms a utility of {utility}"
+    if certificate.optimal:
+        sentences = [f"{earns}, and no {rivals} earns more."]
+    else:
+        causes = {"the constraints": answer.gap is not None, "the margin": recipe.margin}
+        causes["shrinking thin groups"] = recipe.shrink and answer.gap is None
+        cause = " and ".join(name for name, applies in causes.items() if applies)
+        sentences = [
+            f"{earns}. No {rivals} earns more than {_figure(certificate.optimum)}; the "
+            f"difference is due to {cause}."
+        ]
+    if result.profile.grouping.edges:
+        sentences.append(
+            f"Ordered {_figure(bounds.ordered)} ≤ unrestricted {_figure(bounds.unrestricted)} "
+            f"≤ independent bound {_figure(bounds.independent)}, so ordering costs "
+            f"{_figure(bounds.unrestricted - bounds.ordered)}."
+        )
+    if answer.mixture is not None:
+        seconds = max(result.fitted_until, 1) / SECOND
+        sentences.append(
+            f"The best single profile for the goal earns {math.floor(answer.point.reward):,} hits "
+            f"with {amount(answer.point.block_seconds / seconds)} mean blocks (integer gap "
+            f"{answer.gap:.3g}). The bound, which takes a random choice between two profiles, is "
+            f"{float(answer.mixture.reward):,.1f} hits with "
+            f"{amount(answer.mixture.block_seconds / seconds)}."
+        )
+    return sentences

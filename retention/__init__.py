@@ -1,0 +1,27 @@
+"""Provably best timeouts for a prefix cache, from its log (Prefix-Certificate Retention).
+
+trace = retention.read_trace("conversation_trace.jsonl")
+result = retention.optimize(trace, price=0.001)
+result.profile.save("profile.json")
+retention.replay(retention.read_trace("next_week.jsonl"), result.profile).hit_rate
+"""
+
+from specjax.io.lazy import exports
+
+_HOMES = {
+    "Profile": "profile",
+    "Retainer": "runtime",
+    "SolverError": "closure",
+    "Trace": "traces.trace",
+    "export": "engines",
+    "frontier": "envelope",
+    "hash_tokens": "traces.ids",
+    "make_trace": "traces.build",
+    "optimize": "optimizer",
+    "read_trace": "traces.reading",
+    "replay": "evaluation",
+    "synthetic_trace": "traces.synthetic",
+    "token_ranges": "runtime",
+}
+__all__ = list(_HOMES)
+__getattr__ = exports(__name__, _HOMES)

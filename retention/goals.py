@@ -1,0 +1,132 @@
+"""Turns what an operator asks for into a price and the best single profile for it."""
+
+import dataclasses
+import math
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+from retention.closure import SolverError
+from retention.envelope import Mixture, trace_out
+from retention.problem import Point, Problem
+from retention.quantities import GIB, SECOND, exact
+from retention.settings import DEFAULT_PRICE, Goal, Policy
+from retention.traces.trace import Source, Trace
+from specjax.io.errors import UserError, require
+
+if TYPE_CHECKING:
+    from retention.programs import Constraints, Programme
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    point: Point
+    price: Fraction
+    mixture: Mixture | None = None  # For a budget or a hit rate: what no single profile can beat.
+    gap: float | None = None  # For an integer programme: how far from proved, in its objective.
+
+    def to_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {} if self.gap is None else {"integer_gap": self.gap}
+        if self.mixture is not None:
+            found["mixture"] = {
+                "hits": float(self.mixture.reward),
+                "block_seconds": float(self.mixture.block_seconds),
+                "share_of_second": float(self.mixture.share),
+                "timeouts": [
+                    [time / SECOND for time in point.timeouts]
+                    for point in (self.mixture.low, self.mixture.high)
+                ],
+            }
+        return found
+
+
+def stated_price(goal: Goal, source: Source) -> Fraction | None:
+    """λ, unless it must come from the frontier."""
+    if goal.memory_cost is not None and goal.prefill_cost is not None:
+        require(source.block_size is not None, "--prefill_cost needs --block_size for this log.")
+        block_second = exact(goal.memory_cost, "") / 3600 / source.blocks_in(1, "--memory_cost")
+        return block_second / (exact(goal.prefill_cost, "") * (source.block_size or 0) / 10**6)
+    if (goal.memory_gib, goal.mean_blocks, goal.hit_rate) != (None, None, None):
+        return None
+    return DEFAULT_PRICE if goal.price is None else exact(goal.price, "--price")
+
+
+def mixture_for(goal: Goal, problem: Problem, policy: Policy) -> Mixture:
+    """Where a budget or a hit rate lies on the frontier. Its slope there is the price."""
+    front = trace_out(problem, policy)
+    if goal.hit_rate is None:
+        return front.within(_budget(goal, problem.window))
+    most = front.points[-1].reward / problem.all_rewards
+    require(
+        exact(goal.hit_rate, "") <= most,
+        f"--hit_rate={goal.hit_rate} cannot be met: on the time that is fitted, these timeouts "
+        f"reach at most {math.floor(most * 10**4) / 10**4}, with "
+        f"{_memory(front.points[-1], problem.window)}.",
+    )
+    return front.reaching(exact(goal.hit_rate, "") * problem.all_rewards)
+
+
+def meet(
+    goal: Goal, problem: Problem, policy: Policy, constraints: "Constraints | None" = None
+) -> Answer:
+    """The best single profile for a budget or a hit rate, or under a user's own constraints."""
+    from retention import programs
+
+    def solve(objective: Any, rule: Any = None) -> tuple[Point, float]:
+        def rules(p: "Programme") -> list[Any]:
+            return [*([rule(p)] if rule else []), *(constraints(p) if constraints else [])]
+
+        closure, tables, names = (
+            problem.closure(policy),
+            problem.tables(policy),
+            problem.grouping.names,
+        )
+        chosen, gap = programs.integer(closure, tables, names, objective, rules, goal.time_limit)
+        return problem.point(policy, chosen), gap
+
+    price = stated_price(goal, problem.window.source)
+    if price is not None:
+        point, gap = solve(lambda p: p.hits - float(price) * p.block_seconds)
+        return Answer(point, price, gap=gap)
+
+    mixture = mixture_for(goal, problem, policy)
+    unit = problem.window.rewards.unit
+
+    def cheapest(reward: Fraction) -> tuple[Point, float]:
+        halfway = (math.ceil(reward * unit) - 0.5) / unit  # Safe from rounding on either side.
+        return solve(lambda p: -p.block_seconds, lambda p: p.hits >= halfway)
+
+    if goal.hit_rate is not None:
+        point, gap = cheapest(mixture.reward)
+        if point.reward < mixture.reward:
+            raise SolverError("HiGHS returned a profile below the hit rate.")
+        return Answer(point, mixture.price, mixture, gap)
+
+    budget = _budget(goal, problem.window)
+    for allowed in (float(budget), float(budget) * (1 - 1e-6)):  # In case HiGHS rounds past it.
+        scale = allowed or 1
+        point, gap = solve(lambda p: p.hits, lambda p: p.block_seconds / scale <= allowed / scale)  # noqa: B023
+        if point.block_seconds <= budget:
+            break
+    else:
+        raise SolverError("HiGHS returned a profile over the budget.")
+    if not point.reward and mixture.high.reward:
+        least = _memory(cheapest(Fraction(1, unit))[0], problem.window)
+        raise UserError(
+            f"No timeouts earn a hit within that budget. The least that does is {least}."
+        )
+    return Answer(point, mixture.price, mixture, gap)
+
+
+def _budget(goal: Goal, window: Trace) -> Fraction:
+    """In block-seconds."""
+    if goal.memory_gib is not None:
+        blocks = window.source.blocks_in(goal.memory_gib, "--memory_gib")
+    else:
+        blocks = exact(goal.mean_blocks or 0, "--mean_blocks")
+    return blocks * window.horizon / SECOND
+
+
+def _memory(point: Point, window: Trace) -> str:
+    blocks = float(point.block_seconds * SECOND / max(window.horizon, 1))
+    size = window.source.block_bytes
+    return f"{blocks:.6g} blocks on average" + (f" ({blocks * size / GIB:.4g} GiB)" if size else "")

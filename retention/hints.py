@@ -1,0 +1,155 @@
+"""Replays a cache of fixed size in which a timeout is a hint: it protects, and never deletes.
+
+When room is needed, the block of the lowest tier goes, and within a tier the least recently used.
+A block is protected until its duration runs out, and ordinary after that.
+"""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from retention.outcome import (
+    HITS,
+    RAW_HITS,
+    REWARD,
+    STORED,
+    Outcome,
+    new_ledger,
+    stretch_of,
+    summarise,
+)
+from retention.traces.trace import Trace
+
+_UNWANTED, _ORDINARY, _PROTECTED = (tier << 56 for tier in range(3))  # A rank's leading bits.
+_RECENCY = (1 << 56) - 1
+_UNLISTED = 2**63 - 1
+
+# The columns of a block's state. A rank of 0 means that the block is not stored.
+_RANK, _UNTIL, _LISTED_RANK, _LISTED_UNTIL, _PARENT, _CHILDREN, _GROUP = range(7)
+
+
+class Rules(NamedTuple):
+    hits_renew: bool  # If not, only the blocks that a request had to compute get a new duration.
+    leaves_only: bool  # Whether a block must wait until its successors have gone.
+    zero_is_unwanted: bool  # Whether a timeout of zero ranks below an ordinary block.
+
+
+def simulate(
+    window: Trace, timeouts: Sequence[int], groups: np.ndarray, capacity: int, rules: Rules
+) -> Outcome:
+    stretch = stretch_of(window)
+    state = np.zeros((len(window.keys), 7), np.int64)
+    state[:, [_LISTED_RANK, _LISTED_UNTIL]] = _UNLISTED
+    tally = np.zeros((len(window.times), 4), np.int64)
+    _run(
+        (window.times, window.offsets, window.blocks),
+        groups,
+        (window.rewards.per_block, window.sizes.per_block),
+        np.array(timeouts, np.int64),
+        min(capacity * window.sizes.unit, _UNLISTED),
+        tuple(rules),
+        state,
+        tally,
+    )
+    # Storage changes only when a request arrives.
+    times, changes = np.maximum(window.times, 0), np.diff(tally[:, STORED], prepend=0)
+    ledger = new_ledger(window, stretch)
+    rows = np.minimum(times // stretch, len(ledger) - 1)
+    np.add.at(ledger, rows, np.column_stack([changes, changes * (times - rows * stretch)]))
+    return summarise(window, tally, ledger, stretch)
+
+
+@numba.njit(cache=True)
+def _offer(heap: list[tuple[int, int]], state: np.ndarray, column: int, block: int) -> None:
+    """Lists a block under its value in `column`, unless it is already listed as early.
+
+    Values mostly rise, so a block's entry is corrected when it surfaces, not at every access.
+    """
+    if state[block, column] < state[block, column + 2]:
+        state[block, column + 2] = state[block, column]
+        heapq.heappush(heap, (state[block, column], block))
+
+
+@numba.njit(cache=True)
+def _take(heap: list[tuple[int, int]], state: np.ndarray, column: int) -> int:
+    """Pops an entry, and returns its block if that is stored and the entry true, or else -1."""
+    value, block = heapq.heappop(heap)
+    if value != state[block, column + 2]:
+        return -1
+    state[block, column + 2] = _UNLISTED
+    if state[block, _RANK] and value == state[block, column]:
+        return block
+    if state[block, _RANK]:
+        _offer(heap, state, column, block)
+    return -1
+
+
+@numba.njit(cache=True)
+def _run(
+    trace: tuple[np.ndarray, np.ndarray, np.ndarray],
+    groups: np.ndarray,
+    weights: tuple[np.ndarray, np.ndarray],
+    timeouts: np.ndarray,
+    capacity: int,
+    rules: tuple[bool, ...],
+    state: np.ndarray,
+    tally: np.ndarray,
+) -> None:
+    (times, offsets, blocks), (rewards, sizes) = trace, weights
+    hits_renew, leaves_only, zero_is_unwanted = rules
+    by_rank, by_expiry = [(0, 0)][:0], [(0, 0)][:0]
+    stored = uses = end = 0
+    while end < len(times):
+        start, now = end, times[end]
+        while end < len(times) and times[end] == now:
+            end += 1
+        while by_expiry and by_expiry[0][0] <= now:
+            block = _take(by_expiry, state, _UNTIL)
+            if block >= 0:
+                state[block, _RANK] = _ORDINARY | state[block, _RANK] & _RECENCY
+                state[block, _UNTIL] = _UNLISTED
+                _offer(by_rank, state, _RANK, block)
+
+        for request in range(start, end):
+            usable = True
+            for lookup in range(offsets[request], offsets[request + 1]):
+                block = np.int64(blocks[lookup])
+                state[block, _GROUP] = groups[lookup]
+                state[block, _PARENT] = blocks[lookup - 1] if lookup > offsets[request] else -1
+                usable &= state[block, _RANK] > 0
+                tally[request, RAW_HITS] += state[block, _RANK] > 0
+                tally[request, HITS] += usable
+                tally[request, REWARD] += usable * (rewards[block] if len(rewards) else 1)
+        for lookup in range(offsets[start], offsets[end]):
+            state[blocks[lookup], _GROUP] = min(state[blocks[lookup], _GROUP], groups[lookup])
+
+        for request in range(start, end):
+            for lookup in range(offsets[request + 1] - 1, offsets[request] - 1, -1):
+                block, uses = np.int64(blocks[lookup]), uses + 1
+                tier, timeout = state[block, _RANK] & ~_RECENCY, timeouts[state[block, _GROUP]]
+                absent = state[block, _RANK] == 0
+                if absent:
+                    stored += sizes[block] if len(sizes) else 1
+                    if state[block, _PARENT] >= 0:
+                        state[state[block, _PARENT], _CHILDREN] += 1
+                if absent or hits_renew or lookup - offsets[request] >= tally[request, HITS]:
+                    tier = _PROTECTED if timeout else _UNWANTED if zero_is_unwanted else _ORDINARY
+                    state[block, _UNTIL] = now + timeout if timeout else _UNLISTED
+                    _offer(by_expiry, state, _UNTIL, block)
+                state[block, _RANK] = tier | uses
+                _offer(by_rank, state, _RANK, block)
+            while stored > capacity:
+                block = _take(by_rank, state, _RANK)
+                if block < 0 or (leaves_only and state[block, _CHILDREN]):
+                    continue  # It is listed again when a successor goes.
+                state[block, _RANK], parent = 0, state[block, _PARENT]
+                stored -= sizes[block] if len(sizes) else 1
+                if parent >= 0:
+                    state[parent, _CHILDREN] -= 1
+                    if state[parent, _RANK]:
+                        _offer(by_rank, state, _RANK, parent)
+        for request in range(start, end):
+            tally[request, STORED] = stored

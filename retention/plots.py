@@ -1,0 +1,121 @@
+"""The figures, for files and for the report. None of them draws a user's labels."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+
+from retention.outcome import Outcome
+from retention.quantities import GIB, duration
+from specjax.io.errors import require
+from specjax.io.files import PathLike, replacing
+
+Curve = Sequence[tuple[float, float]]  # Mean blocks and hit rate.
+
+_BLUE, _ORANGE, _GREY = "#1b6ca8", "#d9782d", "#6b7280"
+_COLOURS = {"One timeout": _ORANGE, "LRU": _GREY, "FIFO": "#b6bcc6"}
+_OTHERS = (_BLUE, "#2f9e6e", "#8e5bb5")
+
+
+def _figure(panels: int = 1, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(7.5 if panels == 1 else 4.8 * panels, height), layout="constrained")
+    axes = list(figure.subplots(1, panels, squeeze=False)[0])
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(axis="y", color="#e5e7eb")
+        panel.set_axisbelow(True)
+    return figure, axes
+
+
+def _memory_unit(block_bytes: int | None) -> tuple[float, str]:
+    return (block_bytes / GIB, "GiB") if block_bytes else (1, "blocks")
+
+
+def _plain(value: float, _: Any) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:g}"
+
+
+def hits_against_memory(
+    panels: Mapping[str, Mapping[str, Curve]],
+    block_bytes: int | None = None,
+    chosen: tuple[float, float] | None = None,
+) -> Figure:
+    figure, axes = _figure(len(panels))
+    scale, unit = _memory_unit(block_bytes)
+    for panel, (title, curves) in zip(axes, panels.items(), strict=True):
+        others = iter(_OTHERS)
+        for name, curve in curves.items():
+            points = sorted((blocks * scale, rate) for blocks, rate in curve if blocks > 0)
+            colour = _COLOURS.get(name) or next(others)
+            if points:
+                panel.plot(
+                    *zip(*points, strict=True), ".-", color=colour, label=name, linewidth=1.4
+                )
+        if chosen and chosen[0] > 0:
+            ring: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "color": "black"}
+            panel.plot(chosen[0] * scale, chosen[1], "o", label="This profile", **ring)
+        if panel.lines:
+            panel.set_xscale("log")
+            panel.legend(frameon=False)
+        panel.set(title=title, xlabel=f"Mean memory, {unit}", ylabel="Hit rate", ylim=(0, None))
+        panel.xaxis.set_major_formatter(FuncFormatter(_plain))
+        low, high = panel.get_xlim()
+        panel.xaxis.set_minor_formatter(
+            NullFormatter() if high > 10 * low else FuncFormatter(_plain)
+        )
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def reuse_ages(ages: Sequence[Mapping[str, Any]]) -> Figure:
+    """`ages` as `describe` gives them."""
+    figure, (panel,) = _figure(height=2.8)
+    total = sum(row["reuses"] for row in ages)
+    panel.bar(range(len(ages)), [row["reuses"] / total for row in ages], color=_BLUE)
+    names = [duration(row["up_to"]) for row in ages]
+    panel.set_xticks(range(len(ages)), names, rotation=45 if len(ages) > 10 else 0)
+    panel.set(xlabel="Time since the block's last use, up to", ylabel="Share of reuses")
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def occupancy(outcomes: Mapping[str, Outcome], block_bytes: int | None) -> Figure:
+    """Mean memory in each stretch of time, with a band up to its peak."""
+    figure, (panel,) = _figure(height=2.8)
+    scale, unit = _memory_unit(block_bytes)
+    for name, outcome in outcomes.items():
+        edges, colour = outcome.edges, _COLOURS.get(name, _BLUE)
+        widths = (edges[1:] - edges[:-1]).clip(1e-6)
+        mean, peak = outcome.timeline[2] / widths * scale, outcome.timeline[3] * scale
+        panel.stairs(peak, edges, baseline=mean, fill=True, color=colour, alpha=0.18)
+        panel.stairs(mean, edges, baseline=None, color=colour, label=name, linewidth=1.4)
+    end = max(panel.get_xlim())
+    step, name = (3600, "Hours") if end > 7200 else (60, "Minutes") if end > 120 else (1, "Seconds")
+    clock = panel.secondary_xaxis("bottom", functions=(lambda s: s / step, lambda n: n * step))
+    clock.set_xlabel(f"{name} into the window")
+    panel.set(xticks=[], ylabel=f"Memory, {unit}", ylim=(0, None))
+    panel.yaxis.set_major_formatter(FuncFormatter(_plain))
+    panel.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return figure
+
+
+def to_svg(figure: Figure) -> str:
+    """An element to place in a page."""
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "retention"}):
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
+        )
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def save(figure: Figure, path: PathLike) -> None:
+    kind = Path(path).suffix.lower().lstrip(".")
+    require(kind in ("png", "svg", "pdf"), f"{path} should end in .png, .svg or .pdf.")
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=kind, dpi=130)

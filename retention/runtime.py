@@ -1,0 +1,110 @@
+"""Applies a saved profile to live requests. Plain Python: a server loads no solver and no Numba."""
+
+import collections
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from retention.profile import Profile
+from retention.quantities import SECOND
+from retention.traces.cells import label_text
+from retention.traces.ids import block_keys
+from specjax.io.errors import require
+
+PROTECTED, UNWANTED = 80, 0  # TensorRT-LLM's priorities run from 0 to 100, and default to 35.
+
+
+class Retainer:
+    """Gives each block of a request its timeout. Safe to share between threads.
+
+    Only groups by history need memory: a count for each block named in the profile's last
+    `forget_after` seconds, and never for more than `max_blocks` (about 250 bytes each).
+
+    Args:
+        content: Whether ids hash their block alone, as those of `hash_tokens` do.
+    """
+
+    def __init__(self, profile: Profile, *, content: bool = False, max_blocks: int = 10**6) -> None:
+        require(max_blocks > 0, "max_blocks should be more than zero.")
+        self._grouping, self._timeouts = profile.grouping, profile.timeouts
+        self._content, self._max_blocks = content, max_blocks
+        known: Sequence[int | str] = profile.grouping.families or profile.grouping.values
+        self._rows = {name: row for row, name in enumerate(known)}
+        # Key → the time of its latest write, its count and its group. The idlest comes first.
+        self._seen: collections.OrderedDict[int, tuple[int, int, int]] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self._now = -(2**63)
+
+    @property
+    def tracked_blocks(self) -> int:
+        return len(self._seen)
+
+    def timeouts(
+        self, ids: Sequence[Any], *, now: float | None = None, label: Any = None, model: str = ""
+    ) -> list[float]:
+        """Seconds to keep each of a request's full blocks from now on. Zero means "delete it".
+
+        Call it once for every request, hit or miss, and restart every block's timer with it.
+
+        Args:
+            now: The arrival time in seconds, on any one clock. By default, the monotonic one.
+            label: The request's tenant, model or type, if the profile groups by that.
+            model: The model's name, if the log was read with `mixed_models`.
+        """
+        grouping = self._grouping
+        keys = block_keys(ids, content=self._content, scope=model)
+        name = label_text(label) if grouping.values else keys[1] if len(keys) > 1 else -1
+        row = self._rows.get(name, len(self._rows))
+        if grouping.kind not in ("history", "label"):
+            depths = range(1, len(keys) + 1)
+            return [self._timeouts[grouping.group(row, grouping.level(depth))] for depth in depths]
+        with self._lock:
+            self._advance(time.monotonic() if now is None else now)
+            groups = [self._write(key, row) for key in keys]
+            for key in reversed(keys):  # Tails are forgotten first, which keeps prefixes whole.
+                self._seen.move_to_end(key)
+            while len(self._seen) > self._max_blocks:
+                self._seen.popitem(last=False)
+        return [self._timeouts[group] for group in groups]
+
+    def _advance(self, seconds: float) -> None:
+        self._now = max(self._now, round(seconds * SECOND))  # Threads may call out of order.
+        oldest = self._now - self._grouping.forget_after
+        while self._seen and next(iter(self._seen.values()))[0] < oldest:
+            self._seen.popitem(last=False)
+
+    def _write(self, key: int, row: int) -> int:
+        written, count, before = self._seen.get(key, (None, 0, 0))
+        group = self._grouping.group(row, self._grouping.level(count))
+        if written == self._now:  # Tied writes take the lowest group.
+            group = min(group, before)
+        self._seen[key] = self._now, count + 1, group
+        return group
+
+
+def token_ranges(timeouts: Sequence[float], block_size: int) -> list[dict[str, Any]]:
+    """One request's timeouts, block by block, as TensorRT-LLM's `TokenRangeRetentionConfig`s.
+
+    A duration only works on a priority above the default, and a timeout of zero becomes the lowest
+    priority. The last range runs to the end of the prompt.
+    """
+    ranges, start = [], 0
+    for timeout, run in itertools.groupby(timeouts):
+        end = start + block_size * len(list(run))
+        last = end == block_size * len(timeouts)
+        ranges.append({"token_start": start, "token_end": None if last else end} | hint(timeout))
+        start = end
+    return ranges
+
+
+def hint(timeout: float) -> dict[str, Any]:
+    if not timeout:
+        return {"priority": UNWANTED, "duration_ms": None}
+    return {"priority": PROTECTED, "duration_ms": whole_milliseconds(timeout)}
+
+
+def whole_milliseconds(seconds: float) -> int:
+    """Rounded up, so that no hit is lost."""
+    return -(-round(seconds * SECOND) // 1000)

@@ -1,0 +1,208 @@
+"""What a user can ask for. Each field is a flag of the command and a keyword of the library."""
+
+import dataclasses
+import typing
+from fractions import Fraction
+from typing import Any, Literal
+
+from retention.quantities import exact, microseconds
+from specjax.io.errors import require
+from specjax.io.options import option
+
+Kind = Literal["global", "group", "depth", "group_depth", "history", "label"]
+Policy = Literal["unrestricted", "ordered"]
+Solver = Literal["mincut", "highs"]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+FormatName = Literal[
+    "mooncake", "bailian", "lmcache", "dynamo", "weka", "ragpulse", "blocks", "requests"
+]
+
+DEFAULT_PRICE = Fraction(1, 1000)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    """Refuses an unknown choice and a negative or non-finite number, whichever field holds it."""
+
+    def __post_init__(self) -> None:
+        for name, hint in typing.get_type_hints(type(self)).items():
+            value, kinds = getattr(self, name), (hint, *typing.get_args(hint))
+            if value is None:
+                continue
+            if float in kinds or int in kinds:
+                exact(value, f"--{name}")
+            for kind in kinds:
+                if typing.get_origin(kind) is Literal:
+                    choices = typing.get_args(kind)
+                    require(value in choices, f"--{name} should be one of {', '.join(choices)}.")
+
+    def _positive(self, *names: str) -> None:
+        for name in names:
+            require(getattr(self, name) != 0, f"--{name} should be more than zero.")
+
+    def _given(self, *names: str) -> list[str]:
+        return [f"--{name}" for name in names if getattr(self, name) is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading(_Checked):
+    """How to read a log. Whatever is left unset is inferred from the log, and shown."""
+
+    format: FormatName | None = option(None, "The log's format. Detected from its content.")
+    time_unit: TimeUnit | None = option(None, "The unit of the log's times.")
+    origin: Literal["zero", "first"] | None = option(
+        None, "When the log starts: at time zero, or at its first arrival (as Unix times do)."
+    )
+    block_size: int | None = option(None, "Tokens in a block.")
+    ids: Literal["prefix", "content"] | None = option(
+        None, "Whether an id names the whole prefix, or only its block's content (then chained)."
+    )
+    time_column: str | None = option(None, "The column or key that holds the arrival time.")
+    ids_column: str | None = option(None, "The column or key that holds the block ids.")
+    label: str | None = option(None, "The column to group by. Tenant, model and type are known.")
+    where: tuple[str, ...] = option((), "Keep only the rows that match, as in model=llama-3.")
+    mixed_models: bool = option(False, "Accept several models. They share memory, not blocks.")
+    skip_bad_lines: bool = option(False, "Skip and count the lines that cannot be read.")
+    session_gap: float | None = option(
+        None, "Seconds between the starts of sessions that share no clock. Unset, they are spread."
+    )
+    model: str | None = option(None, "A hub id, folder or config.json. Gives the bytes in a block.")
+    tokenizer: str | None = option(None, "The tokenizer for logs of text, if not that of --model.")
+    kv_bits: int | None = option(None, "Bits in a cached value: 8 for FP8. Unset, 16.")
+    block_bytes: int | None = option(None, "Bytes in a block, in place of --model.")
+    reward: Literal["blocks", "tokens", "depth"] = option(
+        "blocks",
+        "What a hit is worth: one; its share of a full block's tokens, which also weighs its "
+        "storage; or more the deeper it lies.",
+    )
+    reward_doubling: int = option(
+        32768, "With --reward=depth, the position, in tokens, at which a hit is worth two."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("block_size", "kv_bits", "block_bytes", "reward_doubling")
+        for condition in self.where:
+            require("=" in condition, f"--where takes column=value; got {condition!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal(_Checked):
+    """What to aim for: a price, or one thing from which a price follows."""
+
+    price: str | None = option(
+        None, "λ: the hits that holding one block for one second must earn. Unset, 0.001."
+    )
+    memory_gib: float | None = option(None, "A budget of mean memory, in GiB.")
+    mean_blocks: float | None = option(None, "A budget of mean memory, in blocks.")
+    hit_rate: float | None = option(None, "The share of lookups to hit, with the least memory.")
+    memory_cost: float | None = option(None, "What a GiB costs for an hour. Needs --prefill_cost.")
+    prefill_cost: float | None = option(None, "What a million prefilled tokens cost.")
+    time_limit: float = option(20.0, "Seconds that HiGHS may spend on an integer programme.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = self._given("price", "memory_gib", "mean_blocks", "hit_rate", "memory_cost")
+        require(len(given) <= 1, f"{' and '.join(given)} each set the price. Give one of them.")
+        require(
+            len(self._given("memory_cost", "prefill_cost")) != 1,
+            "--memory_cost and --prefill_cost set the price together. Give both.",
+        )
+        self._positive("prefill_cost", "time_limit")
+        require((self.hit_rate or 0) <= 1, "--hit_rate is a share: write 0.3 for 30%.")
+        if self.price is not None:
+            exact(self.price, "--price")
+
+
+@dataclasses.dataclass(frozen=True)
+class Family(_Checked):
+    """The profiles to choose among."""
+
+    grouping: Kind | None = option(None, "Which blocks share a timeout. Unset, one is chosen.")
+    policy: Policy | None = option(
+        None, "Whether a block may outlive its predecessor (unrestricted) or not (ordered)."
+    )
+    timeouts: Literal["grid", "wide", "exact"] | None = option(
+        None,
+        "The timeouts to consider: the paper's grid, up to 900 s; a grid that reaches the log's "
+        "reuse ages (the default); or every non-negative time.",
+    )
+    grid: tuple[str, ...] = option((), "Your own grid of timeouts, in seconds.")
+    forget_after: float | None = option(
+        None, "Idle seconds that erase a block's history. Unset, an hour; in long logs, a day."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.grid and self.timeouts in ("wide", "exact")),
+            f"--grid and --timeouts={self.timeouts} each list the timeouts. Give one of them.",
+        )
+        for timeout in self.grid:
+            microseconds(timeout, "--grid")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation(_Checked):
+    """How to cut a log into windows, and the cache in which to replay them."""
+
+    split: str | None = option(
+        None,
+        "Percentages of time for training, validation and test, or none. Unset, 40,20,40, moved "
+        "to whole days in a log of five days or more.",
+    )
+    warm: bool = option(False, "Let earlier traffic fill the cache before a held-out window.")
+    capacity: int | None = option(None, "The cache's hard size, in blocks.")
+    capacity_gib: float | None = option(None, "The cache's hard size, in GiB.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("capacity", "capacity_gib")
+        given = self._given("capacity", "capacity_gib")
+        require(len(given) <= 1, "Give --capacity or --capacity_gib, not both.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Evaluation, Family, Goal):
+    """Everything that `optimize` takes."""
+
+    solver: Solver = option("mincut", "A minimum cut, or a CVXPY programme solved by HiGHS.")
+    refit: bool | None = option(
+        None, "Fit on all the time before the test window. Unset, only if no --grouping is given."
+    )
+    shrink: float | None = option(
+        None,
+        "Fit each group as if it also held this share of all traffic. Unset, 0.01 for a family, "
+        "depth or label that is chosen for you, and otherwise 0.",
+    )
+    margin: float = option(0.0, "Lengthen every fitted timeout by this share.")
+    refit_every: float | None = option(
+        None, "Also replay the test window with the timeouts refitted every so many seconds."
+    )
+    seed: int = option(0, "Seeds the bootstrap.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("refit_every")
+        require(
+            not (self.shrink and self.timeouts == "exact"),
+            "--shrink pools the groups on one grid. Leave out --timeouts=exact.",
+        )
+
+    @property
+    def is_papers(self) -> bool:
+        """Whether this spells out the paper's problem, which is then solved to the letter."""
+        return None not in (self.grouping, self.policy, self.timeouts)
+
+
+def as_json(settings: Any) -> dict[str, Any]:
+    """The fields of `settings`, whatever kinds of number a Python caller put in them."""
+    plain = (str, int, float, bool, type(None))
+    return {
+        name: value
+        if isinstance(value, plain)
+        else ",".join(map(str, value))
+        if isinstance(value, tuple | list)
+        else str(value)
+        for name, value in vars(settings).items()
+    }

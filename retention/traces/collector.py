@@ -1,0 +1,135 @@
+"""Gathers requests into flat arrays as they stream by, keeping no Python object for any."""
+
+import array
+import bisect
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from retention.settings import Reading
+from retention.traces.cells import items, label_text, whole_number
+from retention.traces.clock import arrival
+from retention.traces.formats import Layout, id_count_fits, infer_block_size, named
+from retention.traces.ids import key_of
+from retention.traces.rows import Row
+from retention.traces.trace import Label
+from specjax.io.errors import UserError
+
+
+class Collector:
+    """`add` takes a whole request or none of it, and raises `ValueError` or `KeyError` if none."""
+
+    def __init__(self, name: str, layout: Layout, sample: Sequence[Row], reading: Reading) -> None:
+        self.layout, self._signed_times = layout, reading.origin == "first"
+        columns = {key for request in sample for key in request}
+        self._where = [
+            (named(columns, column.strip(), "--where"), label_text(value))
+            for column, _, value in (condition.partition("=") for condition in reading.where)
+        ]
+        self.block_size = reading.block_size
+        if self.block_size is None and layout.size is None:
+            self.block_size = infer_block_size(
+                name, layout, [*filter(self._wanted, sample)] or sample
+            )
+        self.times, self.ends, self.ids = array.array("d"), array.array("q", [0]), bytearray()
+        self.sessions, self.tokens = array.array("i"), array.array("i")
+        self.dated: bool | None = None
+        self._with_tokens = reading.reward == "tokens" and "block_tokens" in columns
+        self._labels: dict[str, tuple[array.array, dict[str, int]]] = {
+            label: (array.array("i"), {}) for label in layout.labels
+        }
+        self._lines = array.array("q")
+        self._files: list[tuple[int, str]] = []
+
+    def begin_file(self, name: str) -> None:
+        self._files.append((len(self.times), name))
+
+    def place(self, request: int) -> str:
+        index = bisect.bisect_right(self._files, request, key=lambda file: file[0]) - 1
+        return f"{self._files[index][1]}, line {self._lines[request]}"
+
+    def add(self, request: Row, line: int, session: int) -> None:
+        """This runs once for each request of a log, so the usual types are tested for first."""
+        layout = self.layout
+        if self._where and not self._wanted(request):
+            return
+        if layout.size is not None and request.get(layout.size) != self.block_size:
+            self._check_block_size(request.get(layout.size), line)
+
+        time, dated = request[layout.time], False
+        if type(time) is not int:
+            time, dated = arrival(time)
+        if dated is not self.dated and self.dated is not None:
+            raise ValueError("the log mixes dates and plain numbers as times")
+        if time < 0 and not self._signed_times:
+            raise ValueError(f"the time {time} is negative (--origin=first allows that)")
+
+        ids = request[layout.ids]
+        if type(ids) is not list:
+            ids = items(ids, layout.ids)
+        full = count = len(ids)
+        if layout.length is not None and self.block_size is not None:
+            length = request[layout.length]
+            if type(length) is not int or length < 0:
+                length = whole_number(length, layout.length)
+            if not id_count_fits(count, length, self.block_size, layout.strict):
+                raise ValueError(
+                    f"{layout.length} {length} needs {-(-length // self.block_size)} {layout.ids} "
+                    f"in blocks of {self.block_size} tokens, but there are {count} (--block_size "
+                    "sets the size; --format=blocks lets a partial block go without an id)"
+                )
+            full = length // self.block_size
+        try:
+            if bool in map(type, ids):
+                raise struct.error
+            packed = struct.pack(f"{count}Q", *ids)
+        except struct.error:
+            packed = struct.pack(f"{count}Q", *map(key_of, ids))
+        tokens = self._block_tokens(request, count)[:full] if self._with_tokens else None
+
+        self.times.append(time)
+        self.dated = dated
+        self.ids += packed[: 8 * full]
+        self.ends.append(self.ends[-1] + full)
+        self._lines.append(line)
+        if tokens:
+            self.tokens.extend(tokens)
+        if layout.sessions:
+            self.sessions.append(session)
+        for label, (codes, seen) in self._labels.items():
+            value = request.get(label)
+            codes.append(seen.setdefault("" if value is None else str(value), len(seen)))
+
+    def labels(self) -> dict[str, Label]:
+        """Values that read alike, such as "a" and "a ", are one."""
+        found = {}
+        for label, (codes, seen) in self._labels.items():
+            values, merged = np.unique([label_text(value) for value in seen], return_inverse=True)
+            found[label] = Label(merged.astype(np.int32)[np.asarray(codes)], tuple(values.tolist()))
+        return found
+
+    def _wanted(self, request: Row) -> bool:
+        return all(label_text(request.get(column)) == value for column, value in self._where)
+
+    def _check_block_size(self, value: Any, line: int) -> None:
+        column = str(self.layout.size)
+        if value is None and self.block_size is not None:
+            return
+        size = whole_number(value, column)
+        if not size:
+            raise ValueError(f"{column} is zero")
+        self.block_size = self.block_size or size
+        if size != self.block_size:
+            raise UserError(
+                f"{self._files[-1][1]}, line {line}: the log has mixed block sizes: {size} tokens "
+                f"here, not {self.block_size}. Keep one, as with --where={column}={size}."
+            )
+
+    def _block_tokens(self, request: Row, count: int) -> array.array:
+        written = items(request["block_tokens"], "block_tokens")
+        tokens = array.array("i", [whole_number(size, "block_tokens") for size in written])
+        if len(tokens) != count or 0 in tokens:
+            raise ValueError("block_tokens should give one positive count for each block")
+        return tokens

@@ -1,0 +1,57 @@
+"""Block ids as 64-bit keys. Plain Python, because a live server needs the same keys as the log."""
+
+import array
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+MASK = 2**64 - 1
+MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)  # Odd, with well-spread bits.
+
+_DECIMAL = re.compile(r"-?[0-9]{1,20}")
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def key_of(block_id: Any) -> int:
+    """The key of an id. A whole number is its own key, however written; other text is hashed."""
+    if isinstance(block_id, str) and block_id:
+        if not _DECIMAL.fullmatch(block_id):
+            return digest(block_id.encode(errors="surrogatepass"))
+        block_id = int(block_id)
+    if isinstance(block_id, bytes):
+        return digest(block_id)
+    if isinstance(block_id, float) and block_id.is_integer() and abs(block_id) < 2**53:
+        block_id = int(block_id)
+    if isinstance(block_id, bool) or not hasattr(block_id, "__index__"):
+        raise ValueError(f"the block id {block_id!r} is neither a 64-bit integer nor text")
+    number = int(block_id)
+    return number & MASK if -(2**63) <= number <= MASK else digest(str(number).encode())
+
+
+def salt_of(scope: str) -> int:
+    """What is added to keys so that equal ids in different scopes are different blocks."""
+    return digest(scope.encode()) if scope else 0
+
+
+def block_keys(ids: Iterable[Any], *, content: bool = False, scope: str = "") -> list[int]:
+    """The keys of one request's blocks. The oracle of `trie.number_blocks`."""
+    salt = salt_of(scope)
+    if not content:
+        return [(key_of(block_id) + salt) & MASK for block_id in ids]
+    keys, key = [], salt
+    for block_id in ids:
+        key = ((key + 1) * MULTIPLIERS[0] + key_of(block_id)) & MASK
+        key = ((key ^ key >> 32) * MULTIPLIERS[1]) & MASK
+        key ^= key >> 29
+        keys.append(key)
+    return keys
+
+
+def hash_tokens(token_ids: Sequence[int], block_size: int) -> list[int]:
+    """A content id for each full block of tokens."""
+    data, step = array.array("q", token_ids).tobytes(), 8 * block_size
+    return [digest(data[start : start + step]) for start in range(0, len(data) - step + 1, step)]

@@ -1,0 +1,196 @@
+"""Reads a log of any known format into a `Trace`."""
+
+import dataclasses
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from retention.settings import Reading
+from retention.traces import clock, formats, sources
+from retention.traces.build import assemble, in_users_units
+from retention.traces.collector import Collector
+from retention.traces.ids import salt_of
+from retention.traces.rows import BadLines, Row, Rows, read_rows
+from retention.traces.trace import Label, Source, Trace
+from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.files import open_bytes
+from specjax.io.progress import Progress, silent
+
+_SAMPLE = 200  # Rows from which a file's format is told.
+_MEGABYTE = 10**6
+
+
+def read_trace(paths: sources.Paths, *, progress: Progress = silent, **settings: Any) -> Trace:
+    """Reads files, folders, patterns, archives or URLs as one log.
+
+    `settings` are the fields of `Reading`. What they leave unset is inferred, and recorded in the
+    trace's `source`.
+    """
+    reading = Reading(**settings)
+    files = sources.find(paths)
+    name = os.fspath(paths) if isinstance(paths, str | os.PathLike) else f"{len(files)} files"
+    log = _Log(name, reading)
+    done, total = 0, sum(files.values())
+
+    def report(read: int) -> None:  # A compressed file unpacks to more than its size.
+        progress("Reading, MB", read / _MEGABYTE, max(read, total) / _MEGABYTE)
+
+    for file, size in files.items():
+        with sources.opened(file) as members:
+            for member, stream in members:
+                for _ in log.read(member, *read_rows(member, stream, log.bad, log.is_header)):
+                    report(done + (stream.tell() if not stream.closed and stream.seekable() else 0))
+        done += size
+        report(done)
+    return in_users_units(log.finish(), reading)
+
+
+class _Log:
+    """The state of one reading, across its files."""
+
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
+        self.bad = BadLines(reading.skip_bad_lines)
+        self.collector: Collector | None = None
+        self.first: Row = {}
+        self.sessions = 0
+
+    def is_header(self, columns: Sequence[str]) -> bool:
+        return formats.time_column(columns, self.reading) is not None
+
+    def read(self, name: str, rows: Rows, tabular: bool) -> Iterator[None]:
+        """Collects one file's requests, pausing now and then for progress to be shown."""
+        head = list(itertools.islice(rows, 1))
+        if not head or "token_length" in head[0][1]:  # Empty, or one of RAGPulse's side tables.
+            return
+        head += itertools.islice(rows, 0 if "requests" in head[0][1] else _SAMPLE)
+        collector = self._collector(name, head, tabular)
+        collector.begin_file(name)
+        flatten, add = collector.layout.flatten, collector.add
+        for line, row in itertools.chain(head, rows):
+            try:
+                for request in flatten(row) if flatten else (row,):
+                    add(request, line, self.sessions)
+            except UserError:
+                raise
+            except KeyError as error:
+                self.bad.report(name, line, f"{error.args[0]} is missing")
+            except (ValueError, OverflowError) as error:
+                self.bad.report(name, line, str(error))
+            except (TypeError, AttributeError) as error:
+                self.bad.report(name, line, f"not a {collector.layout.name} row ({error})")
+            self.sessions += 1
+            if not self.sessions % 4096:
+                yield
+
+    def _collector(self, name: str, head: list[tuple[int, Row]], tabular: bool) -> Collector:
+        sample = [row for _, row in head]
+        kind = formats.recognise(sample, tabular, self.reading)
+        if self.collector is not None:
+            known = self.collector.layout.name
+            require(
+                kind in (known, None),
+                f"{name} is a {kind} log, and the files before it are {known}. Give --trace the "
+                "files of one log.",
+            )
+            return self.collector
+        if kind is None:
+            raise UserError(
+                f"{name}, line {head[0][0]}: no known format has the keys "
+                f"{', '.join(sample[0]) or '(none)'}. A row needs a timestamp, with hash_ids or a "
+                "prompt. Name other columns with --time_column and --ids_column."
+            )
+        layout = formats.lay_out(kind, sample, self.reading)
+        if kind == "ragpulse" and self.reading.reward == "tokens":
+            layout = _with_token_lengths(layout, name, self.bad)
+        requests = list(formats.flattened(layout, sample))
+        self.first = requests[0] if requests else {}
+        self.collector = Collector(name, layout, requests, self.reading)
+        return self.collector
+
+    def finish(self) -> Trace:
+        collector, reading, name = self.collector, self.reading, self.name
+        if self.bad.count:
+            message = f"Bad lines skipped: {self.bad.count}. The first: {self.bad.first}"
+            warnings.warn(message, UserNotice, stacklevel=3)
+        if collector is None or not collector.times:
+            unmatched = " that match --where" if reading.where else ""
+            raise UserError(f"{name} is empty: it holds no requests{unmatched}.")
+        layout, labels = collector.layout, collector.labels()
+
+        raw = np.asarray(collector.times)
+        unit = "s" if collector.dated else None
+        unit = unit or clock.choose_unit(name, raw, layout.time_unit, layout.strict, reading)
+        times, origin = clock.from_origin(name, raw, unit, reading)
+        salts, notes = self._model_salts(labels, len(times), layout.sessions)
+        if layout.sessions:
+            sessions = np.unique(collector.sessions, return_inverse=True)[1]
+            times, note = clock.staggered(times, sessions, reading.session_gap)
+            notes += [note] * bool(sessions.max())
+            if self.first.get("hash_id_scope") != "global":
+                salts += _salts([f"session {n}" for n in range(sessions.max() + 1)])[sessions]
+        if layout.name == "ragpulse" and not collector.tokens:
+            notes.append(
+                "Its blocks hold 1 to 512 tokens. --reward=tokens weighs each by its size."
+            )
+
+        return assemble(
+            times,
+            np.asarray(collector.ends),
+            np.frombuffer(collector.ids, np.uint64),
+            salts=salts,
+            content=layout.content,
+            labels=labels,
+            tokens=np.asarray(collector.tokens) if collector.tokens else None,
+            place=collector.place,
+            source=Source(
+                name,
+                layout.name,
+                "dates" if collector.dated else unit,
+                origin,
+                collector.block_size,
+                formats.lmcache_bytes(self.first) if not reading.where else None,
+                self.bad.count,
+                tuple(notes),
+            ),
+        )
+
+    def _model_salts(
+        self, labels: dict[str, Label], count: int, expected: bool
+    ) -> tuple[np.ndarray, list[str]]:
+        """Equal prompts to different models are different blocks."""
+        column = next((column for column in ("model", "model_name") if column in labels), None)
+        if column is None or len(labels[column].values) == 1:
+            return np.zeros(count, np.uint64), []
+        codes, models = labels[column]
+        require(
+            expected or self.reading.mixed_models,
+            f"{self.name} has mixed models ({', '.join(models[:5])}), whose blocks differ in size "
+            f"and cannot be shared. Keep one, as with --where={column}={models[0]}, or give "
+            "--mixed_models to count them all alike.",
+        )
+        return _salts(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
+
+
+def _salts(scopes: Sequence[str]) -> np.ndarray:
+    return np.array([salt_of(scope) for scope in scopes], np.uint64)
+
+
+def _with_token_lengths(layout: formats.Layout, name: str, bad: BadLines) -> formats.Layout:
+    """RAGPulse lists each id's tokens in five tables beside the trace."""
+    lengths: dict[Any, int] = {}
+    for file in sources.find(f"{name[: name.rfind('/') + 1]}[1-5]_*.jsonl*"):
+        with open_bytes(file) as stream:
+            for _, row in read_rows(file, stream, bad, lambda _: False)[0]:
+                tokens = row.pop("token_length", None)
+                lengths |= dict.fromkeys(row.values(), tokens)
+
+    def flatten(row: Row) -> Iterator[Row]:
+        for request in layout.flatten(row) if layout.flatten else ():
+            yield request | {"block_tokens": [lengths.get(block) for block in request["hash_ids"]]}
+
+    return dataclasses.replace(layout, flatten=flatten)
