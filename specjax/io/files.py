@@ -42,15 +42,18 @@ def text_encoding(stream: io.BufferedReader) -> str:
 
 
 @contextlib.contextmanager
-def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
-    """Opens a local file, a pipe or an fsspec URL, unpacking it if its content is compressed."""
+def open_bytes(path: PathLike, *, unzip: bool = True) -> Iterator[io.BufferedReader]:
+    """Opens a local file, a pipe or an fsspec URL, unpacking it if its content is compressed.
+
+    Of a ZIP archive it gives the first member, or with `unzip=False` the archive itself.
+    """
     import fsspec.compression
     import zstandard
 
     name = os.fspath(path)
     with contextlib.ExitStack() as stack:
         try:
-            source = fsspec.open(name) if "://" in name else Path(name).expanduser().open("rb")  # noqa: SIM115
+            source = fsspec.open(name) if "://" in name else Path(name).expanduser().open("rb")
             raw: Any = stack.enter_context(source)
         except FileNotFoundError:
             raise UserError(f"{name}: no such file. Check the path.") from None
@@ -61,7 +64,7 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
         stream = io.BufferedReader(raw)
         kind = _sniff(stream, _COMPRESSIONS) or fsspec.utils.infer_compression(name)
         try:
-            if kind:
+            if kind and (unzip or kind != "zip"):
                 stream = io.BufferedReader(fsspec.compression.compr[kind](stream, mode="rb"))
             yield stream
         except (EOFError, OSError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
