@@ -1,9 +1,10 @@
 """Provably best timeouts for a prefix cache, from its log (Prefix-Certificate Retention).
 
-trace = retention.read_trace("conversation_trace.jsonl")
-result = retention.optimize(trace, price=0.001)
-result.profile.save("profile.json")
-retention.replay(retention.read_trace("next_week.jsonl"), result.profile).hit_rate
+Example:
+    trace = retention.read_trace("conversation_trace.jsonl")
+    result = retention.optimize(trace, price=0.001)
+    result.profile.save("profile.json")
+    retention.replay(retention.read_trace("next_week.jsonl"), result.profile).hit_rate
 """
 
 from specjax.io.lazy import exports

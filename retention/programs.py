@@ -45,8 +45,8 @@ def heaviest(weights: np.ndarray, arcs: np.ndarray) -> np.ndarray:
     multipliers = np.zeros(len(arcs), object)
     reduced, gap = weights, weights[weights > 0].sum()
     while True:
-        # A term larger than the gap is never paid by an optimum, so clipping it changes nothing.
-        limit = np.array(gap + 1, object)
+        # No optimum pays a term larger than the gap, so clipping well above it changes nothing.
+        limit = np.array(2 * gap, object)
         movable = np.minimum(multipliers, limit)
         objective = np.minimum(np.maximum(reduced, -limit), limit) - _net(movable, arcs, weights)
         scale = gap // _LARGEST + 1

@@ -137,6 +137,11 @@ class Result:
                 f"If you pay for peak memory, as in a fixed pool of {peak.capacity:,} blocks, keep "
                 f"LRU: it hits {peak.outcome.hit_rate:.1%} there, against {ours.hit_rate:.1%}."
             )
+        if not self.settings.warm and 10 * max(self.timeouts) > ours.seconds:
+            sentences.append(
+                "The window starts cold and is short beside these timeouts, so a running cache "
+                "will hold and hit more (--warm)."
+            )
         if not self.held_out:
             sentences.append("No time was held out, so nothing here predicts later traffic.")
         return sentences

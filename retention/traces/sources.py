@@ -70,7 +70,7 @@ def _is_log(name: str) -> bool:
 @contextlib.contextmanager
 def opened(name: str) -> Iterator[Iterator[tuple[str, io.BufferedReader]]]:
     """The name and unpacked content of the file, or of each log inside it if it is an archive."""
-    with open_bytes(name) as stream:
+    with open_bytes(name, unzip=False) as stream:
         try:
             yield _members(name, stream)
         except (tarfile.TarError, zipfile.BadZipFile) as error:
