@@ -5,6 +5,7 @@ numerical libraries inside `run`, so that `--help` answers at once.
 """
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -42,6 +43,8 @@ def _dispatch(command: str, package: str, verbs: Sequence[str], arguments: list[
 
 def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[str] | None) -> int:
     """Runs one of `verbs`, each a module of `package`, and returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page has no λ, and no emoji.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserNotice)
         warnings.showwarning = lambda message, *_, **__: print(
