@@ -86,9 +86,8 @@ def compare_lru(rows: list[dict], peer: Path, path: Path) -> None:
     print("\n| LRU capacity, blocks | our hits | the peer's hits |")
     for point in found["points"]:
         ours = retention.replay(half, capacity=point["cacheBlocks"]).hits
-        print(
-            f"| {point['cacheBlocks']:,} | {ours:,} | {point['results']['lru']['hitTokens'] // 512:,} |"
-        )
+        theirs = point["results"]["lru"]["hitTokens"] // 512
+        print(f"| {point['cacheBlocks']:,} | {ours:,} | {theirs:,} |")
 
 
 def main() -> None:
@@ -98,7 +97,7 @@ def main() -> None:
     parser.add_argument("--millions", type=float, nargs="+", default=[2, 20, 200])
     options = parser.parse_args()
     rows = [orjson.loads(line) for line in options.trace.read_bytes().splitlines()]
-    ours = [Path(sys.executable).with_name("retention"), "optimize", *PAPERS, "--json"]
+    ours = [str(Path(sys.executable).with_name("retention")), "optimize", *PAPERS, "--json"]
     print(provenance("numba", "ortools", "orjson"))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "log.jsonl"

@@ -116,7 +116,7 @@ def _run(
         for request in range(start, end):
             usable = True
             for lookup in range(offsets[request], offsets[request + 1]):
-                block = np.int64(blocks[lookup])
+                block = numba.int64(blocks[lookup])
                 state[block, _GROUP] = groups[lookup]
                 state[block, _PARENT] = blocks[lookup - 1] if lookup > offsets[request] else -1
                 usable &= state[block, _RANK] > 0
@@ -128,7 +128,7 @@ def _run(
 
         for request in range(start, end):
             for lookup in range(offsets[request + 1] - 1, offsets[request] - 1, -1):
-                block, uses = np.int64(blocks[lookup]), uses + 1
+                block, uses = numba.int64(blocks[lookup]), uses + 1
                 tier, timeout = state[block, _RANK] & ~_RECENCY, timeouts[state[block, _GROUP]]
                 absent = state[block, _RANK] == 0
                 if absent:

@@ -88,17 +88,17 @@ def occupancy(outcomes: Mapping[str, Outcome], block_bytes: int | None) -> Figur
     """Mean memory in each stretch of time, with a band up to its peak."""
     figure, (panel,) = _figure(height=2.8)
     scale, unit = _memory_unit(block_bytes)
+    end = max(outcome.seconds for outcome in outcomes.values())
+    step, clock = (
+        (3600, "Hours") if end > 7200 else (60, "Minutes") if end > 120 else (1, "Seconds")
+    )
     for name, outcome in outcomes.items():
-        edges, colour = outcome.edges, _COLOURS.get(name, _BLUE)
-        widths = (edges[1:] - edges[:-1]).clip(1e-6)
+        edges, colour = outcome.edges / step, _COLOURS.get(name, _BLUE)
+        widths = (outcome.edges[1:] - outcome.edges[:-1]).clip(1e-6)
         mean, peak = outcome.timeline[2] / widths * scale, outcome.timeline[3] * scale
         panel.stairs(peak, edges, baseline=mean, fill=True, color=colour, alpha=0.18)
         panel.stairs(mean, edges, baseline=None, color=colour, label=name, linewidth=1.4)
-    end = max(panel.get_xlim())
-    step, name = (3600, "Hours") if end > 7200 else (60, "Minutes") if end > 120 else (1, "Seconds")
-    clock = panel.secondary_xaxis("bottom", functions=(lambda s: s / step, lambda n: n * step))
-    clock.set_xlabel(f"{name} into the window")
-    panel.set(xticks=[], ylabel=f"Memory, {unit}", ylim=(0, None))
+    panel.set(xlabel=f"{clock} into the window", ylabel=f"Memory, {unit}", ylim=(0, None))
     panel.yaxis.set_major_formatter(FuncFormatter(_plain))
     panel.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return figure

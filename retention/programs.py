@@ -123,7 +123,7 @@ def integer(
     options = {"time_limit": time_limit, "mip_rel_gap": 0.0, "mip_feasibility_tolerance": 1e-9}
     best = cp.Problem(cp.Maximize(goal), rules)
     _solve(best, accept=[cp.OPTIMAL, cp.USER_LIMIT], **options)
-    found = best.solver_stats.extra_stats
+    found: Any = best.solver_stats.extra_stats
     chosen = np.asarray(x.value)[:-1] > 0.5
     gap = abs(found.objective_function_value - found.mip_dual_bound)
     if best.status != cp.OPTIMAL and not (np.isfinite(gap) and closure.is_closed(chosen)):

@@ -79,10 +79,11 @@ def _runs(
                 batches[block, 0] = batch
             writers[block, 0] = asked if first else min(asked, writers[block, 0])
             waited = times[request] - times[batches[block, 1] - 1] if batches[block, 1] else 0
-            if waited != age or writers[block, 1] != group:
+            judge = numba.int64(writers[block, 1])
+            if waited != age or judge != group:
                 if reward or size:
                     runs.append((request, age, group, reward, size))
-                age, group, reward, size = waited, np.int64(writers[block, 1]), 0, 0
+                age, group, reward, size = waited, judge, 0, 0
             if not closing:
                 reward += rewards[block] if len(rewards) else 1
             if first:

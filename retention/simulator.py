@@ -29,7 +29,7 @@ NEVER = 2 * LONGEST  # A timeout that no trace outlasts.
 _BEFORE, _AFTER = 0, 1
 
 # These loops allocate nothing, so they can do without counting references to their arrays.
-kernel = numba.njit(cache=True, _nrt=False)
+kernel = numba.njit(cache=True, _nrt=False)  # type: ignore[call-overload]
 
 
 @dataclasses.dataclass(frozen=True)

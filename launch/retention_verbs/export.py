@@ -18,10 +18,10 @@ from ._logs import Log
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    profile: str = required("A profile that `optimize --output` saved.")
-    engine: Literal["tensorrt_llm", "mooncake", "lmcache"] = required("Whose settings to write.")
     log: Log
     evaluation: Evaluation
+    profile: str = required("A profile that `optimize --output` saved.")
+    engine: Literal["tensorrt_llm", "mooncake", "lmcache"] = required("Whose settings to write.")
     output: str | None = option(None, "Writes the settings and their figures to this JSON file.")
     json: bool = option(False, "Prints the same as JSON.")
 

@@ -40,7 +40,11 @@ def run(options: Options) -> None:
     _views.say(sentences)
     console.print_table(
         ["Age, up to", "Reuses", "Hit rate with this timeout"],
-        [[duration(a["up_to"]), f"{a['reuses']:,}", f"{a['hit_rate']:.2%}"] for a in found["ages"]],
+        [
+            [duration(a["up_to"]), f"{a['reuses']:,}", f"{a['hit_rate']:.2%}"]
+            for a in found["ages"]
+            if a["reuses"]
+        ],
     )
     console.print_table(
         ["Blocks", "Lookups", "Reused"],

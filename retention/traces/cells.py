@@ -30,5 +30,5 @@ def items(value: Any, column: str) -> list[Any]:
 
 def label_text(value: Any) -> str:
     """A label as one line of text that is safe to show in a terminal."""
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else " ".join(str(value).split())
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or "(none)"

@@ -20,6 +20,7 @@ _SUFFIXES: dict[TimeUnit, str] = {
     "ns": "ns|nanos|nanoseconds",
 }
 _UNIX = (9.4e8, 4.2e9)  # The years 2000 to 2100, in seconds.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")  # 1,500 could be either.
 _ASK = "Give --time_unit=s, ms, us or ns."
 
 
@@ -30,11 +31,12 @@ def unit_in_name(column: str) -> TimeUnit | None:
 def arrival(value: Any) -> tuple[float, bool]:
     """A time as a number, and whether it was a date (then it is in Unix seconds)."""
     if isinstance(value, str):
+        text = value.strip()
         try:
-            value = float(value)
+            value = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
         except ValueError:
-            with contextlib.suppress(ValueError):
-                value = datetime.datetime.fromisoformat(value.strip().removesuffix(" UTC"))
+            with contextlib.suppress(ValueError):  # The year comes first, so the order is sure.
+                value = datetime.datetime.fromisoformat(text.removesuffix(" UTC").replace("/", "-"))
     if isinstance(value, datetime.datetime):
         return value.replace(tzinfo=value.tzinfo or datetime.UTC).timestamp(), True
     if isinstance(value, bool) or not hasattr(value, "__float__") or not math.isfinite(value):

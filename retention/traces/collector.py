@@ -2,7 +2,7 @@
 
 import array
 import bisect
-import struct
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from retention.settings import Reading
 from retention.traces.cells import items, label_text, whole_number
 from retention.traces.clock import arrival
-from retention.traces.formats import Layout, id_count_fits, infer_block_size, named
+from retention.traces.formats import Layout, infer_block_size, named
 from retention.traces.ids import key_of
 from retention.traces.rows import Row
 from retention.traces.trace import Label
@@ -51,7 +51,7 @@ class Collector:
         return f"{self._files[index][1]}, line {self._lines[request]}"
 
     def add(self, request: Row, line: int, session: int) -> None:
-        """This runs once for each request of a log, so the usual types are tested for first."""
+        """The slow way, and the oracle of `add_all`."""
         layout = self.layout
         if self._where and not self._wanted(request):
             return
@@ -74,24 +74,19 @@ class Collector:
             length = request[layout.length]
             if type(length) is not int or length < 0:
                 length = whole_number(length, layout.length)
-            if not id_count_fits(count, length, self.block_size, layout.strict):
+            if not layout.fits(count, length, self.block_size):
                 raise ValueError(
                     f"{layout.length} {length} needs {-(-length // self.block_size)} {layout.ids} "
                     f"in blocks of {self.block_size} tokens, but there are {count} (--block_size "
                     "sets the size; --format=blocks lets a partial block go without an id)"
                 )
             full = length // self.block_size
-        try:
-            if bool in map(type, ids):
-                raise struct.error
-            packed = struct.pack(f"{count}Q", *ids)
-        except struct.error:
-            packed = struct.pack(f"{count}Q", *map(key_of, ids))
+        keys = _keys(ids)
         tokens = self._block_tokens(request, count)[:full] if self._with_tokens else None
 
         self.times.append(time)
         self.dated = dated
-        self.ids += packed[: 8 * full]
+        self.ids += keys[:full]
         self.ends.append(self.ends[-1] + full)
         self._lines.append(line)
         if tokens:
@@ -101,6 +96,25 @@ class Collector:
         for label, (codes, seen) in self._labels.items():
             value = request.get(label)
             codes.append(seen.setdefault("" if value is None else str(value), len(seen)))
+
+    def add_all(self, stretch: Any, line: int) -> bool:
+        """Takes every row of a stretch that begins at `line`, or, returning false, none."""
+        if self.layout.flatten or self._where or self._with_tokens or self.dated is not False:
+            return False
+        from retention.traces import bulk  # Arrow is not worth its import for a short log.
+
+        batch = bulk.parse(stretch, self.layout, self.block_size)
+        if batch is None:
+            return False
+        self.times.frombytes(batch.times.tobytes())
+        self.ids += batch.ids.data
+        self.ends.frombytes((self.ends[-1] + np.cumsum(batch.counts)).tobytes())
+        self._lines.frombytes((line + np.arange(len(batch.times), dtype=np.int64)).tobytes())
+        for label, (codes, seen) in self._labels.items():
+            indices, values = batch.labels[label]
+            known = np.array([seen.setdefault(value, len(seen)) for value in values], np.int32)
+            codes.frombytes(known[indices].tobytes())
+        return True
 
     def labels(self) -> dict[str, Label]:
         """Values that read alike, such as "a" and "a ", are one."""
@@ -133,3 +147,10 @@ class Collector:
         if len(tokens) != count or 0 in tokens:
             raise ValueError("block_tokens should give one positive count for each block")
         return tokens
+
+
+def _keys(ids: list[Any]) -> array.array:
+    if bool not in map(type, ids):
+        with contextlib.suppress(TypeError, OverflowError):
+            return array.array("Q", ids)
+    return array.array("Q", map(key_of, ids))

@@ -42,6 +42,10 @@ class Layout:
     sessions: bool = False  # Whether each row is a session, with a clock and ids of its own.
     flatten: Callable[[Row], Iterable[Row]] | None = None
 
+    def fits(self, count: Any, length: Any, size: int) -> Any:
+        """Whether a prompt of `length` tokens can have `count` ids. Works on arrays too."""
+        return (count == -(-length // size)) | ((count == length // size) & (not self.strict))
+
 
 def _dynamo(row: Row) -> Iterator[Row]:
     event = row.get("event", row)
@@ -183,25 +187,20 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout
     return dataclasses.replace(layout, **changes, size=size_column, labels=labels)
 
 
-def id_count_fits(count: int, length: int, size: int, strict: bool) -> bool:
-    return count == -(-length // size) or (not strict and count == length // size)
-
-
 def infer_block_size(name: str, layout: Layout, requests: Sequence[Row]) -> int | None:
     """The power of two that explains how many ids the first requests have for their length."""
     if layout.length is None:
         return layout.block_size
-    shapes = []
+    shapes, doubt = [], ""
     for request in requests:
         try:
             ids, length = request[layout.ids], request[layout.length]
             shapes.append((len(items(ids, layout.ids)), whole_number(length, layout.length)))
-        except (KeyError, ValueError):
+        except KeyError:
             continue
-    fits = {
-        2**power: sum(id_count_fits(*shape, 2**power, layout.strict) for shape in shapes)
-        for power in range(14)
-    }
+        except ValueError as error:
+            doubt = doubt or f" ({error})"
+    fits = {2**power: sum(layout.fits(*shape, 2**power) for shape in shapes) for power in range(14)}
     best = [size for size, count in fits.items() if count == max(fits.values())]
     # A few rows that disagree with the format's own size are more likely wrong than telling.
     telling = len(best) == 1 and fits[best[0]] >= max(
@@ -209,7 +208,7 @@ def infer_block_size(name: str, layout: Layout, requests: Sequence[Row]) -> int 
     )
     require(
         telling or layout.block_size is not None,
-        f"{name}: the block size does not follow from {layout.length} and {layout.ids}. "
+        f"{name}: the block size does not follow from {layout.length} and {layout.ids}{doubt}. "
         "Give --block_size.",
     )
     return best[0] if telling else layout.block_size

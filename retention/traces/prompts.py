@@ -15,7 +15,9 @@ PROMPT_COLUMNS = (*_TOKEN_COLUMNS, "messages", "prompt", "text", "input", "token
 
 def unwrapped(row: Row) -> Row:
     """Gateways log the API call under a key of its own."""
-    inner = next((row[key] for key in ("request", "body") if isinstance(row.get(key), dict)), {})
+    inner: Row = next(
+        (row[key] for key in ("request", "body") if isinstance(row.get(key), dict)), {}
+    )
     return inner | row
 
 

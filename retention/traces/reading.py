@@ -1,6 +1,7 @@
 """Reads a log of any known format into a `Trace`."""
 
 import dataclasses
+import io
 import itertools
 import os
 import warnings
@@ -9,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from retention.settings import Reading
+from retention.settings import Reading, TimeUnit
 from retention.traces import clock, formats, sources
 from retention.traces.build import assemble, in_users_units
 from retention.traces.collector import Collector
 from retention.traces.ids import salt_of
-from retention.traces.rows import BadLines, Row, Rows, read_rows
+from retention.traces.rows import BadLines, Row, read_rows
 from retention.traces.trace import Label, Source, Trace
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import open_bytes
@@ -33,37 +34,42 @@ def read_trace(paths: sources.Paths, *, progress: Progress = silent, **settings:
     reading = Reading(**settings)
     files = sources.find(paths)
     name = os.fspath(paths) if isinstance(paths, str | os.PathLike) else f"{len(files)} files"
-    log = _Log(name, reading)
-    done, total = 0, sum(files.values())
-
-    def report(read: int) -> None:  # A compressed file unpacks to more than its size.
-        progress("Reading, MB", read / _MEGABYTE, max(read, total) / _MEGABYTE)
-
+    log = _Log(name, reading, progress, sum(files.values()))
     for file, size in files.items():
         with sources.opened(file) as members:
             for member, stream in members:
-                for _ in log.read(member, *read_rows(member, stream, log.bad, log.is_header)):
-                    report(done + (stream.tell() if not stream.closed and stream.seekable() else 0))
-        done += size
-        report(done)
+                log.read(member, stream)
+        log.bytes_read += size
     return in_users_units(log.finish(), reading)
 
 
 class _Log:
     """The state of one reading, across its files."""
 
-    def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self.reading = name, reading
+    def __init__(self, name: str, reading: Reading, progress: Progress, size: int) -> None:
+        self.name, self.reading, self.progress, self.size = name, reading, progress, size
         self.bad = BadLines(reading.skip_bad_lines)
         self.collector: Collector | None = None
         self.first: Row = {}
-        self.sessions = 0
+        self.rows_read = self.bytes_read = 0
 
     def is_header(self, columns: Sequence[str]) -> bool:
         return formats.time_column(columns, self.reading) is not None
 
-    def read(self, name: str, rows: Rows, tabular: bool) -> Iterator[None]:
-        """Collects one file's requests, pausing now and then for progress to be shown."""
+    def report(self, stream: io.BufferedReader) -> None:
+        """A compressed file unpacks to more than its size, so the total may grow."""
+        done = self.bytes_read + (stream.tell() if not stream.closed and stream.seekable() else 0)
+        self.progress("Reading, MB", done / _MEGABYTE, max(done, self.size) / _MEGABYTE)
+
+    def read(self, name: str, stream: io.BufferedReader) -> None:
+        collector = None  # Until the sample is drawn, no stretch may overtake it.
+
+        def take_all(stretch: Any, line: int) -> bool:
+            self.report(stream)
+            return collector is not None and collector.add_all(stretch, line)
+
+        self.report(stream)
+        rows, tabular = read_rows(name, stream, self.bad, self.is_header, take_all)
         head = list(itertools.islice(rows, 1))
         if not head or "token_length" in head[0][1]:  # Empty, or one of RAGPulse's side tables.
             return
@@ -74,7 +80,7 @@ class _Log:
         for line, row in itertools.chain(head, rows):
             try:
                 for request in flatten(row) if flatten else (row,):
-                    add(request, line, self.sessions)
+                    add(request, line, self.rows_read)
             except UserError:
                 raise
             except KeyError as error:
@@ -83,9 +89,9 @@ class _Log:
                 self.bad.report(name, line, str(error))
             except (TypeError, AttributeError) as error:
                 self.bad.report(name, line, f"not a {collector.layout.name} row ({error})")
-            self.sessions += 1
-            if not self.sessions % 4096:
-                yield
+            self.rows_read += 1
+            if not self.rows_read % 4096:
+                self.report(stream)
 
     def _collector(self, name: str, head: list[tuple[int, Row]], tabular: bool) -> Collector:
         sample = [row for _, row in head]
@@ -123,8 +129,9 @@ class _Log:
         layout, labels = collector.layout, collector.labels()
 
         raw = np.asarray(collector.times)
-        unit = "s" if collector.dated else None
-        unit = unit or clock.choose_unit(name, raw, layout.time_unit, layout.strict, reading)
+        unit: TimeUnit = "s"
+        if not collector.dated:
+            unit = clock.choose_unit(name, raw, layout.time_unit, layout.strict, reading)
         times, origin = clock.from_origin(name, raw, unit, reading)
         salts, notes = self._model_salts(labels, len(times), layout.sessions)
         if layout.sessions:
@@ -185,7 +192,7 @@ def _with_token_lengths(layout: formats.Layout, name: str, bad: BadLines) -> for
     lengths: dict[Any, int] = {}
     for file in sources.find(f"{name[: name.rfind('/') + 1]}[1-5]_*.jsonl*"):
         with open_bytes(file) as stream:
-            for _, row in read_rows(file, stream, bad, lambda _: False)[0]:
+            for _, row in read_rows(file, stream, bad, lambda _: False, lambda *_: False)[0]:
                 tokens = row.pop("token_length", None)
                 lengths |= dict.fromkeys(row.values(), tokens)
 

@@ -8,7 +8,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import orjson
 
@@ -17,7 +17,11 @@ from specjax.io.files import text_encoding
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]  # Each with the number of its line.
+# Is offered a stretch of JSON lines or of Parquet, with its first line's number. Returns whether it
+# took all of it, in which case its rows are not yielded.
+Taker = Callable[[Any, int], bool]
 
+_STRETCH_CHARACTERS, _STRETCH_ROWS = 2**22, 2**13
 _HEAD_LINES = 30  # How far down a header may stand, under a title.
 _OPENS_DOCUMENT = re.compile(r"\[\s*(\{|\]?$)|\{(.*[,\[{])?$")  # JSON that is not JSON Lines.
 
@@ -47,11 +51,15 @@ def column_name(header: str) -> str:
 
 
 def read_rows(
-    name: str, stream: io.BufferedReader, bad: BadLines, is_header: Callable[[Sequence[str]], bool]
+    name: str,
+    stream: io.BufferedReader,
+    bad: BadLines,
+    is_header: Callable[[Sequence[str]], bool],
+    take_all: Taker,
 ) -> tuple[Rows, bool]:
     """The rows, and whether they come from a table rather than from JSON."""
     if stream.peek(4).startswith(b"PAR1"):
-        return _parquet(name, stream), True
+        return _parquet(name, stream, take_all), True
     # Bytes that are not text spoil only their own line.
     text = io.TextIOWrapper(stream, text_encoding(stream), errors="surrogateescape")
     head = list(itertools.islice(text, _HEAD_LINES))
@@ -64,7 +72,7 @@ def read_rows(
     ):
         return _documents(name, "".join(lines)), False
     if not filled or any(line.startswith("{") for line in filled):
-        return _json_lines(name, lines, bad), False
+        return _json_lines(name, _untaken(head, text, take_all), bad), False
     for number, line in enumerate(head):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter), [])
@@ -84,8 +92,17 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _json_lines(name: str, lines: Iterable[str], bad: BadLines) -> Rows:
-    for number, line in enumerate(lines, 1):
+def _untaken(head: list[str], text: IO[str], take_all: Taker) -> Iterator[tuple[int, str]]:
+    yield from enumerate(head, 1)
+    number = len(head) + 1
+    while stretch := text.read(_STRETCH_CHARACTERS) + text.readline():
+        if not take_all(stretch, number):
+            yield from enumerate(io.StringIO(stretch), number)
+        number += stretch.count("\n")
+
+
+def _json_lines(name: str, lines: Iterable[tuple[int, str]], bad: BadLines) -> Rows:
+    for number, line in lines:
         try:
             row = orjson.loads(line)
         except orjson.JSONDecodeError as error:
@@ -159,7 +176,7 @@ def _is_header(cells: Sequence[str], header: Sequence[str]) -> bool:
     return all(column_name(cell[:200]) == name for cell, name in zip(cells, header, strict=False))
 
 
-def _parquet(name: str, stream: io.BufferedReader) -> Rows:
+def _parquet(name: str, stream: io.BufferedReader, take_all: Taker) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
@@ -168,7 +185,11 @@ def _parquet(name: str, stream: io.BufferedReader) -> Rows:
             stream if stream.seekable() else io.BytesIO(stream.read())
         )
         header = [column_name(column) for column in file.schema_arrow.names]
-        batches = (batch.rename_columns(header) for batch in file.iter_batches(4096))
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        number = 1
+        for batch in file.iter_batches(_STRETCH_ROWS):
+            stretch = batch.rename_columns(header)
+            if not take_all(stretch, number):
+                yield from enumerate(stretch.to_pylist(), number)
+            number += len(stretch)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is not a whole Parquet file ({error}). Copy it again.") from None

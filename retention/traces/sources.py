@@ -26,7 +26,7 @@ def find(paths: Paths) -> dict[str, int]:
         paths = [part.strip() for part in paths.split(",") if part.strip()]
     names = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: dict[str, int] = {}
-    for name in map(os.fspath, names):
+    for name in [os.fspath(path) for path in names]:
         require(bool(name), "--trace is empty. Give the path of a log.")
         try:
             files |= _expand("/dev/stdin" if name == "-" else name)

@@ -18,6 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import retention
+from retention.traces import bulk
+from retention.traces import rows as containers
 from retention.traces.ids import block_keys
 from specjax.io.errors import UserError, UserNotice
 
@@ -131,10 +133,10 @@ SAVED = {
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in CLEAN).encode(),
     "unsorted": "".join(json.dumps(CLEAN[index]) + "\n" for index in (2, 3, 0, 1)).encode(),
     "spreadsheet": b"Log of Monday;\n\nTime (s);Hash IDs;\n"
-    b'0;1,2,3;\n;;\n1.5;"[1, 4]";\n4;1 2 3;\n4;;\n',
+    b'0;1,2,3;\n;;\n1,5;"[1, 4]";\n4;1 2 3;\n4;;\n',
     "tabs and dates": b"timestamp\tblocks\n"
     b"2026-05-01 09:00:00\ta b c\n2026-05-01T09:00:01.5Z\ta d\n"
-    b"2026-05-01 11:00:04+02:00\t['a', 'b', 'c']\n2026-05-01 09:00:04\t[]\n",
+    b"2026-05-01 11:00:04+02:00\t['a', 'b', 'c']\n2026/05/01 09:00:04\t[]\n",
 }
 
 
@@ -318,6 +320,8 @@ def test_mixed_models_share_no_blocks(jsonl):
         (b"PAR1 and nothing", "not a whole Parquet file"),
         (bytes(range(256)), "not JSON"),
         (b"time_s,ids\n0,1,2,3\n", "line 2: 4 cells under a header of 2"),
+        (b"time_s;ids\n1,500;1\n", "line 2: .*'1,500'"),
+        (b"time,ids\n01/02/2026 09:00,1\n", "line 2: .*ISO date"),
         (b"time_s,ids\n0,1.23457E+18\n", "line 2: .*rounded"),
         (b"time_s,ids\n0,[1 2 ... 9]\n", "line 2: .*shortened"),
     ],
@@ -354,3 +358,42 @@ def test_labels_stay_text_in_csv(tmp_path, command):
         "frontier", f"--trace={tmp_path}/log.csv", "--grouping=label", f"--output={output}"
     )
     assert "tenant =1+1\\x1b[2J" in next(csv.reader(output.read_text().splitlines()))
+
+
+LONG = [
+    mooncake(n // 3, [2**63 + n % 2, 10 + n % 2][: n % 3]) | {"tenant": ["é", "b", None][n % 3]}
+    for n in range(900)
+]
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Makes stretches short, and records which of them the fast reader took."""
+    monkeypatch.setattr(containers, "_STRETCH_CHARACTERS", 2000)
+    monkeypatch.setattr(containers, "_STRETCH_ROWS", 50)
+    taken, parse = [], bulk.parse
+    monkeypatch.setattr(bulk, "parse", lambda *given: taken.append(parse(*given)) or taken[-1])
+    return taken
+
+
+@pytest.mark.parametrize("container", ["jsonl", "parquet"])
+def test_the_fast_reader_matches_the_slow_one(jsonl, tmp_path, monkeypatch, batches, container):
+    path = jsonl([*LONG[:500], "", *LONG[500:]])
+    if container == "parquet":
+        table = {key: [row[key] for row in LONG] for key in LONG[0]}
+        table["hash_ids"] = pyarrow.array(table["hash_ids"], pyarrow.list_(pyarrow.uint64()))
+        pyarrow.parquet.write_table(pyarrow.table(table), path)
+    fast = retention.read_trace(path, time_unit="ms")
+    assert sum(map(bool, batches)) > 10
+    monkeypatch.setattr(bulk, "parse", lambda *_: None)
+    slow = retention.read_trace(path, time_unit="ms")
+    assert (requests_of(fast), fast.keys.tolist()) == (requests_of(slow), slow.keys.tolist())
+    (codes, values), theirs = fast.labels["tenant"], slow.labels["tenant"]
+    assert (codes.tolist(), values) == (theirs.codes.tolist(), theirs.values)
+
+
+@pytest.mark.parametrize("line", [*BAD_LINES, json.dumps(mooncake(0, [10]))])
+def test_the_fast_reader_lets_no_bad_line_through(jsonl, batches, line):
+    with pytest.raises(UserError, match="line 701: "):
+        read(jsonl([*LONG[:700], line, *LONG[700:]]))
+    assert any(batches)
