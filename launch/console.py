@@ -73,7 +73,9 @@ def progress() -> Iterator[Progress]:
         if bars.disable and time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
             left = bars.tasks[tasks[task]].time_remaining
-            note(f"{task}: {done:.0f}/{total:.0f}" + (f", {left / 60:.1f} min left" if left else ""))
+            note(
+                f"{task}: {done:.0f}/{total:.0f}" + (f", {left / 60:.1f} min left" if left else "")
+            )
 
     with bars:
         yield report

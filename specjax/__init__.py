@@ -1,1 +1,34 @@
-"""Speculative decoding in JAX."""
+"""Lossless speculative decoding in JAX. The names in `__all__` are the public interface."""
+
+from typing import TYPE_CHECKING
+
+from specjax.io.lazy import exports
+
+if TYPE_CHECKING:
+    from specjax.decode.generation import first_proposal, generate, generate_many
+    from specjax.formats.drafter import load_drafter
+    from specjax.io.errors import UserError, UserNotice
+    from specjax.target.loading import load_target
+
+__all__ = [
+    "UserError",
+    "UserNotice",
+    "first_proposal",
+    "generate",
+    "generate_many",
+    "load_drafter",
+    "load_target",
+]
+
+__getattr__ = exports(
+    __name__,
+    {
+        "UserError": "io.errors",
+        "UserNotice": "io.errors",
+        "first_proposal": "decode.generation",
+        "generate": "decode.generation",
+        "generate_many": "decode.generation",
+        "load_drafter": "formats.drafter",
+        "load_target": "target.loading",
+    },
+)

@@ -12,6 +12,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Context = Literal["concatenate", "mixture"]
 Weighting = Literal["exponential", "dpace"]
 Loss = Literal["ce", "kl"]
+Optimizer = Literal["adamw", "muon"]
 
 
 def at_least(minimum: float, settings: object, *names: str) -> None:
@@ -49,7 +50,7 @@ class Sampling:
 @dataclasses.dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int = option(256, "The longest answer, in tokens.")
-    sampling: Sampling = Sampling()  # noqa: RUF009
+    sampling: Sampling = Sampling()
     seed: int = option(0, "Seeds sampling. Each prompt draws from a stream of its own.")
     thinking: bool = option(False, "Let a model whose chat template has the switch think first.")
     min_confidence: float | None = option(
@@ -81,6 +82,8 @@ class Design:
     context: Context | None = option(None, "How taps become context: DFlash's way or DFlare's.")
     weighting: Weighting | None = option(None, "How the loss weighs a block's positions.")
     loss: Loss | None = option(None, "Cross-entropy on the answer, or KL to the target's logits.")
+    teacher_temperature: float | None = option(None, "Below 1, sharpens the KL loss's labels.")
+    optimizer: Optimizer | None = option(None, "Muon takes the matrices, and AdamW the rest.")
     shifted: bool | None = option(None, "Whether the anchor's own slot makes the first draft.")
     primed: bool | None = option(None, "Whether slots start from the newest context and anchor.")
     standardized: bool | None = option(None, "Whether each tapped channel is centred and scaled.")
@@ -93,29 +96,29 @@ class Design:
     def __post_init__(self) -> None:
         at_least(1, self, "layers", "drafts")
         at_least(0, self, "taps", "vocabulary", "mask_token")
+        at_least(0.01, self, "teacher_temperature")
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
     recipe: str = option("primed", "primed, dflash, dflare, dpace or dcore.")
     budget: int = option(8, "Tokens verified in a round: the anchor and the drafts.")
-    design: Design = Design()  # noqa: RUF009
+    design: Design = Design()
     init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
     steps: int | None = option(None, "Updates in all. Default: three passes over the corpus.")
-    batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
-    anchors: int | None = option(None, "Blocks a sequence. Default: 64 on a CPU, else 512.")
+    batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 8.")
+    anchors: int | None = option(
+        None, "Blocks a sequence. Default: 96 on a CPU, else 512; fewer if memory is short."
+    )
     held_out: int = option(64, "Answers kept out of training; at most a tenth of the corpus.")
     max_length: int = option(3072, "Tokens of a sequence that are trained on; the rest are cut.")
-    optimizer: Literal["adamw", "muon"] = option("adamw", "Muon applies to the matrices alone.")
     learning_rate: float | None = option(None, "The peak rate. Default: by the drafter's width.")
-    teacher_temperature: float = option(1.0, "Below 1, sharpens the labels of the KL loss.")
     seed: int = option(0, "Seeds the initial weights, the order of sequences and the anchors.")
 
     def __post_init__(self) -> None:
         at_least(2, self, "budget", "max_length")
         at_least(1, self, "batch_size", "anchors", "held_out")
         at_least(0, self, "steps", "seed", "learning_rate")
-        at_least(0.01, self, "teacher_temperature")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,11 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+# Compiled kernels and programs are kept between runs, but not in the user's own cache.
+os.environ.setdefault("SPECJAX_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "specjax"))
+# Tiny models spend their time compiling, which is much quicker without LLVM's optimiser.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
@@ -21,3 +26,24 @@ def reference_data():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.write_target(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def target(target_folder):
+    import specjax
+
+    return specjax.load_target(target_folder, "float32")
+
+
+@pytest.fixture(scope="session")
+def xla_target(target_folder):
+    import specjax
+
+    return specjax.load_target(target_folder, "float32", kernels=False)

@@ -10,7 +10,7 @@ from specjax.data import corpus, features
 from specjax.decode.engine import Answer, Engine, Request
 from specjax.drafters.interface import Drafter
 from specjax.drafters.recorder import Recorder
-from specjax.io.documents import differences, provenance
+from specjax.io.documents import differences
 from specjax.io.errors import require
 from specjax.io.files import exclusive
 from specjax.io.progress import Progress, silent
@@ -23,10 +23,8 @@ def _open_manifest(folder: Path, target: Target, decoding: Decoding, shard_size:
     """Writes the manifest, or checks that this run continues it. Returns the shards' size."""
     path = folder / corpus.MANIFEST
     settings = {"decoding": dataclasses.asdict(decoding), "dtype": str(target.dtype)}
-    if not path.exists():
-        identity = dataclasses.asdict(target.identity)
-        body = {"target": identity, **settings, "shard_size": shard_size, **provenance("jax")}
-        corpus.FORMAT.write(path, body)
+    if not (path.exists() and any(folder.glob(corpus.SHARDS))):
+        corpus.FORMAT.write(path, {**target.provenance(), **settings, "shard_size": shard_size})
     stored = corpus.FORMAT.read(path)
     same_weights = {"target": {"fingerprint": target.identity.fingerprint}}
     changes = list(differences(stored, settings | same_weights))
@@ -65,7 +63,9 @@ def write_corpus(
     concurrency = concurrency or (24 if on_cpu() else 128)
     with exclusive(folder):
         size = _open_manifest(folder, target, decoding, 32 if on_cpu() else 1024)
-        shards = [range(len(prompts))[start : start + size] for start in range(0, len(prompts), size)]
+        shards = [
+            range(len(prompts))[start : start + size] for start in range(0, len(prompts), size)
+        ]
         pending = [
             Request(number, prompts[number])
             for index, shard in enumerate(shards)
@@ -94,7 +94,9 @@ def write_corpus(
             if all(number in finished for number in shards[index]):
                 answers = [finished.pop(number) for number in shards[index]]
                 samples = [
-                    corpus.Sample(np.int32([*a.request.prompt, *a.token_ids]), len(a.request.prompt))
+                    corpus.Sample(
+                        np.int32([*a.request.prompt, *a.token_ids]), len(a.request.prompt)
+                    )
                     for a in answers
                 ]
                 corpus.write_shard(corpus.shard_path(folder, index), samples)

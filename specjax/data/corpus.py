@@ -18,6 +18,7 @@ from specjax.target.loading import Identity, Target
 
 FORMAT = Format("specjax-corpus", 1)
 MANIFEST = "corpus.json"
+SHARDS = "answers-*.safetensors"
 
 
 class Sample(NamedTuple):
@@ -53,7 +54,9 @@ def read_shard(path: Path) -> list[Sample]:
 def digest(samples: Sequence[Sample]) -> str:
     hasher = hashlib.sha256()
     for tokens, prompt_length in samples:
-        hasher.update(np.concatenate([[len(tokens), prompt_length], tokens]).astype("<i4").tobytes())
+        hasher.update(
+            np.concatenate([[len(tokens), prompt_length], tokens]).astype("<i4").tobytes()
+        )
     return hasher.hexdigest()[:16]
 
 
@@ -75,7 +78,9 @@ class Corpus:
             f"{here.name}. Give that --target, or run `specjax data` for this one.",
         )
         if author.fingerprint != here.fingerprint:
-            message = f"{self.folder} was written by other weights ({author.name}) than the target's."
+            message = (
+                f"{self.folder} was written by other weights ({author.name}) than the target's."
+            )
             warnings.warn(f"{message} Drafters learn best from their own target.", UserNotice, 2)
 
 
@@ -87,6 +92,6 @@ def load_corpus(path: PathLike) -> Corpus:
         f"{folder} is not a corpus: it has no {MANIFEST}. Give the --output of `specjax data`.",
     )
     target = Identity(**FORMAT.read(folder / MANIFEST)["target"])
-    shards = [read_shard(file) for file in sorted(folder.glob("answers-*.safetensors"))]
+    shards = [read_shard(file) for file in sorted(folder.glob(SHARDS))]
     require(bool(shards), f"{folder} has no answers yet. Let `specjax data` finish.")
     return Corpus(folder, target, shards)

@@ -21,6 +21,7 @@ from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.io.progress import Progress, silent
 from specjax.ops.attention import chain
+from specjax.ops.platform import on_cpu
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
@@ -30,7 +31,9 @@ def with_hidden(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
 
 
 @functools.partial(jax.jit, static_argnames="taps")
-def compute(decoder: Decoder, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]) -> jax.Array:
+def compute(
+    decoder: Decoder, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]
+) -> jax.Array:
     """Features [B,T,F+1,D] of `tokens` [B,T], rounded to bf16 as the cache's are."""
     batch, size = tokens.shape
     span = chain(jnp.zeros(batch, jnp.int32), length, size)
@@ -42,8 +45,10 @@ def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
     return 2 * tokens * (len(taps) + 1) * target.config.width
 
 
-def affordable(size: int, folder: Path) -> bool:
-    """Whether to write a cache that nobody asked for."""
+def worth_caching(mode: str, size: int, folder: Path) -> bool:
+    """On a CPU the target's pass costs more than a drafter's step, so "auto" caches if it can."""
+    if mode != "auto" or not on_cpu():
+        return mode == "cached"
     home = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return os.access(home, os.W_OK) and size < min(32 * 2**30, shutil.disk_usage(home).free // 2)
 
@@ -59,7 +64,9 @@ class Location(NamedTuple):
         try:
             return np.load(self.path, mmap_mode="r")[self.rows, self.columns].view(jnp.bfloat16)
         except (ValueError, EOFError) as error:
-            raise UserError(f"{self.path} is damaged ({error}). Delete it: it is a cache.") from None
+            raise UserError(
+                f"{self.path} is damaged ({error}). Delete it: it is a cache."
+            ) from None
 
 
 class FeatureCache:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from specjax.decode import loop
-from specjax.drafters.interface import Drafter, State
+from specjax.drafters.interface import Drafter, Proposal, State
 from specjax.io.errors import UserNotice, require
 from specjax.settings import Decoding
 from specjax.target.loading import Target
@@ -27,6 +27,9 @@ class Request(NamedTuple):
     prompt: Sequence[int]
 
 
+OnTokens = Callable[[Request, list[int]], None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Answer:
     request: Request
@@ -36,9 +39,10 @@ class Answer:
     drafter_state: State = None  # Only if the engine was asked to keep it.
 
 
-def bucket(size: int, smallest: int) -> int:
-    """The next power of two, so that few shapes are ever compiled."""
-    return max(smallest, 1 << (size - 1).bit_length())
+def bucket(size: int, unit: int) -> int:
+    """Rounds up to a multiple of `unit`, and to at most four sizes an octave: few to compile."""
+    unit = max(unit, 1 << max(0, size.bit_length() - 3))
+    return -(-size // unit) * unit
 
 
 def check_prompt(prompt: Sequence[int], target: Target, where: str = "The prompt") -> None:
@@ -61,7 +65,9 @@ def choose_budget(drafter: Drafter, budget: int | None) -> int:
     budget = budget or drafter.budget
     most = drafter.max_budget or budget
     if budget > most > 1:
-        message = f"The drafter was trained for a budget of {most}, so it runs at that, not {budget}."
+        message = (
+            f"The drafter was trained for a budget of {most}, so it runs at that, not {budget}."
+        )
         warnings.warn(message, UserNotice, stacklevel=2)
     return min(budget, most)
 
@@ -104,9 +110,12 @@ class Engine:
         self.rules = loop.Rules(self.budget - 1, decoding.sampling, target.end_tokens, floor)
         longest = min(longest_prompt + decoding.max_new_tokens, target.config.context)
         # The kernels skip padding, so larger buckets cost them nothing and save compilations.
-        self.capacity = bucket(longest + max(self.budget, drafter.budget), 512 if target.kernels else 64)
-        chunk = 128 if target.kernels else min(bucket(longest_prompt, 32), _MAX_CHUNK)
-        self._chunk = chunk
+        self.capacity = bucket(
+            longest + max(self.budget, drafter.budget), 512 if target.kernels else 64
+        )
+        self._chunk = (
+            _MAX_CHUNK // 2 if target.kernels else min(bucket(longest_prompt, 32), _MAX_CHUNK)
+        )
         weights, structure = jax.tree.flatten(loop.Models(target.decoder, drafter))
 
         def bind(function: Callable, *static: Any, donate: bool = True) -> Callable:
@@ -115,10 +124,22 @@ class Engine:
         self._new_slot = bind(loop.empty, 1, self.capacity, donate=False)
         self._new_slots = bind(loop.empty, concurrency, self.capacity, donate=False)
         self._reset, self._run = bind(loop.reset), bind(loop.run, self.rules)
-        self._prefill = bind(loop.prefill, self.rules, chunk)
-        self.draft = bind(loop.draft, self.rules, donate=False)
+        self._prefill = bind(loop.prefill, self.rules, self._chunk)
+        self._draft = bind(loop.draft, self.rules, donate=False)
 
-    def admit(self, request: Request, slot: loop.Slots | None = None) -> loop.Slots:
+    def warm_up(self) -> None:
+        """Compiles everything that `run` calls, so that it can be timed."""
+        slots = _place(self._new_slots(), self._admit(Request(0, [0])), np.int32(0))
+        jax.block_until_ready(self._run(slots, np.int32(1)))
+
+    def propose(self, tokens: Sequence[int]) -> Proposal:
+        """What the drafter proposes if the target's choice after the others is the last token."""
+        slot = self._admit(Request(0, tokens[:-1]))
+        text = slot.history.tokens.at[0, len(tokens) - 1].set(tokens[-1])
+        history = slot.history._replace(tokens=text, active=np.ones(1, bool))
+        return self._draft(slot._replace(history=history))[0]
+
+    def _admit(self, request: Request, slot: loop.Slots | None = None) -> loop.Slots:
         """A single slot with the prompt run and the first token chosen. It consumes `slot`."""
         check_prompt(request.prompt, self.target)
         size = len(request.prompt)
@@ -136,7 +157,7 @@ class Engine:
     def run(
         self,
         requests: Iterable[Request],
-        on_tokens: Callable[[Request, list[int]], None] | None = None,
+        on_tokens: OnTokens | None = None,
         keep_drafter_state: bool = False,
     ) -> Iterator[Answer]:
         """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
@@ -149,9 +170,9 @@ class Engine:
             for row, request in zip(free, waiting, strict=False):
                 running[row] = request
                 if self.concurrency == 1:
-                    slots = self.admit(request, slots)
+                    slots = self._admit(request, slots)
                 else:
-                    spare = self.admit(request, spare)
+                    spare = self._admit(request, spare)
                     slots = _place(slots, spare, np.int32(row))
             if not running:
                 return
@@ -164,11 +185,17 @@ class Engine:
                     if not active[row]:
                         finished = True
                         del running[row]
-                        yield self._answer(slots, row, request, new, keep_drafter_state)
+                        yield self._collect(slots, row, request, new, keep_drafter_state)
                 if not finished:
                     slots = self._run(slots, np.int32(2 if on_tokens else _ROUNDS))
 
-    def _answer(
+    def answer(
+        self, requests: Iterable[Request], on_tokens: OnTokens | None = None
+    ) -> list[Answer]:
+        """Every answer, in the order of the requests' numbers."""
+        return sorted(self.run(requests, on_tokens), key=lambda answer: answer.request.number)
+
+    def _collect(
         self, slots: loop.Slots, row: int, request: Request, new: list[int], keep_state: bool
     ) -> Answer:
         commits = np.array(slots.commits)[row]

@@ -72,7 +72,12 @@ def empty(models: Models, batch: int, capacity: int) -> Slots:
 
 
 def reset(
-    models: Models, slot: Slots, tokens: jax.Array, limit: jax.Array, seed: jax.Array, index: jax.Array
+    models: Models,
+    slot: Slots,
+    tokens: jax.Array,
+    limit: jax.Array,
+    seed: jax.Array,
+    index: jax.Array,
 ) -> Slots:
     """Gives a single slot a new request, whose prompt leads `tokens` [S]. The cache may stay."""
     return slot._replace(
@@ -87,7 +92,7 @@ def reset(
 def prefill(
     models: Models, slot: Slots, count: jax.Array, is_last: jax.Array, rules: Rules, chunk: int
 ) -> Slots:
-    """Runs a single slot's next `count` ≤ `chunk` prompt tokens. The last chunk picks the anchor."""
+    """Runs a single slot's next `count` ≤ `chunk` prompt tokens. The last picks the anchor."""
     decoder, drafter = models
     tokens, length, _ = slot.history
     span = chain(length - 1, count[None], chunk)
@@ -118,7 +123,9 @@ def draft(models: Models, slots: Slots, rules: Rules) -> tuple[Proposal, State]:
     sampling, keys = rules.sampling.for_drafts(), _keys(slots, Stream.DRAFTS)
     # With no drafts to make, the drafter only observes.
     propose = type(models.drafter).propose if rules.drafts else Drafter.propose
-    proposal, state = propose(models.drafter, slots.drafter, slots.history, rules.drafts, sampling, keys)
+    proposal, state = propose(
+        models.drafter, slots.drafter, slots.history, rules.drafts, sampling, keys
+    )
     likely = (jnp.cumprod(proposal.confidence, axis=1) >= rules.min_confidence).sum(1)
     room = slots.limit - slots.history.length - 1
     length = jnp.clip(jnp.minimum(proposal.length, likely), 0, jnp.maximum(room, 0))
@@ -167,7 +174,7 @@ def step(models: Models, slots: Slots, rules: Rules) -> Slots:
 
 
 def run(models: Models, slots: Slots, rounds: jax.Array, rules: Rules) -> Slots:
-    """Up to `rounds` rounds, stopping as soon as a request finishes so that its slot is refilled."""
+    """Up to `rounds` rounds, stopping when a request finishes so that its slot is refilled."""
     began = slots.history.active
 
     def going(carry: tuple[jax.Array, Slots]) -> jax.Array:

@@ -126,7 +126,7 @@ class Backbone(nnx.Module):
         return self.context(taps, self.layers, count)
 
     def enter(self, anchor: jax.Array, mask: jax.Array, context: jax.Array) -> jax.Array:
-        """Slots [B,A,slots,D], from the anchors' embeddings and the contexts before them [B,A,D]."""
+        """Slots [B,A,slots,D], from anchors' embeddings and the contexts before them [B,A,D]."""
         is_anchor = (jnp.arange(self.config.slots) == 0)[:, None]
         x = jnp.where(is_anchor, anchor[:, :, None], mask)
         return x if self.primer is None else x + self.primer(context, anchor)

@@ -9,10 +9,14 @@ adds ODDS[m]; the draft is chosen from the result, renormalised. Where there is 
 distribution, the candidate is proposed with confidence ALONE[m].
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.interface import Drafter, History, Commit, Proposal, State, choose
+from specjax.drafters.interface import Commit, Drafter, History, Proposal, State, choose
 from specjax.ops import sampling as sample
 from specjax.settings import Sampling
 
@@ -21,6 +25,18 @@ ALONE = (0.0, 0.2, 0.4, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)
 BOOST = (1.0, 1.5, 2.0, 2.5, 3.0, 3.0, 3.0, 3.0, 3.0)
 ODDS = (0.0, 0.05, 0.2, 0.4, 0.7, 1.0, 1.3, 1.6, 5.0)
 LONGEST = len(ALONE) - 1
+
+_Text = tuple[jax.Array, jax.Array]  # The tokens [B,S] with the drafts so far, and their matches.
+
+
+class _Draft(NamedTuple):
+    """One position of a `Proposal`."""
+
+    token: jax.Array
+    confidence: jax.Array
+    logits: jax.Array
+    ids: jax.Array
+    probabilities: jax.Array | None
 
 
 def extend(matches: jax.Array, tokens: jax.Array, token: jax.Array) -> jax.Array:
@@ -33,9 +49,10 @@ def match(tokens: jax.Array, length: jax.Array) -> jax.Array:
     """[B,S]: how many tokens before each position equal the last ones of the first `length`."""
     where = length[:, None] + jnp.arange(-LONGEST, 0)
     ending = jnp.where(where >= 0, jnp.take_along_axis(tokens, where, axis=1, mode="clip"), -1)
+    padded, slots = jnp.pad(tokens, ((0, 0), (LONGEST, 0)), constant_values=-2), tokens.shape[1]
     matches = jnp.zeros_like(tokens)
-    for token in ending.T:
-        matches = extend(matches, tokens, token)
+    for i in range(LONGEST):
+        matches = jnp.where(padded[:, i : i + slots] == ending[:, i, None], matches + 1, 0)
     return matches
 
 
@@ -80,25 +97,31 @@ class Lookup(Drafter):
     ) -> tuple[Proposal, State]:
         mixed = min(drafts, (self.learned.max_budget or drafts + 1) - 1)
         base, state = self.learned.propose(state, history, mixed, Sampling(), keys)
-        sampling = sampling if mixed else Sampling()
-        base_ids = jnp.broadcast_to(base.ids, base.logits.shape)
         batch, _, width = base.logits.shape
-        rows = jnp.arange(batch)
-        tokens, matches = history.tokens, match(history.tokens, history.length)
-        steps = []
-        for k in range(drafts):
-            token, matched = candidate(matches, tokens, history.length + k)
-            if k < mixed:
-                weights, ids = _mix(base.logits[:, k], base_ids[:, k], token, matched)
-                index, law = choose(jnp.log(weights), sampling, sample.fold(keys, k))
-                token, confidence = ids[rows, index], weights.max(-1)
-            else:
-                weights = jnp.zeros((batch, width + 1)).at[:, -1].set(1)
-                ids = jnp.broadcast_to(token[:, None], weights.shape)
-                law, confidence = None if sampling.greedy else weights, jnp.array(ALONE)[matched]
-            steps.append((token, confidence, jnp.log(weights), ids, law))
-            tokens = tokens.at[rows, history.length + k].set(token, mode="drop")
-            matches = extend(matches, tokens, token)
-        chain, confidence, logits, ids, law = jax.tree.map(lambda *xs: jnp.stack(xs, 1), *steps)
-        length = jnp.cumprod(confidence > 0, axis=1).sum(1)
-        return Proposal(chain, length, confidence, logits, ids, law), state
+        rows, base_ids = jnp.arange(batch), jnp.broadcast_to(base.ids, base.logits.shape)
+        sampled = mixed > 0 and not sampling.greedy
+
+        def together(k: jax.Array, token: jax.Array, matched: jax.Array) -> _Draft:
+            weights, ids = _mix(base.logits[:, k], base_ids[:, k], token, matched)
+            index, law = choose(jnp.log(weights), sampling, sample.fold(keys, k))
+            return _Draft(ids[rows, index], weights.max(-1), jnp.log(weights), ids, law)
+
+        def alone(k: jax.Array, token: jax.Array, matched: jax.Array) -> _Draft:
+            law = jnp.zeros((batch, width + 1)).at[:, -1].set(1)
+            ids, confidence = jnp.broadcast_to(token[:, None], law.shape), jnp.array(ALONE)[matched]
+            return _Draft(token, confidence, jnp.log(law), ids, law if sampled else None)
+
+        def advance(rule: Callable[..., _Draft], text: _Text, k: jax.Array) -> tuple[_Text, _Draft]:
+            tokens, matches = text
+            draft = rule(k, *candidate(matches, tokens, history.length + k))
+            tokens = tokens.at[rows, history.length + k].set(draft.token, mode="drop")
+            return (tokens, extend(matches, tokens, draft.token)), draft
+
+        text, parts = (history.tokens, match(history.tokens, history.length)), []
+        for rule, first, end in ((together, 0, mixed), (alone, mixed, drafts)):
+            if first < end:
+                text, part = jax.lax.scan(partial(advance, rule), text, jnp.arange(first, end))
+                parts.append(part)
+        chain = jax.tree.map(lambda *xs: jnp.concatenate(xs).swapaxes(0, 1), *parts)
+        length = jnp.cumprod(chain.confidence > 0, axis=1).sum(1)
+        return Proposal(chain.token, length, *chain[1:]), state

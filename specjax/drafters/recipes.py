@@ -3,7 +3,7 @@
 import dataclasses
 
 from specjax.io.errors import UserError, did_you_mean, require
-from specjax.settings import Context, Design, Loss, Weighting
+from specjax.settings import Context, Design, Loss, Optimizer, Weighting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Recipe:
     tap_count: int
     weighting: Weighting
     loss: Loss = "ce"
+    teacher_temperature: float = 1.0
+    optimizer: Optimizer = "adamw"
     shifted: bool = False
     primed: bool = False
     standardized: bool = False
@@ -25,7 +27,16 @@ RECIPES = {
     "dcore": Recipe("mixture", 9, "dpace"),  # arXiv 2610.24993
     # Ours, for training that is short of data and time.
     "primed": Recipe(
-        "concatenate", 5, "dpace", "kl", shifted=True, primed=True, standardized=True, lookup=True
+        "concatenate",
+        5,
+        "dpace",
+        "kl",
+        teacher_temperature=0.7,
+        optimizer="muon",
+        shifted=True,
+        primed=True,
+        standardized=True,
+        lookup=True,
     ),
 }
 
@@ -36,7 +47,9 @@ def find_recipe(name: str, design: Design) -> Recipe:
         raise UserError(f"--recipe={name} is unknown.{hint} Choose among {', '.join(RECIPES)}.")
     columns = (field.name for field in dataclasses.fields(Recipe))
     overrides = {column: getattr(design, column, None) for column in columns}
-    return dataclasses.replace(RECIPES[name], **{k: v for k, v in overrides.items() if v is not None})
+    return dataclasses.replace(
+        RECIPES[name], **{k: v for k, v in overrides.items() if v is not None}
+    )
 
 
 def spread_taps(count: int, layers: int) -> tuple[int, ...]:

@@ -60,12 +60,16 @@ def save_drafter(
 def _block_config(stored: Json) -> BlockConfig:
     shape = stored["decoder"]
     shape = shape | {"windows": tuple(shape["windows"]), "rotary": Rotary(**shape["rotary"])}
-    return BlockConfig(**stored | {"decoder": DecoderConfig(**shape), "taps": tuple(stored["taps"])})
+    return BlockConfig(
+        **stored | {"decoder": DecoderConfig(**shape), "taps": tuple(stored["taps"])}
+    )
 
 
 def open_drafter(name: str, target: Target) -> tuple[Blueprint, Checkpoint]:
     """Finds a trained drafter, and checks that it suits the target."""
-    folder = BUNDLED if name == "bundled" else locate(name, ("config.json", *WEIGHT_FILES), "drafter")
+    folder = (
+        BUNDLED if name == "bundled" else locate(name, ("config.json", *WEIGHT_FILES), "drafter")
+    )
     path = folder / "config.json"
     require(
         path.exists(),
@@ -113,3 +117,9 @@ def load_drafter(path: PathLike, target: Target) -> Drafter:
     checkpoint.require_all_read()
     drafter = BlockDrafter(backbone, target, blueprint.ids)
     return Lookup(drafter, blueprint.budget) if blueprint.lookup else drafter
+
+
+def default_drafter(target: Target) -> str:
+    """The name of the best drafter that needs no training for this target."""
+    made_for = FORMAT.read(BUNDLED / "config.json")["target"]
+    return "bundled" if made_for["fingerprint"] == target.identity.fingerprint else "ngram"

@@ -56,8 +56,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
     for key, value in json.loads(json.dumps(new)).items():
         if isinstance(value, dict) and isinstance(old.get(key), dict):
             yield from differences(old[key], value)
-        elif old.get(key) != value:
-            yield f"{key} was {old.get(key)} and is now {value}"
+        elif key in old and old[key] != value:  # An older release may not have had the key.
+            yield f"{key} was {old[key]} and is now {value}"
 
 
 def provenance(*packages: str) -> Json:

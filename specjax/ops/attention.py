@@ -79,7 +79,9 @@ class Attention(nnx.Module):
         slots = cache.keys.shape[2]
         mixed_shape = (batch, tokens, width - 2 * self.kv_heads * self.dim)
         if self.kernels and self.dim % self.kernels.lanes == slots % self.kernels.lanes == 0:
-            results = [jax.ShapeDtypeStruct(s, qkv.dtype) for s in (*[cache.keys.shape] * 2, mixed_shape)]
+            results = [
+                jax.ShapeDtypeStruct(s, qkv.dtype) for s in (*[cache.keys.shape] * 2, mixed_shape)
+            ]
             norms = (self.query_norm, self.key_norm)
             call = jax.ffi.ffi_call(
                 self.kernels.attention, results, input_output_aliases={0: 0, 1: 1}

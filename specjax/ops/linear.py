@@ -100,7 +100,9 @@ class Embedding(nnx.Module):
     def __init__(self, table: np.ndarray, dtype: jax.typing.DTypeLike) -> None:
         # To gather from a bf16 table, XLA's CPU back end widens all of it. Integers it leaves be.
         bf16 = table.dtype == jnp.bfloat16
-        self.table = Constant(jax.device_put(table.view(np.uint16) if bf16 else table.astype(dtype)))
+        self.table = Constant(
+            jax.device_put(table.view(np.uint16) if bf16 else table.astype(dtype))
+        )
         self.dtype = jnp.dtype(dtype)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:

@@ -16,7 +16,10 @@ TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "
 class Chat:
     def __init__(self, folder: Path) -> None:
         require(
-            any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")),
+            any(
+                (folder / name).exists()
+                for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+            ),
             f"{folder} has no tokenizer.json, so it takes token ids but not text. Copy the "
             "model's tokenizer files there.",
         )
@@ -31,14 +34,16 @@ class Chat:
             message = f"{folder} has no chat template, so prompts are continued as plain text."
             warnings.warn(message, UserNotice, stacklevel=2)
 
-    def encode(self, prompt: str | Messages, thinking: bool = False) -> list[int]:
+    def encode(
+        self, prompt: str | Messages, thinking: bool = False, where: str = "The prompt"
+    ) -> list[int]:
         """The tokens of one user turn, or a conversation, up to where the assistant speaks."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             for message in messages:
                 message["content"].encode()
         except UnicodeError as error:
-            raise UserError(f"The prompt is not valid Unicode: {error}.") from None
+            raise UserError(f"{where} is not valid Unicode: {error}.") from None
         if not self._tokenizer.chat_template:
             return self._tokenizer.encode("\n\n".join(message["content"] for message in messages))
         try:
@@ -47,7 +52,7 @@ class Chat:
                 return_dict=True,
             )["input_ids"]  # fmt: skip
         except jinja2.TemplateError as error:
-            raise UserError(f"The model's chat template rejects the prompt: {error}") from None
+            raise UserError(f"{where} is rejected by the model's chat template: {error}") from None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(

@@ -1,6 +1,9 @@
 """Finds a model's files, in a folder or on the hub, and reads its safetensors strictly."""
 
+import contextlib
+import functools
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,36 +26,39 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
+def _from_hub(name: str, patterns: Sequence[str]) -> Path:
+    """A whole cached copy, else a download, else whatever is cached if it has the weights."""
+    import huggingface_hub
+
+    fetch = functools.partial(huggingface_hub.snapshot_download, name, allow_patterns=[*patterns])
+    with contextlib.suppress(OSError):
+        if _is_whole(folder := Path(fetch(local_files_only=True))):
+            return folder
+    try:
+        return Path(fetch())
+    except OSError:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and _is_whole(Path(config).parent):
+            return Path(config).parent
+        raise
+
+
 def locate(name: str, patterns: Sequence[str], role: str) -> Path:
-    """The folder of a path or a hub id. The hub is asked only if its cache lacks the weights."""
+    """The folder of a path or a hub id, with the files that match `patterns`."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
     require(not path.is_file(), f"The {role} {name} is a file. Give the folder that holds it.")
-    import huggingface_hub.utils
-
     unknown = f"The {role} {name!r} is neither a folder nor a model that the hub would give us"
+    require(bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)), f"{unknown}. Check the path.")
     try:
-        huggingface_hub.utils.validate_repo_id(name)
-    except ValueError:
-        raise UserError(f"{unknown}. Check the path.") from None
-    cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-    if isinstance(cached, str) and _is_whole(Path(cached).parent) and not _lacks_text(cached, patterns):
-        return Path(cached).parent
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return _from_hub(name, patterns)
     except Exception as error:  # The hub's client raises its own types, httpx's and OSError.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"{unknown} ({reason}). Check the name and the network; for a gated model, run "
             "`hf auth login`."
         ) from None
-
-
-def _lacks_text(cached_config: str, patterns: Sequence[str]) -> bool:
-    """Whether another program cached the weights without the tokenizer that we want too."""
-    wanted = any(pattern.startswith("tokenizer") for pattern in patterns)
-    return wanted and not Path(cached_config).with_name("tokenizer_config.json").exists()
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -66,7 +72,9 @@ def _weight_files(folder: Path) -> list[Path]:
     if not isinstance(shards, dict):
         raise UserError(f"{folder / _INDEX} has no weight_map. Download the model again.")
     for shard in shards.values():
-        require(Path(str(shard)).name == shard, f"{folder / _INDEX} points outside its folder: {shard}")
+        require(
+            Path(str(shard)).name == shard, f"{folder / _INDEX} points outside its folder: {shard}"
+        )
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
@@ -121,6 +129,6 @@ class Checkpoint:
         )
 
     def fingerprint(self) -> str:
-        """A digest of values from all over each tensor read, however they are sharded or widened."""
+        """A digest of values from all over each tensor read, however sharded or widened."""
         samples = (sample for _, sample in sorted(self._samples.items()))
         return hashlib.sha256(b"".join(samples)).hexdigest()[:16]

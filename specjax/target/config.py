@@ -13,7 +13,11 @@ _COMMON = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "hidden_act": "silu"}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _FAMILIES: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+    },
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
 }
@@ -120,7 +124,9 @@ def _parse(document: Json) -> DecoderConfig:
     kv_heads = keys.get("num_key_value_heads") or heads
     require(heads % kv_heads == 0, "num_key_value_heads does not divide num_attention_heads")
     rotary, context = _rotary(keys), _positive(keys, "max_position_embeddings")
-    if rotary.kind == "yarn":  # Qwen's instructions add the scaling and leave the context as it was.
+    if (
+        rotary.kind == "yarn"
+    ):  # Qwen's instructions add the scaling and leave the context as it was.
         context = max(context, int(rotary.original_context * rotary.factor))
     attention_bias = family in ("llama", "qwen3") and bool(keys.get("attention_bias"))
     return DecoderConfig(
@@ -145,5 +151,9 @@ def _parse(document: Json) -> DecoderConfig:
 def parse_config(document: Json, where: str) -> DecoderConfig:
     try:
         return _parse(document)
-    except (UserError, TypeError, AttributeError) as error:  # The last two: a value's type is wrong.
+    except (
+        UserError,
+        TypeError,
+        AttributeError,
+    ) as error:  # The last two: a value's type is wrong.
         raise UserError(f"{where}: {error}.") from None

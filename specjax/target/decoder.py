@@ -24,7 +24,9 @@ class Layer(nnx.Module):
         self.attention_norm = Norm(source, "input_layernorm", width, config.epsilon)
         self.qkv = Linear(attention, projections, width, config.qkv_bias)
         norm_epsilon = config.epsilon if config.head_norms else None
-        self.attention = Attention(attention, config.kv_heads, config.head_dim, norm_epsilon, window)
+        self.attention = Attention(
+            attention, config.kv_heads, config.head_dim, norm_epsilon, window
+        )
         self.output = Linear(attention, {"o_proj": width}, queries, config.output_bias)
         self.mlp_norm = Norm(source, "post_attention_layernorm", width, config.epsilon)
         self.gate_up = Linear(mlp, {"gate_proj": inner, "up_proj": inner}, width, config.mlp_bias)

@@ -5,9 +5,10 @@ import functools
 import os
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
-from specjax.io.documents import read_json
+from specjax.io.documents import Json, provenance, read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
 from specjax.ops import platform
@@ -51,6 +52,15 @@ class Target:
     def chat(self) -> Chat:
         return Chat(self.folder)
 
+    def provenance(self) -> Json:
+        """The model, its arithmetic and the machine, to store beside a result."""
+        record = provenance("jax", "flax", "transformers")
+        record["hardware"] |= {
+            "device": jax.devices()[0].device_kind,
+            "kernel_lanes": self.kernels and self.kernels.lanes,
+        }
+        return {"target": dataclasses.asdict(self.identity), "dtype": str(self.dtype), **record}
+
     def source(self, read: Reader) -> Source:
         """For building a drafter in the same precision and with the same kernels."""
         return Source(read, self.dtype, self.kernels)
@@ -63,7 +73,9 @@ def load_target(path: PathLike, dtype: str = "auto", *, kernels: bool = True) ->
     `kernels=False` leaves the CPU to XLA. The tokenizer is loaded when text is first used.
     """
     name, precision = os.fspath(path), platform.choose_dtype(dtype)
-    folder = locate(name, ("*config.json", *WEIGHT_FILES, *TOKENIZER_FILES), "target")
+    folder = locate(
+        name, ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES), "target"
+    )
     require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
     document = read_json(folder / "config.json")
     config = parse_config(document, f"{name}/config.json")
@@ -71,7 +83,9 @@ def load_target(path: PathLike, dtype: str = "auto", *, kernels: bool = True) ->
     if "lm_head.weight" in checkpoint:  # A stored head wins over tying, as in transformers.
         config = dataclasses.replace(config, tied_head=False)
     platform.keep_compilations()
-    source = Source(checkpoint.read, precision, platform.choose_kernels(precision) if kernels else None)
+    source = Source(
+        checkpoint.read, precision, platform.choose_kernels(precision) if kernels else None
+    )
     decoder = Decoder(source, config)
     checkpoint.require_all_read()
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, Sample
+from specjax.decode.engine import bucket
 from specjax.io.errors import require
 from specjax.target.loading import Target
 
@@ -25,12 +26,6 @@ def anchor_positions(sample: Sample) -> np.ndarray:
     return np.arange(sample.prompt_length, len(sample.tokens) - 1)
 
 
-def _padded_length(length: int) -> int:
-    """Rounded up to one of four sizes an octave: little padding, and few compilations."""
-    unit = max(64, 1 << max(0, length.bit_length() - 3))
-    return -(-length // unit) * unit
-
-
 class Examples:
     """A corpus, cut to length and split by prompt into training and held-out samples."""
 
@@ -43,7 +38,7 @@ class Examples:
                 by_prompt.setdefault(key, []).append(index)
         require(
             bool(by_prompt),
-            f"{corpus.folder} has no answer of two tokens or more within --max_length={max_length}.",
+            f"{corpus.folder} has no answer of two or more tokens in --max_length={max_length}.",
         )
         groups = [by_prompt[key] for key in sorted(by_prompt)]
         count = max(1, min(held_out, len(groups) // 10))
@@ -66,7 +61,7 @@ class Batcher:
         """The samples at `indices`, each with its given anchors, padded to `count` of them."""
         samples = [self.examples.samples[index] for index in indices]
         length = np.int32([len(sample.tokens) for sample in samples])
-        size = _padded_length(int(length.max()))
+        size = bucket(int(length.max()), 64)
         tokens = np.stack([np.pad(s.tokens, (0, size - len(s.tokens))) for s in samples])
         padded = np.repeat(length[:, None] - 1, count, axis=1)
         for row, chosen in zip(padded, anchors, strict=True):
@@ -74,7 +69,9 @@ class Batcher:
         if self._cached is None:
             computed = features.compute(self._target.decoder, tokens, length - 1, self._taps)
             return Batch(tokens, length, computed, padded)
-        stored = np.zeros((*tokens.shape, len(self._taps) + 1, self._target.config.width), jnp.bfloat16)
+        stored = np.zeros(
+            (*tokens.shape, len(self._taps) + 1, self._target.config.width), jnp.bfloat16
+        )
         for row, index, n in zip(stored, indices, length, strict=True):
             row[: n - 1] = self._cached[index].read()[: n - 1]
         return Batch(tokens, length, stored, padded)
@@ -86,5 +83,7 @@ class Batcher:
         orders = {e: np.random.default_rng([seed, 0, e]).permutation(pool) for e in set(epochs)}
         indices = [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]
         rng = np.random.default_rng([seed, 1, step])
-        chosen = [rng.permutation(anchor_positions(self.examples.samples[i]))[:anchors] for i in indices]
+        chosen = [
+            rng.permutation(anchor_positions(self.examples.samples[i]))[:anchors] for i in indices
+        ]
         return self.gather(indices, chosen, anchors)

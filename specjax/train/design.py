@@ -18,6 +18,7 @@ from specjax.target.loading import Target
 from specjax.train.batches import Batcher, Examples, anchor_positions
 
 _CPU_VOCABULARY = 8192
+_MAX_SCORES = 2**29  # Logits and attention scores in a step, of which a few copies are live.
 _QWEN3_VOCABULARY, _QWEN3_MASK = 151936, 151669  # DFlash's mask: a spare row of Qwen3's embedding.
 
 
@@ -29,13 +30,18 @@ class Sizes:
     learning_rate: float
 
 
-def choose_sizes(training: Training, target: Target, examples: Examples) -> Sizes:
+def choose_sizes(training: Training, blueprint: Blueprint, examples: Examples) -> Sizes:
+    shape = blueprint.block.decoder
     available = [len(anchor_positions(examples.samples[i])) for i in examples.training]
-    batch_size = training.batch_size or (4 if on_cpu() else 32)
-    anchors = min(training.anchors or (64 if on_cpu() else 512), max(available))
+    batch_size = training.batch_size or (4 if on_cpu() else 8)
+    longest = max(len(sample.tokens) for sample in examples.samples)
+    logits = shape.vocabulary if blueprint.ids is None else len(blueprint.ids)
+    scores_an_anchor = blueprint.block.slots * (logits + shape.layers * shape.heads * longest)
+    fitting = max(1, _MAX_SCORES // (batch_size * scores_an_anchor))
+    anchors = min(training.anchors or min(96 if on_cpu() else 512, fitting), max(available))
     three_passes = math.ceil(3 * len(available) / batch_size)
     # The study's rate for widths from 2560; narrower layers take larger steps.
-    rate = min(3e-3, 6e-4 * max(1, 2560 / target.config.width))
+    rate = min(3e-3, 6e-4 * max(1, 2560 / shape.width))
     return Sizes(
         three_passes if training.steps is None else training.steps,
         batch_size,
@@ -53,7 +59,9 @@ def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarra
     return np.sort(np.lexsort((-prompts, -answers))[:size])
 
 
-def new_blueprint(training: Training, recipe: Recipe, target: Target, examples: Examples) -> Blueprint:
+def new_blueprint(
+    training: Training, recipe: Recipe, target: Target, examples: Examples
+) -> Blueprint:
     design, config = training.design, target.config
     taps = spread_taps(recipe.tap_count, config.layers) if design.taps is None else design.taps
     check_taps(taps, config.layers)
@@ -74,7 +82,14 @@ def new_blueprint(training: Training, recipe: Recipe, target: Target, examples: 
         mlp_bias=False,
     )
     block = BlockConfig(
-        shape, taps, drafts, mask, recipe.context, recipe.shifted, recipe.primed, recipe.standardized
+        shape,
+        taps,
+        drafts,
+        mask,
+        recipe.context,
+        recipe.shifted,
+        recipe.primed,
+        recipe.standardized,
     )
     size = (_CPU_VOCABULARY if on_cpu() else 0) if design.vocabulary is None else design.vocabulary
     ids = commonest_tokens(examples, size, target) if 0 < size < config.vocabulary else None
@@ -92,7 +107,9 @@ def inherited_blueprint(blueprint: Blueprint, design: Design) -> Blueprint:
             value is None or fixed.get(name, value) == value,
             f"--{name} is {value}, but the drafter of --init has {fixed.get(name)}. Drop the flag.",
         )
-    return blueprint if design.lookup is None else dataclasses.replace(blueprint, lookup=design.lookup)
+    return (
+        blueprint if design.lookup is None else dataclasses.replace(blueprint, lookup=design.lookup)
+    )
 
 
 def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
@@ -120,6 +137,8 @@ def initial_weights(block: BlockConfig, batcher: Batcher, seed: int) -> Reader:
             layers, taps = shape
             return 2 * np.eye(taps, dtype=np.float32)[np.arange(layers) * taps // layers]
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return (0.5 if name.endswith("slot_offsets") else 0.02) * rng.standard_normal(shape, np.float32)
+        return (0.5 if name.endswith("slot_offsets") else 0.02) * rng.standard_normal(
+            shape, np.float32
+        )
 
     return read

@@ -33,7 +33,9 @@ def acceptance_length(drafter: BlockDrafter, batcher: Batcher) -> float:
     rounds = 0
     for index, positions in anchors.items():
         pieces = np.split(positions, range(chunk, len(positions), chunk))
-        accepted = np.concatenate([_accepted(drafter, batcher.gather([index], [p], chunk)) for p in pieces])
+        accepted = np.concatenate(
+            [_accepted(drafter, batcher.gather([index], [p], chunk)) for p in pieces]
+        )
         place = 0
         while place < len(positions):
             place += accepted[place] + 1

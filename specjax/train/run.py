@@ -17,11 +17,10 @@ from specjax.drafters.backbone import Backbone
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.recipes import find_recipe
 from specjax.formats.drafter import open_drafter, save_drafter
-from specjax.io.documents import Format, Json, differences, provenance
+from specjax.io.documents import Format, Json, differences
 from specjax.io.errors import require
 from specjax.io.files import exclusive
 from specjax.io.progress import Progress, silent
-from specjax.ops.platform import on_cpu
 from specjax.ops.weights import Source
 from specjax.settings import Bookkeeping, Training
 from specjax.target.loading import Target
@@ -34,12 +33,12 @@ FORMAT = Format("specjax-run", 1)
 
 def _open_run(folder: Path, settings: Json) -> None:
     path = folder / "run.json"
-    if not path.exists():
-        require(
-            not any((folder / name).exists() for name in ("config.json", "model.safetensors")),
-            f"{folder} holds a model that this run would overwrite. Choose another --output.",
-        )
-        FORMAT.write(path, settings)
+    if not any(any(folder.glob(p)) for p in ("config.json", "*.safetensors", "checkpoints/*")):
+        FORMAT.write(path, settings)  # An earlier attempt, if any, saved nothing.
+    require(
+        path.exists(),
+        f"{folder} holds a model that this run would overwrite. Choose another --output.",
+    )
     changes = list(differences(FORMAT.read(path), settings))
     require(
         not changes,
@@ -62,7 +61,7 @@ def _cached_features(
     if missing := cache.missing(corpus):
         tokens = sum(len(sample.tokens) - 1 for shard in missing for sample in shard)
         size = features.cache_bytes(tokens, taps, target)
-        if mode == "auto" and not (on_cpu() and features.affordable(size, corpus.folder)):
+        if not features.worth_caching(mode, size, corpus.folder):
             return None
         announce(f"Caching {size / 1e9:.2f} GB of features in {corpus.folder / 'features'}.")
         cache.fill(missing, progress)
@@ -74,7 +73,7 @@ def train(
     corpus: Corpus,
     folder: Path,
     training: Training,
-    bookkeeping: Bookkeeping = Bookkeeping(),  # noqa: B008
+    bookkeeping: Bookkeeping = Bookkeeping(),
     *,
     progress: Progress = silent,
     announce: Callable[[str], None] = lambda message: None,
@@ -83,15 +82,16 @@ def train(
     corpus.check_target(target)
     recipe = find_recipe(training.recipe, training.design)
     examples = Examples(corpus, min(training.max_length, target.config.context), training.held_out)
-    sizes = design.choose_sizes(training, target, examples)
     start_from = None
     if training.init:
         blueprint, start_from = open_drafter(training.init, target)
         blueprint = design.inherited_blueprint(blueprint, training.design)
     else:
         blueprint = design.new_blueprint(training, recipe, target, examples)
+    sizes = design.choose_sizes(training, blueprint, examples)
     settings = dataclasses.asdict(training) | dataclasses.asdict(sizes)
     settings |= {
+        "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
         "init": training.init and Path(training.init).name,
         "target_fingerprint": target.identity.fingerprint,
         "corpus_digest": digest(corpus.samples),
@@ -104,11 +104,15 @@ def train(
         taps = blueprint.block.taps
         cached = _cached_features(corpus, target, taps, bookkeeping.features, progress, announce)
         batcher = Batcher(examples, target, taps, cached)
-        read = start_from.read if start_from else design.initial_weights(blueprint.block, batcher, training.seed)
+        read = (
+            start_from.read
+            if start_from
+            else design.initial_weights(blueprint.block, batcher, training.seed)
+        )
         drafter = BlockDrafter(Backbone(Source(read), blueprint.block), target, blueprint.ids, True)
         rate = step.schedule(sizes.learning_rate, sizes.steps)
-        transform = step.optimizer(training.optimizer, rate)
-        update = step.make_step(recipe, training, transform)
+        transform = step.optimizer(recipe.optimizer, rate)
+        update = step.make_step(recipe, transform)
         state = step.initial_state(drafter, transform)
 
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder / "checkpoints")))
@@ -117,7 +121,7 @@ def train(
         if restored:
             announce(f"Resuming after step {done} of {sizes.steps}.")
         metrics = stack.enter_context(contextlib.closing(Metrics(folder, done + bool(restored))))
-        record = settings | provenance("jax", "flax", "optax")
+        record = settings | target.provenance()
 
         def measure(number: int) -> float:
             """Stores the current drafter as the latest and, if it is, as the best."""

@@ -10,7 +10,7 @@ from flax import nnx
 
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.recipes import Recipe
-from specjax.settings import Training
+from specjax.settings import Optimizer
 from specjax.train import losses
 from specjax.train.batches import Batch
 
@@ -33,9 +33,7 @@ def _take(rows: jax.Array, positions: jax.Array) -> jax.Array:
     return jax.vmap(lambda row, where: row[where])(rows, positions)
 
 
-def batch_loss(
-    drafter: BlockDrafter, batch: Batch, recipe: Recipe, teacher_temperature: float
-) -> jax.Array:
+def batch_loss(drafter: BlockDrafter, batch: Batch, recipe: Recipe) -> jax.Array:
     logits = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
     positions, mask = targets(batch, logits.shape[2])
     if recipe.loss == "ce":
@@ -48,17 +46,19 @@ def batch_loss(
             teacher = drafter.head(_take(hidden, positions - 1))
         else:
             teacher = _take(drafter.head(hidden), positions - 1)
-        terms = losses.soft_labels(logits, teacher.astype(jnp.float32) / teacher_temperature)
+        terms = losses.soft_labels(logits, teacher.astype(jnp.float32) / recipe.teacher_temperature)
     weights = losses.WEIGHTINGS[recipe.weighting](terms, mask)
     return losses.total(terms, weights, (recipe.loss, recipe.weighting) == ("ce", "dpace"))
 
 
 def schedule(peak: float, steps: int) -> optax.Schedule:
     warm_up = max(1, round(_WARM_UP * steps))
-    return optax.warmup_cosine_decay_schedule(peak / warm_up, peak, warm_up, max(steps, warm_up + 1))
+    return optax.warmup_cosine_decay_schedule(
+        peak / warm_up, peak, warm_up, max(steps, warm_up + 1)
+    )
 
 
-def optimizer(name: str, rate: optax.Schedule) -> optax.GradientTransformation:
+def optimizer(name: Optimizer, rate: optax.Schedule) -> optax.GradientTransformation:
     def matrices(parameters: Any) -> Any:
         def choose(path: jax.tree_util.KeyPath, _: jax.Array) -> Any:
             is_matrix = "['weight']" in jax.tree_util.keystr(path)
@@ -66,11 +66,16 @@ def optimizer(name: str, rate: optax.Schedule) -> optax.GradientTransformation:
 
         return jax.tree.map_with_path(choose, parameters)
 
-    update = (
-        optax.contrib.muon(rate, consistent_rms=0.2, muon_weight_dimension_numbers=matrices)
-        if name == "muon"
-        else optax.adamw(rate, weight_decay=0)
+    # Four preconditioned Newton-Schulz iterations, not five: on a CPU they rival the step itself.
+    muon = optax.contrib.muon(
+        rate,
+        ns_steps=4,
+        beta=0.9,
+        preconditioning="aol",
+        consistent_rms=0.2,  # So that it shares AdamW's learning rate.
+        muon_weight_dimension_numbers=matrices,
     )
+    update = muon if name == "muon" else optax.adamw(rate, weight_decay=0)
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
@@ -87,14 +92,13 @@ def initial_state(drafter: BlockDrafter, transform: optax.GradientTransformation
 
 
 def make_step(
-    recipe: Recipe, training: Training, transform: optax.GradientTransformation
+    recipe: Recipe, transform: optax.GradientTransformation
 ) -> Callable[[TrainState, BlockDrafter, Batch], tuple[TrainState, dict[str, jax.Array]]]:
     def step(
         state: TrainState, drafter: BlockDrafter, batch: Batch
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         def objective(parameters: Any) -> jax.Array:
-            current = with_parameters(drafter, parameters)
-            return batch_loss(current, batch, recipe, training.teacher_temperature)
+            return batch_loss(with_parameters(drafter, parameters), batch, recipe)
 
         loss, gradients = jax.value_and_grad(objective)(state.parameters)
         updates, moments = transform.update(gradients, state.optimizer, state.parameters)

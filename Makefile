@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint oracle
+
+install: .venv/installed
+
+.venv/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+# PyTorch, for the tests and benchmarks that compare us with transformers.
+oracle: install
+	$(PIP) --editable '.[oracle]'
+
+demo: install
+	$(BIN)/specjax generate --prompt='Write a Python function that checks whether a number is prime.'
+	$(BIN)/specjax eval --prompts=examples --limit=3 --max_new_tokens=128
+	$(BIN)/retention optimize
+
+test: install
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,96 @@
+"""Measures drafters' acceptance length and speed on your prompts, beside plain decoding."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from specjax.io.documents import Format
+from specjax.io.errors import require
+from specjax.io.options import option
+from specjax.settings import Decoding, at_least
+
+from .. import console
+from .common import Common, PromptFlags
+
+if TYPE_CHECKING:
+    from specjax.study.evaluation import Row
+
+FORMAT = Format("specjax-eval", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    common: Common
+    source: PromptFlags
+    decoding: Decoding
+    drafters: tuple[str, ...] = option(
+        (),
+        "Each is none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "Default: none, ngram and, for the target that it was trained for, bundled.",
+    )
+    budgets: tuple[int, ...] = option(
+        (), "Tokens verified in a round. Default: each drafter's own."
+    )
+    concurrency: tuple[int, ...] = option((1,), "How many requests are decoded at a time.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "budgets", "concurrency")
+        require(bool(self.concurrency), "--concurrency needs at least one number.")
+
+
+def _cells(row: "Row") -> list[str]:
+    interval = row.speedup_interval if row.budget > 1 else None
+    margin = "" if row.largest_margin is None else f" (logits within {row.largest_margin:.2g})"
+    return [
+        row.prompt_set,
+        row.drafter,
+        str(row.budget),
+        str(row.concurrency),
+        f"{row.acceptance_length:.2f}",
+        f"{row.tokens_per_second:.1f}",
+        f"{row.speedup:.2f}×" + (f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""),
+        "" if row.same_as_plain is None else f"{row.same_as_plain}/{row.prompts}{margin}",
+    ]
+
+
+def run(options: Options) -> None:
+    prompts = options.source.read()
+    from specjax.decode.generation import to_tokens
+    from specjax.formats.drafter import default_drafter, load_drafter
+    from specjax.study.evaluation import evaluate
+
+    target, decoding = options.common.load_target(), options.decoding
+    names = options.drafters or ("none", "ngram", default_drafter(target))
+    drafters = {name: load_drafter(name, target) for name in names}
+    sets: dict[str, list[list[int]]] = {}
+    for messages, task, where in prompts:
+        sets.setdefault(task, []).append(to_tokens(messages, target, decoding.thinking, where))
+    with console.progress() as progress:
+        rows, pooled = evaluate(
+            target,
+            drafters,
+            sets,
+            decoding,
+            budgets=options.budgets,
+            concurrencies=options.concurrency,
+            progress=progress,
+        )
+    result = {
+        "results": [dataclasses.asdict(row) for row in rows],
+        "pooled": [dataclasses.asdict(row) for row in pooled],
+        "settings": dataclasses.asdict(decoding),
+        **target.provenance(),
+    }
+    if options.common.json:
+        console.print_json(FORMAT.stamp(result))
+    else:
+        rows.sort(key=lambda row: (row.concurrency, list(sets).index(row.prompt_set)))
+        columns = ("Prompts", "Drafter", "Budget", "At once", "Tokens a round", "Tokens/s")
+        console.print_table(
+            (*columns, "Speed-up (95%)", "Same text"),
+            map(_cells, rows + pooled if len(sets) > 1 else rows),
+            title=f"{target.identity.name}, {target.dtype}, prefill included",
+            labels=2,
+        )
+    if options.output:
+        FORMAT.write(options.output, result)

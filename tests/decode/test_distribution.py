@@ -1,0 +1,88 @@
+"""Goodness of fit through the whole loop, against the exact law of a five-token model."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import specjax
+from specjax.decode import engine, loop
+from specjax.drafters.lookup import Lookup
+from specjax.settings import Sampling
+from specjax.study.ties import next_logits
+from tests import tiny
+from tests.laws import sorted_distribution
+
+V, NEW, SAMPLES = 5, 4, 2500
+PROMPT = [1, 2, 3, 1, 2, 0, 4, 1]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    shape = {"vocab_size": V, "num_hidden_layers": 1, "eos_token_id": None}
+    return specjax.load_target(
+        tiny.write_target(tmp_path_factory.mktemp("small"), **shape), "float32"
+    )
+
+
+def poor_drafter():
+    return tiny.Scripted(np.random.default_rng(3).standard_normal((16, V)))
+
+
+def p_value(target, drafter, sampling, min_confidence=0.0):
+    prefixes = (p for n in range(NEW) for p in itertools.product(range(V), repeat=n))
+    law = {p: sorted_distribution(next_logits(target, [*PROMPT, *p]), sampling) for p in prefixes}
+    answers = specjax.generate_many(
+        target, drafter, [PROMPT] * SAMPLES, budget=3, concurrency=4, max_new_tokens=NEW,
+        sampling=sampling, min_confidence=min_confidence,
+    )  # fmt: skip
+    rounds = collections.Counter(answer.round_lengths[0] for answer in answers)
+    assert drafter is None or min(rounds[1], rounds[2]) > 50, "drafts must both fail and pass"
+    counts = collections.Counter(tuple(answer.token_ids) for answer in answers)
+    texts = list(itertools.product(range(V), repeat=NEW))
+    observed = np.array([counts[text] for text in texts])
+    expected = SAMPLES * np.array([np.prod([law[t[:k]][t[k]] for k in range(NEW)]) for t in texts])
+    assert not observed[expected == 0].any()
+    rare = expected < 8  # These share one cell, with the least likely of the others.
+    rare[np.where(rare, np.inf, expected).argmin()] = True
+    cells = ([*x[~rare], x[rare].sum()] for x in (observed, expected))
+    return scipy.stats.chisquare(*cells).pvalue
+
+
+@pytest.mark.parametrize(
+    ("name", "sampling"),
+    [
+        ("none", Sampling(1)),
+        ("poor", Sampling(1, draft_temperature=1)),
+        ("lookup", Sampling(1.2, 4, 0.95)),
+        ("block", Sampling(1.3, 4, 0.9, draft_temperature=1.5)),
+    ],
+)
+def test_answers_follow_the_targets_law(small, name, sampling):
+    block = tiny.block_drafter(small, layers=1, taps=(0,))
+    drafter = {"none": None, "poor": poor_drafter(), "lookup": Lookup(), "block": block}[name]
+    assert p_value(small, drafter, sampling) > 1e-3
+
+
+def test_the_law_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
+    block = tiny.block_drafter(small, np.array([0, 1, 3]), layers=1, taps=(0,), drafts=1)
+    assert p_value(small, Lookup(block), Sampling(1, draft_temperature=1), 0.2) > 1e-3
+
+
+def test_a_reused_key_is_caught(small, monkeypatch):
+    """github.com/vllm-project/vllm/pull/54282: the redraw reused the noise that chose the draft."""
+    keys = loop._keys
+    monkeypatch.setattr(
+        loop, "_keys", lambda slots, stream: keys(slots, stream % loop.Stream.REDRAW)
+    )
+    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
+    assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6
+
+
+def test_a_lenient_rule_is_caught(small, monkeypatch):
+    verify = loop.verify
+    monkeypatch.setattr(loop, "verify", lambda *given: verify(*given[:-1], given[-1] / 2))
+    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
+    assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6

@@ -1,0 +1,128 @@
+"""The verifier's output law, by enumerating every draft and every outcome of its coins.
+
+Reports behind these cases: drafts from top-k probabilities judged by raw ones
+(github.com/huggingface/transformers/issues/47932), and drafts from a bf16 softmax judged by a
+float32 one (github.com/deepseek-ai/DeepSpec/issues/31).
+"""
+
+import collections
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax.decode.verify import Verdict, verify, verify_greedy
+from specjax.drafters.interface import Proposal
+from specjax.ops.sampling import distribution
+from specjax.settings import Sampling
+from tests.laws import sorted_distribution
+
+V, K = 4, 2
+DRAFTS = np.array(list(itertools.product(range(V), repeat=K)))  # Every chain, as one batch.
+PREFIXES = [p for n in range(K + 1) for p in itertools.product(range(V), repeat=n)]
+
+
+def model(seed, dtype):
+    """Logits for each prefix."""
+    values = 1.5 * np.random.default_rng(seed).standard_normal((len(PREFIXES), V))
+    return dict(zip(PREFIXES, values.astype(dtype), strict=True))
+
+
+def along_drafts(table, count):
+    return np.array([[table[tuple(draft[:k])] for k in range(count)] for draft in DRAFTS])
+
+
+def acceptance_chances(judge):
+    """[drafts,K]: for each coin, the share of [0, 1) on which the rule accepts, by bisection."""
+    low, high = np.zeros(DRAFTS.shape), np.ones(DRAFTS.shape)
+    for k, _ in itertools.product(range(K), range(24)):
+        coins = np.zeros(DRAFTS.shape)
+        coins[:, k] = (low[:, k] + high[:, k]) / 2
+        passed = np.asarray(judge(coins).accepted) > k
+        low[passed, k], high[~passed, k] = coins[passed, k], coins[~passed, k]
+    return low
+
+
+def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
+    """Total variation between the target's law of K + 1 tokens, and a round continued by it."""
+    target, drafter = model(0, dtype), along_drafts(model(1, dtype), K)
+    p = {prefix: sorted_distribution(logits, sampling) for prefix, logits in target.items()}
+    q = np.asarray(distribution(drafter, sampling.for_drafts()))
+    told = misreport(drafter) if misreport else q if sampling.draft_temperature else None
+    proposal = Proposal(DRAFTS, np.full(len(DRAFTS), length), None, drafter, np.arange(V), told)
+    judge = jax.jit(
+        lambda coins: rule(jnp.asarray(along_drafts(target, K + 1)), proposal, sampling, coins)
+    )
+
+    chances, rounds = acceptance_chances(judge), collections.Counter()
+    drafted = np.take_along_axis(q, DRAFTS[..., None], -1).prod((1, 2))
+    for n in range(K + 1):  # Exactly n drafts stand.
+        laws = np.asarray(judge(np.where(np.arange(K) < n, 0, 1 - 2**-24) + 0 * chances).law)
+        reached = chances[:, :n].prod(1) * (1 - chances[:, n] if n < K else 1)
+        for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
+            for token in range(V):
+                rounds[(*draft[:n], token)] += weight * law[token] / law.sum()
+
+    def continued(text, start):
+        return np.prod([p[text[:k]][text[k]] for k in range(start, K + 1)])
+
+    return (
+        sum(
+            abs(
+                sum(rounds[text[:n]] * continued(text, n) for n in range(1, K + 2))
+                - continued(text, 0)
+            )
+            for text in itertools.product(range(V), repeat=K + 1)
+        )
+        / 2
+    )
+
+
+@pytest.mark.parametrize("draft_temperature", [0, 1.0])
+@pytest.mark.parametrize(
+    "target", [(0, 0, 1), (1, 0, 1), (0.6, 0, 1), (1, 2, 1), (1, 0, 0.7), (1.5, 3, 0.8)]
+)
+def test_the_output_law_is_the_targets(target, draft_temperature):
+    assert distance(Sampling(*target, draft_temperature)) < 2e-6
+
+
+@pytest.mark.parametrize("length", range(K))
+def test_the_law_holds_for_a_draft_cut_short(length):
+    assert distance(Sampling(1, draft_temperature=1), length=length) < 2e-6
+
+
+def test_the_law_holds_on_bf16_logits():
+    assert distance(Sampling(0.8, 3, draft_temperature=0.9), dtype=jnp.bfloat16) < 2e-6
+
+
+def test_redrawing_from_the_target_after_a_rejection_is_caught():
+    def wrong(logits, proposal, sampling, coins):
+        accepted = verify(logits, proposal, sampling, coins).accepted
+        return Verdict(accepted, distribution(logits, sampling)[jnp.arange(len(logits)), accepted])
+
+    assert distance(Sampling(1, draft_temperature=1), wrong) > 0.05
+
+
+def test_judging_truncated_drafts_by_raw_probabilities_is_caught():
+    assert distance(Sampling(1, 3, draft_temperature=1), misreport=jax.nn.softmax) > 0.005
+
+
+def test_judging_by_another_precision_is_caught():
+    sampling = Sampling(1, draft_temperature=1)
+    rounded = distance(
+        sampling, dtype=jnp.bfloat16, misreport=lambda x: np.float32(jax.nn.softmax(x))
+    )
+    assert rounded > 1e-4
+
+
+@pytest.mark.parametrize("length", range(K + 1))
+def test_the_greedy_path_equals_the_general_one(length):
+    logits = jnp.asarray(along_drafts(model(0, np.float32), K + 1))
+    proposal = Proposal(DRAFTS, np.full(len(DRAFTS), length), None, None, None)
+    verdict = verify(logits, proposal, Sampling(), np.full(DRAFTS.shape, 0.5))
+    accepted, token = verify_greedy(logits, proposal)
+    assert accepted.max() == length
+    np.testing.assert_array_equal(accepted, verdict.accepted)
+    np.testing.assert_array_equal(token, verdict.law.argmax(-1))

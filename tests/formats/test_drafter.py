@@ -1,0 +1,88 @@
+"""Stored drafters, corpora and runs. The fixtures are of format version 1, and must not change."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import specjax
+from specjax.data.corpus import load_corpus
+from specjax.data.features import FeatureCache
+from specjax.drafters.lookup import Lookup
+from specjax.formats.drafter import BUNDLED, default_drafter
+from specjax.settings import DEFAULT_TARGET, Bookkeeping, Design, Training
+from specjax.train.run import train
+from tests import tiny
+
+FIXTURES = Path(__file__).parent / "version_1"
+SHAPE = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "eos_token_id": 19}
+TRAINING = Training(budget=3, design=Design(vocabulary=12), steps=4)
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def small():
+    return specjax.load_target(FIXTURES / "target", "float32")
+
+
+def test_a_version_1_drafter_proposes_what_it_did(small):
+    drafter = specjax.load_drafter(FIXTURES / "run", small)
+    assert isinstance(drafter, Lookup) and drafter.budget == 3
+    proposal = specjax.first_proposal(small, drafter.learned, [1, 2, 3, 4])
+    np.testing.assert_allclose(proposal.logits.max(-1), EXPECTED["best_logits"], atol=1e-4)
+    assert np.isfinite(proposal.logits).sum(-1).tolist() == [12, 12]
+
+
+def test_a_version_1_corpus_opens_and_its_run_resumes(small, tmp_path):
+    copy = shutil.copytree(FIXTURES, tmp_path / "copy")
+    corpus = load_corpus(copy / "corpus")
+    assert [sample.tokens.tolist() for sample in corpus.samples] == EXPECTED["tokens"]
+    assert not FeatureCache(corpus.folder, small, (0, 1)).missing(corpus)
+    notes = []
+    train(small, corpus, copy / "run", TRAINING, Bookkeeping(), announce=notes.append)
+    last = json.loads((copy / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert notes[0] == "Resuming after step 2 of 4."
+    assert last["loss"] == pytest.approx(EXPECTED["last_loss"], rel=1e-3)
+
+
+def test_a_drafter_for_another_shape_is_refused(target):
+    with pytest.raises(
+        specjax.UserError, match=r"made for target, with 3 layers of width 8.*width 32"
+    ):
+        specjax.load_drafter(FIXTURES / "run", target)
+
+
+def test_a_drafter_for_other_weights_runs_with_a_warning(tmp_path):
+    other = specjax.load_target(tiny.write_target(tmp_path, seed=7, **SHAPE), "float32")
+    with pytest.warns(specjax.UserNotice, match="other weights"):
+        drafter = specjax.load_drafter(FIXTURES / "run", other)
+    answer = specjax.generate(other, drafter, [1, 2, 3], max_new_tokens=10)
+    assert answer.token_ids == tiny.slow_greedy(other, [1, 2, 3], 10)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "Upgrade specjax"),
+        ({"format": None}, "not a specjax-drafter"),
+        ({"block": {}}, "decoder"),
+    ],
+)
+def test_a_config_that_is_not_ours_is_refused(small, tmp_path, changes, message):
+    folder = shutil.copytree(FIXTURES / "run", tmp_path / "run")
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(specjax.UserError, match=message):
+        specjax.load_drafter(folder, small)
+
+
+def test_the_bundled_drafter_is_small_and_only_the_default_targets_default(target):
+    stored = json.loads((BUNDLED / "config.json").read_text())["target"]
+    assert stored["name"] == DEFAULT_TARGET
+    assert sum(file.stat().st_size for file in BUNDLED.iterdir()) <= 16e6
+    assert default_drafter(target) == "ngram"
+    identity = dataclasses.replace(target.identity, **stored)
+    assert default_drafter(dataclasses.replace(target, identity=identity)) == "bundled"

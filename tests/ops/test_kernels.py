@@ -1,0 +1,133 @@
+"""The kernels against XLA, in the vector widths and tiles of AVX-512, AVX2 and NEON."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specjax.io.errors import UserNotice
+from specjax.ops import native
+from specjax.ops.attention import Attention, Cache, Span
+from specjax.ops.linear import Linear, pack, unpack
+from specjax.ops.norm import Norm
+from specjax.ops.rotary import Rotary
+from specjax.ops.weights import Source
+from tests.tiny import random_reader
+
+
+@pytest.fixture(scope="module", params=[16, 8, 4])
+def kernels(request):
+    own = native.load()
+    assert own, "the tests need a C++ compiler"
+    return own if own.lanes == request.param else native.load(request.param)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@given(
+    st.integers(1, 70), st.integers(1, 9), st.sampled_from([jnp.bfloat16, np.float16, np.float32])
+)
+def test_packing_rounds_nothing(kernels, outputs, inputs, dtype):
+    matrix = normal(0, outputs, inputs).astype(dtype)
+    restored = unpack(pack(matrix, kernels), outputs, kernels)
+    np.testing.assert_array_equal(np.float32(restored), np.float32(matrix))
+
+
+@settings(max_examples=12)
+@given(
+    outputs=st.sampled_from([1, 7, 32, 50, 333]),
+    inputs=st.sampled_from([1, 13, 64, 200]),
+    counts=st.lists(st.integers(0, 35), min_size=3, max_size=3),
+    dtype=st.sampled_from([jnp.bfloat16, np.float32]),
+    options=st.tuples(*[st.booleans()] * 4),
+)
+def test_products_equal_xla(kernels, outputs, inputs, counts, dtype, options):
+    gated, normed, biased, added = options
+    x, residual, count = normal(1, 3, 35, inputs), normal(2, 3, 35, outputs), np.int32(counts)
+    parts = dict.fromkeys("ab" if gated else "a", outputs)
+
+    @jax.jit
+    def apply(linear, norm):
+        return linear(x, count, norm=norm, gated=gated, residual=residual if added else None)
+
+    results = []
+    for choice in (kernels, None):
+        source = Source(lambda *name: random_reader(0)(*name).astype(dtype), kernels=choice)
+        norm = Norm(source, "norm", inputs, 1e-5) if normed else None
+        results.append(np.asarray(apply(Linear(source, parts, inputs, biased), norm)))
+    live = np.arange(35) < count[:, None]
+    np.testing.assert_allclose(results[0][live], results[1][live], rtol=2e-5, atol=2e-5)
+    assert not results[0][~live].any()
+
+
+def test_a_row_does_not_depend_on_how_many_there_are(kernels):
+    linear = Linear(Source(random_reader(0), kernels=kernels), {"a": 700}, 300)
+    x, apply = normal(0, 1, 70, 300), jax.jit(Linear.__call__)
+    alone = apply(linear, x, np.int32([1]))[0, 0]
+    for count in [*range(2, 20), 70]:
+        np.testing.assert_array_equal(apply(linear, x, np.int32([count]))[0, 0], alone)
+
+
+def test_gating_is_exact_far_from_zero(kernels):
+    linear = Linear(
+        Source(lambda _, shape: np.ones(shape, np.float32), kernels=kernels), {"a": 1, "b": 1}, 1
+    )
+    x = np.linspace(-200, 200, 4001)
+    expected = x * x / (1 + np.exp(-np.float64(np.float32(x))))
+    actual = linear(np.float32(x)[None, :, None], gated=True)[0, :, 0]
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("group", "dim", "window", "normed"),
+    [(3, 64, 0, False), (1, 16, 5, True), (2, 208, 40, True), (0, 32, 0, True)],
+)
+def test_attention_equals_xla(kernels, group, dim, window, normed):
+    batch, tokens, slots, kv_heads = 3, 9, 96, 2
+    modules = [
+        Attention(
+            Source(random_reader(0), kernels=choice),
+            kv_heads,
+            dim,
+            1e-6 if normed else None,
+            window,
+        )
+        for choice in (kernels, None)
+    ]
+    apply = jax.jit(
+        lambda m, qkv, cache, span: m(qkv, cache, span, Rotary(1e4)(span.positions, dim))
+    )
+    for seed in range(12):  # Random masks and positions: chains, blocks and trees are among them.
+        rng = np.random.default_rng(seed)
+        start = rng.integers(slots - tokens + 1, size=batch, dtype=np.int32) * (seed > 0)
+        count = rng.integers(tokens + 1, size=batch, dtype=np.int32)
+        positions = start[:, None] + rng.integers(tokens, size=(batch, tokens), dtype=np.int32)
+        mask = (rng.random((batch, tokens, tokens)) < 0.6) | np.eye(tokens, dtype=bool)
+        qkv = normal(seed, batch, tokens, (group + 2) * kv_heads * dim)
+        cache = Cache(*normal(seed + 99, 2, batch, kv_heads, slots, dim))
+        (fast, fast_cache), (slow, slow_cache) = jax.device_get(
+            [apply(module, qkv, cache, Span(start, count, positions, mask)) for module in modules]
+        )
+        live = np.arange(tokens) < count[:, None]
+        np.testing.assert_allclose(fast[live], slow[live], atol=2e-5)
+        np.testing.assert_allclose(fast_cache, slow_cache, atol=2e-5)
+
+
+def test_a_write_past_the_cache_is_refused(kernels):
+    attention = Attention(Source(random_reader(0), kernels=kernels), 1, 16, None)
+    span = Span(np.int32([15]), np.int32([2]), np.int32([[15, 16]]), np.ones((1, 2, 2), bool))
+    cache, angles = attention.new_cache(1, 16, np.float32), Rotary(1e4)(span.positions, 16)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
+        jax.block_until_ready(attention(normal(0, 1, 2, 48), cache, span, angles))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_there_is_a_warning(monkeypatch, tmp_path, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
+    with pytest.warns(UserNotice, match="XLA is used instead"):
+        assert native.load.__wrapped__() is None

@@ -1,0 +1,212 @@
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import specjax
+from specjax.data.answering import write_corpus
+from specjax.drafters.block import BlockDrafter
+from specjax.drafters.recipes import RECIPES, Recipe
+from specjax.settings import Bookkeeping, Decoding, Design, Training
+from specjax.train import held_out, step
+from specjax.train.batches import Batcher, Examples
+from specjax.train.run import train
+from tests import tiny
+
+SHORT = Training(budget=4, steps=12, batch_size=2, design=Design(vocabulary=150, optimizer="adamw"))
+EVERY_FOUR = Bookkeeping(evaluate_every=4)
+
+
+def answer(target, prompts, folder, thinking=False):
+    return write_corpus(
+        target, prompts, folder, Decoding(21, thinking=thinking), taps=(0, 1), concurrency=4
+    )
+
+
+@pytest.fixture(scope="module")
+def corpus(target, tmp_path_factory):
+    prompts = [np.random.default_rng(n).integers(250, size=5 + n % 7).tolist() for n in range(40)]
+    return answer(target, prompts, tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(target, corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(target, corpus, folder, SHORT, EVERY_FOUR)
+    return folder
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def stored(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_overfitting_one_answer_gets_whole_blocks_accepted(target, tmp_path, recipe):
+    """github.com/sgl-project/SpecForge/issues/455: labels were one slot off from decoding."""
+    prompt = [3, 1, 4, 1, 5, 9, 2, 6]
+    corpus = answer(target, [prompt], tmp_path / "corpus")
+    training = Training(
+        recipe,
+        4,
+        Design(lookup=False, teacher_temperature=0.01),
+        steps=300,
+        batch_size=1,
+        learning_rate=0.01,
+    )
+    result = train(target, corpus, tmp_path / "run", training, Bookkeeping(evaluate_every=300))
+    drafter = specjax.load_drafter(tmp_path / "run", target)
+    live = specjax.generate(target, drafter, prompt, max_new_tokens=21, min_confidence=0)
+    assert live.token_ids == corpus.samples[0].tokens[len(prompt) :].tolist()
+    assert live.round_lengths == [4] * 5
+    assert result["acceptance_length"] == 4
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_supervised_tokens_are_those_that_decoding_drafts(
+    target, tmp_path, monkeypatch, thinking
+):
+    """Masks that were off by one, or that lost the reasoning, after several turns.
+
+    github.com/sgl-project/SpecForge/issues/885, github.com/vllm-project/speculators/pull/346
+    """
+    roles = ("user", "assistant", "user")
+    turns = [{"role": role, "content": f"turn {n}"} for n, role in enumerate(roles)]
+    prompt = target.chat.encode(turns, thinking)
+    generated = specjax.generate(
+        target, None, turns, thinking=thinking, max_new_tokens=21
+    ).token_ids
+    examples = Examples(answer(target, [prompt], tmp_path, thinking), 400, 1)
+    batch = Batcher(examples, target, (0, 1), None).draw(seed=0, step=0, size=1, anchors=30)
+    drafter = tiny.block_drafter(target, trainable=True)
+
+    def loss(logits):
+        monkeypatch.setattr(BlockDrafter, "teacher_forced", lambda *_: logits)
+        return step.batch_loss(drafter, batch, RECIPES["dflash"])
+
+    gradient = np.asarray(jax.jit(jax.grad(loss))(np.zeros((1, 30, 3, 260), np.float32)))[0]
+    taught = {(batch.anchors[0, a], k, token) for a, k, token in np.argwhere(gradient < 0)}
+    # Prefill gives the answer's first token, so that is the first anchor.
+    drafted = {
+        (len(prompt) + a, k, token)
+        for a in range(len(generated))
+        for k, token in enumerate(generated[a + 1 : a + 4])
+    }
+    assert taught == drafted
+
+
+def test_the_teacher_is_the_target_one_position_earlier(target, corpus, monkeypatch):
+    examples = Examples(corpus, 400, 1)
+    logits, _ = tiny.forward(target, examples.samples[0].tokens)
+    drafter = tiny.block_drafter(target, trainable=True)
+    for count in (2, 40):  # Fewer slots than positions, and more.
+        anchors = np.array([8, 11])
+        batch = Batcher(examples, target, (0, 1), None).gather([0], [anchors], count)
+        for shift, low, high in ((0, 0, 1e-4), (1, 0.3, np.inf)):
+            guess = np.take(logits, batch.anchors[..., None] + np.arange(3) + shift, 0, mode="clip")
+            monkeypatch.setattr(BlockDrafter, "teacher_forced", lambda *_, guess=guess: guess)
+            assert (
+                low <= step.batch_loss(drafter, batch, Recipe("mixture", 2, "dpace", "kl")) < high
+            )
+
+
+@pytest.mark.parametrize("save_seconds", [0, 1000])
+def test_a_resumed_run_equals_an_unbroken_one(target, corpus, unbroken, tmp_path, save_seconds):
+    def interrupt(task, done, total):
+        if (task, done) == ("Training", 7):
+            raise KeyboardInterrupt
+
+    bookkeeping = dataclasses.replace(EVERY_FOUR, save_seconds=save_seconds)
+    with pytest.raises(KeyboardInterrupt):
+        train(target, corpus, tmp_path, SHORT, bookkeeping, progress=interrupt)
+    notes = []
+    train(target, corpus, tmp_path, SHORT, EVERY_FOUR, announce=notes.append)
+    assert f"Resuming after step {4 if save_seconds else 7} of 12." in notes
+    assert metrics(tmp_path) == metrics(unbroken)
+    assert stored(tmp_path) == stored(unbroken)
+    assert stored(tmp_path / "latest") == stored(unbroken / "latest")
+    assert list((tmp_path / "tensorboard").glob("events.*"))
+
+
+def test_online_features_equal_cached_ones(target, corpus, unbroken, tmp_path):
+    train(target, corpus, tmp_path, SHORT, dataclasses.replace(EVERY_FOUR, features="online"))
+    online, cached = ([row["loss"] for row in metrics(run)] for run in (tmp_path, unbroken))
+    np.testing.assert_allclose(online, cached, rtol=1e-4)
+
+
+def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, monkeypatch):
+    scores = iter([1.2, 1.5, 1.4])
+    monkeypatch.setattr(held_out, "acceptance_length", lambda *_: next(scores))
+    assert train(target, corpus, tmp_path, SHORT, EVERY_FOUR)["step"] == 8
+    steps = [
+        json.loads((f / "config.json").read_text())["training"]["step"]
+        for f in (tmp_path, tmp_path / "latest")
+    ]
+    assert steps == [8, 12]
+    assert stored(tmp_path) != stored(tmp_path / "latest")
+
+
+def test_held_out_acceptance_equals_live_decoding(target, corpus, tmp_path):
+    training = dataclasses.replace(
+        SHORT, steps=250, design=Design(lookup=False), learning_rate=0.01
+    )
+    result = train(target, corpus, tmp_path, training, Bookkeeping(evaluate_every=250))
+    examples = Examples(corpus, 400, training.held_out)
+    assert len(examples.held_out) == 4 and not set(examples.held_out) & set(examples.training)
+    prompts = [tokens[:n] for tokens, n in (examples.samples[i] for i in examples.held_out)]
+    drafter = specjax.load_drafter(tmp_path, target)
+    live = specjax.generate_many(target, drafter, prompts, max_new_tokens=21, min_confidence=0)
+    rounds = [length for answer in live for length in answer.round_lengths]
+    assert max(rounds) > 1
+    assert result["acceptance_length"] == np.mean(rounds)
+
+
+def test_a_warm_start_on_other_data_keeps_the_drafter(target, unbroken, tmp_path):
+    """github.com/sgl-project/SpecForge/pull/534: the vocabulary was rebuilt under the head."""
+    other = answer(target, [[200, 201], [7, 7, 7]], tmp_path / "corpus")
+    training = Training(init=str(unbroken), steps=0)
+    train(target, other, tmp_path / "run", training)
+    before, after = (
+        safetensors.numpy.load_file(f / "model.safetensors") for f in (unbroken, tmp_path / "run")
+    )
+    jax.tree.map(np.testing.assert_array_equal, before, after)
+    with pytest.raises(specjax.UserError, match="--layers is 3, but the drafter of --init has 1"):
+        train(
+            target, other, tmp_path / "new", dataclasses.replace(training, design=Design(layers=3))
+        )
+
+
+def test_other_settings_are_named_and_overwrite_nothing(target, corpus, unbroken, target_folder):
+    before = stored(unbroken)
+    with pytest.raises(specjax.UserError, match="seed was 0 and is now 5"):
+        train(target, corpus, unbroken, dataclasses.replace(SHORT, seed=5))
+    with pytest.raises(specjax.UserError, match="would overwrite"):
+        train(target, corpus, target_folder, SHORT)
+    assert stored(unbroken) == before
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(
+    target, corpus, unbroken, tmp_path
+):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    for file in (folder / "checkpoints" / "12" / "state").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:10])
+    with pytest.raises(specjax.UserError, match="12 cannot be read"):
+        train(target, corpus, folder, SHORT, EVERY_FOUR)
+    shutil.rmtree(folder / "checkpoints" / "12")
+    train(target, corpus, folder, SHORT, EVERY_FOUR)
+    assert metrics(folder) == metrics(unbroken)
+
+
+def test_a_diverging_run_stops(target, corpus, tmp_path):
+    with pytest.raises(specjax.UserError, match="not finite"):
+        train(target, corpus, tmp_path, dataclasses.replace(SHORT, learning_rate=1e38))
+    assert not (tmp_path / "model.safetensors").exists()
