@@ -23,6 +23,7 @@ import orjson
 
 import retention
 from specjax.io.documents import provenance
+from specjax.io.files import replacing
 
 STAGGER_MS = 835_001
 PEER_FLAGS = ["--model=qwen3-32b", "--block-size=512", "--policies=lru", "--format=json"]
@@ -45,7 +46,7 @@ def write_log(rows: list[dict], lookups: float, path: Path) -> None:
             line = orjson.dumps(row | moved, option=orjson.OPT_SERIALIZE_NUMPY)
             yield moved["timestamp"], line + b"\n"
 
-    with path.open("wb") as file:
+    with replacing(path) as scratch, scratch.open("wb") as file:
         merged = heapq.merge(*map(copy, range(copies)), key=lambda entry: entry[0])
         file.writelines(line for _, line in merged)
 
@@ -95,18 +96,21 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peer", type=Path, help="The peer's command. It runs at 20 million.")
     parser.add_argument("--millions", type=float, nargs="+", default=[2, 20, 200])
+    parser.add_argument("--logs", type=Path, help="A folder that keeps the logs for the next run.")
     options = parser.parse_args()
     rows = [orjson.loads(line) for line in options.trace.read_bytes().splitlines()]
     ours = [str(Path(sys.executable).with_name("retention")), "optimize", *PAPERS, "--json"]
     print(provenance("numba", "ortools", "orjson"))
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "log.jsonl"
+        logs = options.logs or Path(folder)
         measure(*ours, f"--trace={options.trace}")  # Both compile on their first run.
         if options.peer:
-            compare_lru(rows, options.peer, path)
+            compare_lru(rows, options.peer, Path(folder) / "whole.jsonl")
         print("\n| program | lookups | seconds | µs a lookup | peak GB |")
         for millions in options.millions:
-            write_log(rows, millions * 1e6, path)
+            path = logs / f"{millions:g}_million.jsonl"
+            if not path.exists():
+                write_log(rows, millions * 1e6, path)
             result, *spent = measure(*ours, f"--trace={path}")
             runs, lookups = {"retention optimize": spent}, result["trace"]["lookups"]
             if options.peer and millions == 20:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import urllib.request
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -18,8 +16,7 @@ from retention.quantities import MINUTE, SECOND
 from retention.settings import Kind, Policy
 from retention.simulator import Cache, simulate
 from retention.traces.trace import Trace, spans
-from specjax.io.errors import UserError, require
-from specjax.io.files import open_bytes, replacing
+from specjax.io.downloads import check_digest, download
 
 Row = dict[str, Any]
 
@@ -39,32 +36,16 @@ CASES = len(DIGESTS) * len(KINDS) * len(PRICES)
 _POLICIES: tuple[Policy, ...] = ("unrestricted", "ordered")
 _CAPACITIES = (256, 1024, 4096, 16384)
 _SEED = 20260923
-_LARGEST_TRACE = 2**24
 
 
 def locate(name: str, folder: Path, origin: str | None = None) -> Path:
     """The published trace `name` in `folder`, fetched from `origin` first if that is given."""
     file = f"{name}_trace.jsonl"
     path = next((p for p in (folder / file, folder / f"{file}.gz") if p.exists()), folder / file)
-    if origin and not path.exists():
-        try:
-            with urllib.request.urlopen(f"{origin}/{file}", timeout=30) as response:
-                content = response.read(_LARGEST_TRACE)
-        except OSError as error:
-            raise UserError(f"{origin}/{file} could not be fetched ({error}).") from None
-        _check_digest(name, content, f"{origin}/{file}")
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-    with open_bytes(path) as stream:  # Git on Windows may have changed the line endings.
-        _check_digest(name, stream.read(_LARGEST_TRACE).replace(b"\r\n", b"\n"), str(path))
+    if origin:
+        return download(f"{origin}/{file}", DIGESTS[name], path, "Give --traces a folder with it.")
+    check_digest(path, DIGESTS[name], path)
     return path
-
-
-def _check_digest(name: str, content: bytes, where: str) -> None:
-    require(
-        hashlib.sha256(content).hexdigest() == DIGESTS[name],
-        f"{where} is not the published trace: its SHA-256 should be {DIGESTS[name]}.",
-    )
 
 
 class _Fit:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from retention.outcome import Outcome
 from retention.quantities import GIB, duration
@@ -53,21 +54,20 @@ def hits_against_memory(
             points = sorted((blocks * scale, rate) for blocks, rate in curve if blocks > 0)
             colour = _COLOURS.get(name) or next(others)
             if points:
-                panel.plot(
-                    *zip(*points, strict=True), ".-", color=colour, label=name, linewidth=1.4
-                )
+                # Mixing two points gives a straight line, which a logarithmic axis must bend.
+                memory, rates = np.transpose(points)
+                fine = np.union1d(memory, np.geomspace(memory[0], memory[-1], 200))
+                panel.plot(fine, np.interp(fine, memory, rates), color=colour, label=name, lw=1.4)
+                panel.plot(memory, rates, ".", color=colour)
         if chosen and chosen[0] > 0:
             ring: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "color": "black"}
             panel.plot(chosen[0] * scale, chosen[1], "o", label="This profile", **ring)
         if panel.lines:
-            panel.set_xscale("log")
+            low, high = panel.dataLim.intervalx
+            panel.set_xscale("log" if high > 30 * low else "linear")
             panel.legend(frameon=False)
         panel.set(title=title, xlabel=f"Mean memory, {unit}", ylabel="Hit rate", ylim=(0, None))
         panel.xaxis.set_major_formatter(FuncFormatter(_plain))
-        low, high = panel.get_xlim()
-        panel.xaxis.set_minor_formatter(
-            NullFormatter() if high > 10 * low else FuncFormatter(_plain)
-        )
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 

@@ -131,6 +131,8 @@ class Result:
                 f"{where} there is no clear gain over the best one timeout, {single}: {lead}."
             )
         sentences = [headline, evidence]
+        if self.recommendation == "one_timeout" and len(set(self.timeouts)) > 1:
+            sentences.append("Give --grouping=global to save a profile with one timeout.")
         peak = self.lru.get("equal_peak")
         if peak and self.recommendation != "lru" and peak.outcome.reward >= ours.reward:
             sentences.append(

@@ -8,6 +8,7 @@ raises none of them joins the certificate before it, and paths that raise them a
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -37,7 +38,7 @@ class Tables:
 
     @property
     def groups(self) -> list[slice]:
-        return [slice(*ends) for ends in zip(self.starts[:-1], self.starts[1:], strict=True)]
+        return [slice(*ends) for ends in itertools.pairwise(self.starts.tolist())]
 
     def rate(self, price: Fraction) -> Fraction:
         """`price` in the tables' own units."""
@@ -45,7 +46,8 @@ class Tables:
 
     def timeouts(self, chosen: np.ndarray) -> tuple[int, ...]:
         """Each group's highest threshold among those `chosen` [K or more]."""
-        return tuple(int(self.times[own][chosen[own]].max(initial=0)) for own in self.groups)
+        times = np.where(chosen[: len(self.times)], self.times, 0).tolist()
+        return tuple(max(times[own], default=0) for own in self.groups)
 
 
 def tabulate(window: Trace, reuse: Reuse, grids: Sequence[np.ndarray]) -> Tables:

@@ -1,5 +1,6 @@
 """Turns a prefix-cache log into the best timeouts for it."""
 
+import gc
 from collections.abc import Sequence
 
 from .. import cli
@@ -8,4 +9,6 @@ VERBS = ("optimize", "report", "inspect", "frontier", "replay", "export", "bench
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # A process of our own. Importing Numba makes many objects, all to keep.
+        gc.set_threshold(500_000)
     return cli.main("retention", __name__, VERBS, arguments)

@@ -122,9 +122,9 @@ def test_traces_are_fetched_by_digest(tmp_path, monkeypatch):
         origin = f"http://127.0.0.1:{server.server_port}"
         try:
             assert paper.locate("conversation", cache, origin).read_bytes() == b"{}\n"
-            with pytest.raises(UserError, match="is not the published trace"):
+            with pytest.raises(UserError, match="not the pinned"):
                 paper.locate("synthetic", cache, origin)
-            with pytest.raises(UserError, match=r"could not be fetched .*404"):
+            with pytest.raises(UserError, match=r"cannot be fetched .*404"):
                 paper.locate("toolagent", cache, origin)
         finally:
             server.shutdown()
