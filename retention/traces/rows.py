@@ -111,7 +111,7 @@ def _json_lines(name: str, lines: Iterable[tuple[int, str]], bad: BadLines) -> R
             try:  # Slower, but reads NaN and a stray byte-order mark, and lets us name the field.
                 row = json.loads(line.lstrip("\ufeff"))
             except (ValueError, RecursionError):
-                unfinished = not line.endswith("\n") and not line.rstrip().endswith("]}")
+                unfinished = not line.endswith("\n") and line.count("{") > line.count("}")
                 bad.report(name, number, f"not valid JSON ({error.msg})", unfinished=unfinished)
                 continue
         if type(row) is dict:

@@ -269,6 +269,12 @@ def test_a_last_line_cut_off_is_skipped_with_a_warning(tmp_path, text):
         assert read(tmp_path / "log") == EXPECTED
 
 
+def test_a_whole_but_bad_last_line_is_an_error_even_without_its_newline(tmp_path):
+    (tmp_path / "log").write_text(TEXT + '{"timestamp": 9,, "input_length": 1}')
+    with pytest.raises(UserError, match="line 5: not valid JSON"):
+        read(tmp_path / "log")
+
+
 def row(time, ids, **more):
     return {"time_s": time, "ids": ids, **more}
 
