@@ -9,6 +9,7 @@ install: .venv/installed
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev]'
+	$(BIN)/python -m compileall -q specjax retention launch
 	touch $@
 
 # PyTorch, for the tests and benchmarks that compare us with transformers.

@@ -21,6 +21,7 @@ SHARES = {
     ("chat", "gpteacher"): 700,
 }
 MAX_CHARACTERS = 360
+COUNT = 1312  # How many of the shuffled mixture the shipped drafter saw.
 # Mathematics is commonly asked with this instruction, which changes the style of the answer.
 STEP_BY_STEP = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 
@@ -36,7 +37,7 @@ def main(folder: Path) -> None:
             suffix = STEP_BY_STEP if task == "math" and rng.random() < 0.7 else ""
             mixture.append({"prompt": row["prompt"] + suffix, "task": task, "source": source})
     rng.shuffle(mixture)
-    for row in mixture:
+    for row in mixture[:COUNT]:
         print(json.dumps(row))
 
 

@@ -1,6 +1,7 @@
 """Makes absl flags of frozen dataclasses, and dataclasses of the parsed flags.
 
-A field whose type is another dataclass adds that class's fields as flags of the same verb.
+A field whose type is another dataclass adds that class's fields as flags of the same verb, but for
+those named in its metadata under "without".
 """
 
 import dataclasses
@@ -49,17 +50,18 @@ def _fields(options: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
 def _leaves(options: type) -> Iterator[tuple[dataclasses.Field, Any]]:
     for field, kind in _fields(options):
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            yield from _leaves(kind)
+            without = field.metadata.get("without", ())
+            yield from (leaf for leaf in _leaves(kind) if leaf[0].name not in without)
         else:
             yield field, kind
 
 
 def _build(options: type[Options], values: flags.FlagValues) -> Options:
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for field, kind in _fields(options):
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             arguments[field.name] = _build(kind, values)
-        elif values[field.name].present:
+        elif field.name in values and values[field.name].present:
             arguments[field.name] = values[field.name].value
         elif field.default is dataclasses.MISSING:
             raise UserError(f"--{field.name} is required. {field.metadata['help']}")

@@ -102,7 +102,7 @@ class Design:
 @dataclasses.dataclass(frozen=True)
 class Training:
     recipe: str = option("primed", "primed, dflash, dflare, dpace or dcore.")
-    budget: int = option(8, "Tokens verified in a round: the anchor and the drafts.")
+    budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")
     design: Design = Design()
     init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
     steps: int | None = option(None, "Updates in all. Default: three passes over the corpus.")

@@ -12,13 +12,17 @@ from .. import console
 from .common import Common, PromptFlags
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     output: str = required("The folder of the corpus.")
     common: Common
     source: PromptFlags
-    decoding: Decoding
-    concurrency: int | None = option(None, "Prompts at a time. Default: 24 on a CPU, else 128.")
+    decoding: Decoding = dataclasses.field(
+        metadata={"without": ("draft_temperature", "min_confidence")}  # Nothing is drafted.
+    )
+    concurrency: int | None = option(
+        None, "Prompts at a time. Default: 24 on a CPU, else 128; fewer if they are long."
+    )
     features: Literal["auto", "cached", "online"] = option(
         "auto",
         "Cache the target's taps as it answers, or leave them for training to compute. auto caches "

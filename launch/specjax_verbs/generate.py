@@ -9,7 +9,7 @@ from .. import console
 from .common import Common
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     prompt: str = required("One user turn. It is put through the model's chat template.")
     common: Common

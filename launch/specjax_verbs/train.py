@@ -11,7 +11,7 @@ from .. import console
 from .common import Common
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     data: str = required("The corpus: an --output of `specjax data`.")
     output: str = required("The folder of the run. It becomes a drafter: the best one so far.")

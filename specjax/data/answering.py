@@ -49,6 +49,14 @@ def _is_done(path: Path, prompts: Sequence[Sequence[int]]) -> bool:
     return len(stored) >= len(prompts)
 
 
+def _default_concurrency(target: Target, length: int) -> int:
+    """Enough rows to keep the arithmetic busy, unless their caches would be too large."""
+    config = target.config
+    values = 2 * config.layers * config.kv_heads * config.head_dim * min(length, config.context)
+    rows, memory = (24, 4 * 2**30) if on_cpu() else (128, 16 * 2**30)
+    return max(1, min(rows, memory // (values * target.dtype.itemsize)))
+
+
 def write_corpus(
     target: Target,
     prompts: Sequence[Sequence[int]],
@@ -60,7 +68,8 @@ def write_corpus(
     progress: Progress = silent,
     announce: Callable[[str], None] = lambda message: None,
 ) -> corpus.Corpus:
-    concurrency = concurrency or (24 if on_cpu() else 128)
+    longest = max(map(len, prompts))
+    concurrency = concurrency or _default_concurrency(target, longest + decoding.max_new_tokens)
     with exclusive(folder):
         size = _open_manifest(folder, target, decoding, 32 if on_cpu() else 1024)
         shards = [
@@ -80,7 +89,7 @@ def write_corpus(
             target,
             recorder if taps else Drafter(),
             decoding,
-            longest_prompt=max(map(len, prompts)),
+            longest_prompt=longest,
             concurrency=max(1, min(concurrency, len(pending))),
         )
         cache = features.FeatureCache(folder, target, taps)
@@ -95,7 +104,7 @@ def write_corpus(
                 answers = [finished.pop(number) for number in shards[index]]
                 samples = [
                     corpus.Sample(
-                        np.int32([*a.request.prompt, *a.token_ids]), len(a.request.prompt)
+                        np.array([*a.request.prompt, *a.token_ids], np.int32), len(a.request.prompt)
                     )
                     for a in answers
                 ]

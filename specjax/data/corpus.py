@@ -37,7 +37,9 @@ def write_shard(path: Path, samples: Sequence[Sample]) -> None:
         "prompt_lengths": [sample.prompt_length for sample in samples],
     }
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save({k: np.int32(v) for k, v in arrays.items()}))
+        scratch.write_bytes(
+            safetensors.numpy.save({k: np.array(v, np.int32) for k, v in arrays.items()})
+        )
 
 
 def read_shard(path: Path) -> list[Sample]:

@@ -97,7 +97,9 @@ class FeatureCache:
             for tokens, _ in shard:
                 size = len(tokens) - 1
                 padded = np.pad(tokens[:size], (0, bucket(size, 64) - size))[None]
-                computed = compute(self._target.decoder, padded, np.int32([size]), self._taps)
+                computed = compute(
+                    self._target.decoder, padded, np.array([size], np.int32), self._taps
+                )
                 features.append(np.asarray(computed)[0, :size])
             self.write(shard, features)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode import loop
@@ -136,7 +137,7 @@ class Engine:
         """What the drafter proposes if the target's choice after the others is the last token."""
         slot = self._admit(Request(0, tokens[:-1]))
         text = slot.history.tokens.at[0, len(tokens) - 1].set(tokens[-1])
-        history = slot.history._replace(tokens=text, active=np.ones(1, bool))
+        history = slot.history._replace(tokens=text, active=jnp.ones(1, bool))
         return self._draft(slot._replace(history=history))[0]
 
     def _admit(self, request: Request, slot: loop.Slots | None = None) -> loop.Slots:

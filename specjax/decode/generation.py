@@ -51,12 +51,10 @@ def to_tokens(prompt: Any, target: Target, thinking: bool, where: str = "The pro
     return tokens
 
 
-def decoding_from(settings: dict[str, Any]) -> Decoding:
-    names = {field.name for field in dataclasses.fields(Sampling)}
-    sampling = Sampling(**{k: v for k, v in settings.items() if k in names})
-    return Decoding(
-        **{"sampling": sampling} | {k: v for k, v in settings.items() if k not in names}
-    )
+def _decoding(settings: dict[str, Any]) -> Decoding:
+    names = [field.name for field in dataclasses.fields(Sampling) if field.name in settings]
+    settings.setdefault("sampling", Sampling(**{name: settings.pop(name) for name in names}))
+    return Decoding(**settings)
 
 
 class _TextStream:
@@ -115,7 +113,7 @@ def generate(
     max_new_tokens, temperature, top_k, top_p, draft_temperature, seed, thinking, min_confidence.
     """
     stream = _TextStream(target, on_text) if on_text else None
-    (generation,) = _decode(target, drafter, [prompt], budget, 1, decoding_from(settings), stream)
+    (generation,) = _decode(target, drafter, [prompt], budget, 1, _decoding(settings), stream)
     if stream:
         stream.send(generation.text)
     return generation
@@ -133,7 +131,7 @@ def generate_many(
     """Like `generate`, for `concurrency` prompts at a time. Answers come in the prompts' order."""
     require(not isinstance(prompts, str), "generate_many takes a list of prompts, not one text.")
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
-    decoding = decoding_from(settings)
+    decoding = _decoding(settings)
     return _decode(target, drafter, prompts, budget, concurrency, decoding) if len(prompts) else []
 
 

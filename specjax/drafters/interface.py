@@ -1,5 +1,6 @@
 """What the loop asks of a drafter."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,8 @@ class History(NamedTuple):
         return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)[:, 0]
 
 
-class Commit(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Commit:
     """Positions that the target has run and that stay."""
 
     taps: jax.Array  # [B,T,F,D]

@@ -60,9 +60,8 @@ def save_drafter(
 def _block_config(stored: Json) -> BlockConfig:
     shape = stored["decoder"]
     shape = shape | {"windows": tuple(shape["windows"]), "rotary": Rotary(**shape["rotary"])}
-    return BlockConfig(
-        **stored | {"decoder": DecoderConfig(**shape), "taps": tuple(stored["taps"])}
-    )
+    typed: Json = {"decoder": DecoderConfig(**shape), "taps": tuple(stored["taps"])}
+    return BlockConfig(**stored | typed)
 
 
 def open_drafter(name: str, target: Target) -> tuple[Blueprint, Checkpoint]:

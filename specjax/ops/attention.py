@@ -1,5 +1,6 @@
 """Grouped-query attention of new tokens over a cache: one CPU kernel, or the same in XLA."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,9 @@ class Cache(NamedTuple):
     values: jax.Array  # [B,G,S,E]
 
 
-class Span(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Span:
     """Where the new tokens of one call stand. Each sees the cache before `start`."""
 
     start: jax.Array  # [B]: new token t is written to slot start + t...
@@ -89,7 +92,7 @@ class Attention(nnx.Module):
             keys, values, mixed = call(
                 *cache,
                 qkv,
-                *span,
+                *(span.start, span.count, span.positions, span.mask),
                 *angles,
                 *(native.optional(None if norm is None else norm.gain[...]) for norm in norms),
                 window=np.int64(self.window),

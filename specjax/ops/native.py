@@ -41,8 +41,9 @@ def optional(array: jax.Array | None) -> jax.Array:
 
 def _flags(lanes: int | None) -> list[str]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-    # Generic tuning, because GCC tuned for some Zen and Intel cores declines to fuse sums' FMAs.
-    flags = ["-std=c++17", "-O3", native, "-mtune=generic", "-ffp-contract=fast", "-fPIC", "-w"]
+    flags = ["-std=c++17", "-O3", native, "-fPIC", "-w"]
+    # GCC declines to fuse some chains of multiply-adds, and tiles would then round differently.
+    flags += ["-ffp-contract=fast", "--param=avoid-fma-max-bits=0"]
     return flags + ([f"-DSPECJAX_LANES={lanes}"] if lanes else [])
 
 

@@ -29,7 +29,7 @@ def choose_kernels(dtype: jnp.dtype) -> native.Kernels | None:
 
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set one up."""
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = cache_folder("xla")
     try:

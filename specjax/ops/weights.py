@@ -46,7 +46,7 @@ class Source:
 
 def tensors(module: nnx.Module) -> dict[str, np.ndarray]:
     """The weights of a module that was built without kernels, by the names that it read."""
-    named = {}
+    named: dict[str, np.ndarray] = {}
     for variable in jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Variable)):
         names, sizes = zip(*variable.parts, strict=True)
         pieces = np.split(np.asarray(variable[...]), np.cumsum(sizes)[:-1])

@@ -24,7 +24,7 @@ def interleave(
     """For each contender, a lap for each item of work. Who goes first rotates."""
     laps: list[list[Lap[Result]]] = [[] for _ in contenders]
     for turn, item in enumerate(work):
-        for index in np.roll(np.arange(len(contenders)), turn):
+        for index in np.roll(np.arange(len(contenders)), turn).tolist():
             began = time.perf_counter()
             result = contenders[index](item)
             laps[index].append(Lap(result, time.perf_counter() - began))

@@ -9,7 +9,7 @@ from specjax.io.errors import UserError, require
 from specjax.ops.rotary import Rotary
 
 # What transformers assumes for each family where the file is silent.
-_COMMON = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "hidden_act": "silu"}
+_COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "hidden_act": "silu"}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _FAMILIES: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048},
@@ -69,7 +69,8 @@ def _rotary(keys: Json) -> Rotary:
         kind in ("linear", "llama3", "yarn"),
         f"rope_type {kind!r} is not supported, only default, linear, llama3 and yarn",
     )
-    original = rope.get("original_max_position_embeddings", rope["max_position_embeddings"])
+    rope.setdefault("original_max_position_embeddings", rope["max_position_embeddings"])
+    original = _positive(rope, "original_max_position_embeddings")
     rotary = Rotary(base, kind, _positive(rope, "factor", float), original)
     if kind == "llama3":
         slow, fast = (_positive(rope, f"{end}_freq_factor", float) for end in ("low", "high"))
@@ -114,7 +115,7 @@ def _parse(document: Json) -> DecoderConfig:
         f"the architecture {', '.join(architectures) or family} (model_type {family}) is not "
         f"supported. Choose a causal language model of these types: {', '.join(_FAMILIES)}",
     )
-    keys = _COMMON | _FAMILIES[family] | document
+    keys: Json = _COMMON | _FAMILIES[family] | document
     require(
         not keys.get("quantization_config"),
         "quantization_config is not supported. Use the model's unquantised weights",
@@ -124,9 +125,8 @@ def _parse(document: Json) -> DecoderConfig:
     kv_heads = keys.get("num_key_value_heads") or heads
     require(heads % kv_heads == 0, "num_key_value_heads does not divide num_attention_heads")
     rotary, context = _rotary(keys), _positive(keys, "max_position_embeddings")
-    if (
-        rotary.kind == "yarn"
-    ):  # Qwen's instructions add the scaling and leave the context as it was.
+    # Qwen's instructions add the scaling and leave the context as it was.
+    if rotary.kind == "yarn":
         context = max(context, int(rotary.original_context * rotary.factor))
     attention_bias = family in ("llama", "qwen3") and bool(keys.get("attention_bias"))
     return DecoderConfig(

@@ -60,7 +60,7 @@ class Batcher:
     def gather(self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int) -> Batch:
         """The samples at `indices`, each with its given anchors, padded to `count` of them."""
         samples = [self.examples.samples[index] for index in indices]
-        length = np.int32([len(sample.tokens) for sample in samples])
+        length = np.array([len(sample.tokens) for sample in samples], np.int32)
         size = bucket(int(length.max()), 64)
         tokens = np.stack([np.pad(s.tokens, (0, size - len(s.tokens))) for s in samples])
         padded = np.repeat(length[:, None] - 1, count, axis=1)

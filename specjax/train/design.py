@@ -13,10 +13,11 @@ from specjax.formats.drafter import Blueprint
 from specjax.io.errors import require
 from specjax.ops.platform import on_cpu
 from specjax.ops.weights import Reader
-from specjax.settings import Design, Training
+from specjax.settings import Training
 from specjax.target.loading import Target
 from specjax.train.batches import Batcher, Examples, anchor_positions
 
+_BUDGET = 8
 _CPU_VOCABULARY = 8192
 _MAX_SCORES = 2**29  # Logits and attention scores in a step, of which a few copies are live.
 _QWEN3_VOCABULARY, _QWEN3_MASK = 151936, 151669  # DFlash's mask: a spare row of Qwen3's embedding.
@@ -62,12 +63,12 @@ def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarra
 def new_blueprint(
     training: Training, recipe: Recipe, target: Target, examples: Examples
 ) -> Blueprint:
-    design, config = training.design, target.config
+    design, config, budget = training.design, target.config, training.budget or _BUDGET
     taps = spread_taps(recipe.tap_count, config.layers) if design.taps is None else design.taps
     check_taps(taps, config.layers)
-    drafts = design.drafts or training.budget - 1
+    drafts = design.drafts or budget - 1
     require(
-        drafts == training.budget - 1 or (recipe.lookup and drafts < training.budget),
+        drafts == budget - 1 or (recipe.lookup and drafts < budget),
         f"--drafts is {drafts}, but must be --budget less 1, or with --lookup at most that.",
     )
     mask = _QWEN3_MASK if config.vocabulary == _QWEN3_VOCABULARY else config.vocabulary - 1
@@ -93,16 +94,18 @@ def new_blueprint(
     )
     size = (_CPU_VOCABULARY if on_cpu() else 0) if design.vocabulary is None else design.vocabulary
     ids = commonest_tokens(examples, size, target) if 0 < size < config.vocabulary else None
-    return Blueprint(block, ids, training.budget, recipe.lookup)
+    return Blueprint(block, ids, budget, recipe.lookup)
 
 
-def inherited_blueprint(blueprint: Blueprint, design: Design) -> Blueprint:
-    """The blueprint of --init, which the design must not contradict."""
+def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
+    """The blueprint of --init, which the flags must not contradict."""
+    design = training.design
     fixed = dataclasses.asdict(blueprint.block) | {
+        "budget": blueprint.budget,
         "layers": blueprint.block.decoder.layers,
         "vocabulary": 0 if blueprint.ids is None else len(blueprint.ids),
     }
-    for name, value in dataclasses.asdict(design).items():
+    for name, value in (dataclasses.asdict(design) | {"budget": training.budget}).items():
         require(
             value is None or fixed.get(name, value) == value,
             f"--{name} is {value}, but the drafter of --init has {fixed.get(name)}. Drop the flag.",

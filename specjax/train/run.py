@@ -85,13 +85,14 @@ def train(
     start_from = None
     if training.init:
         blueprint, start_from = open_drafter(training.init, target)
-        blueprint = design.inherited_blueprint(blueprint, training.design)
+        blueprint = design.inherited_blueprint(blueprint, training)
     else:
         blueprint = design.new_blueprint(training, recipe, target, examples)
     sizes = design.choose_sizes(training, blueprint, examples)
     settings = dataclasses.asdict(training) | dataclasses.asdict(sizes)
     settings |= {
         "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
+        "budget": blueprint.budget,
         "init": training.init and Path(training.init).name,
         "target_fingerprint": target.identity.fingerprint,
         "corpus_digest": digest(corpus.samples),
