@@ -26,16 +26,14 @@ def heaviest(weights: np.ndarray, arcs: np.ndarray) -> np.ndarray:
     total = weights[gaining].sum()
     tails = np.concatenate([arcs[:, 0], np.full(gaining.sum(), source), nodes[losing], [sink]])
     heads = np.concatenate([arcs[:, 1], nodes[gaining], np.full(losing.sum(), sink), [source]])
-    capacities = (
-        np.concatenate(  # The last arc carries nothing. It makes sure that the sink exists.
-            [np.full(len(arcs), total + 1, object), weights[gaining], -weights[losing], [0]]
-        )
+    # The last arc carries nothing. It makes sure that the sink exists.
+    capacities = np.concatenate(
+        [np.full(len(arcs), total + 1, object), weights[gaining], -weights[losing], [0]]
     )
     flow, side = _max_flow(tails, heads, capacities, source, sink, bound=total)
     chosen = np.isin(nodes, side)
-    if (
-        weights[chosen].sum() != total - flow
-    ):  # The flow bounds every closed set: this is the proof.
+    # The flow bounds every closed set: this is the proof.
+    if weights[chosen].sum() != total - flow:
         raise SolverError("The minimum cut does not match its flow. Try --solver=highs.")
     return chosen
 

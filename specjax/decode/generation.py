@@ -53,8 +53,9 @@ def to_tokens(prompt: Any, target: Target, thinking: bool, where: str = "The pro
 
 def _decoding(settings: dict[str, Any]) -> Decoding:
     names = [field.name for field in dataclasses.fields(Sampling) if field.name in settings]
-    settings.setdefault("sampling", Sampling(**{name: settings.pop(name) for name in names}))
-    return Decoding(**settings)
+    given = {name: settings.pop(name) for name in names}
+    sampling = dataclasses.replace(settings.pop("sampling", Sampling()), **given)
+    return Decoding(sampling=sampling, **settings)
 
 
 class _TextStream:

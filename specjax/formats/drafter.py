@@ -13,7 +13,8 @@ from specjax.drafters.backbone import Backbone, BlockConfig
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.interface import Drafter
 from specjax.drafters.lookup import Lookup
-from specjax.io.documents import Format, Json
+from specjax.formats.released import parse_released
+from specjax.io.documents import Format, Json, read_json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, replacing
 from specjax.ops import weights
@@ -64,29 +65,42 @@ def _block_config(stored: Json) -> BlockConfig:
     return BlockConfig(**stored | typed)
 
 
+def _describe(path: Path) -> tuple[Blueprint, Identity, int | None]:
+    """The blueprint less its ids, the target that it is for, and the size of a pruned head."""
+    document = read_json(path)
+    if "format" not in document:
+        block, depth = parse_released(document, str(path))
+        shape = block.decoder
+        made_for = Identity("another target", "", shape.vocabulary, shape.width, depth)
+        return Blueprint(block, None, block.drafts + 1, lookup=False), made_for, None
+    document = FORMAT.read(path)
+    block = _block_config(document["block"])
+    blueprint = Blueprint(block, None, document["budget"], document["lookup"])
+    return blueprint, Identity(**document["target"]), document["draft_vocabulary"]
+
+
 def open_drafter(name: str, target: Target) -> tuple[Blueprint, Checkpoint]:
-    """Finds a trained drafter, and checks that it suits the target."""
-    folder = (
-        BUNDLED if name == "bundled" else locate(name, ("config.json", *WEIGHT_FILES), "drafter")
-    )
+    """Finds a trained drafter, ours or a released one, and checks that it suits the target."""
+    files = ("config.json", *WEIGHT_FILES)
+    folder = BUNDLED if name == "bundled" else locate(name, files, "drafter")
     path = folder / "config.json"
     require(
         path.exists(),
         f"{name} is not a drafter: it has no config.json. Give the --output of `specjax train`.",
     )
-    document = FORMAT.read(path)
     try:
-        made_for, block = Identity(**document["target"]), _block_config(document["block"])
-        size, budget, lookup = (document[key] for key in ("draft_vocabulary", "budget", "lookup"))
+        blueprint, made_for, size = _describe(path)
     except (KeyError, TypeError) as error:
-        raise UserError(f"{path} has a missing or unknown key: {error}.") from None
+        raise UserError(
+            f"{path} has a key that is missing, unknown or mistyped: {error}."
+        ) from None
     here = target.identity
     require(
         made_for.shape == here.shape,
         f"The drafter {name} was made for {made_for.name}, with {made_for.shape}, but {here.name} "
         f"has {here.shape}. Use the drafter ngram, or make one with `specjax train`.",
     )
-    if made_for.fingerprint != here.fingerprint:
+    if made_for.fingerprint not in ("", here.fingerprint):  # Released drafters record none.
         warnings.warn(
             f"The drafter {name} was trained for other weights ({made_for.name}, "
             f"{made_for.fingerprint}) than these ({here.name}, {here.fingerprint}). The output is "
@@ -100,7 +114,7 @@ def open_drafter(name: str, target: Target) -> tuple[Blueprint, Checkpoint]:
         ids is None or (ids[0] >= 0 and ids[-1] < here.vocabulary and all(np.diff(ids) > 0)),
         f"{folder}: {_IDS} must be ascending tokens of the target.",
     )
-    return Blueprint(block, ids, budget, lookup), checkpoint
+    return dataclasses.replace(blueprint, ids=ids), checkpoint
 
 
 def load_drafter(path: PathLike, target: Target) -> Drafter:

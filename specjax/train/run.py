@@ -111,6 +111,8 @@ def train(
             else design.initial_weights(blueprint.block, batcher, training.seed)
         )
         drafter = BlockDrafter(Backbone(Source(read), blueprint.block), target, blueprint.ids, True)
+        if start_from:
+            start_from.require_all_read()
         rate = step.schedule(sizes.learning_rate, sizes.steps)
         transform = step.optimizer(recipe.optimizer, rate)
         update = step.make_step(recipe, transform)

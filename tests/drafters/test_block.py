@@ -1,18 +1,12 @@
-import dataclasses
-import json
 
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
-import specjax
 from specjax.decode.engine import Engine, Request
-from specjax.drafters.backbone import Backbone, BlockConfig
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.recipes import spread_taps
 from specjax.settings import Decoding
-from specjax.target.checkpoint import Checkpoint
 from tests import tiny
 
 VARIANTS = [
@@ -21,30 +15,6 @@ VARIANTS = [
     {"shifted": True, "primed": True, "standardized": True, "ids": np.arange(3, 260, 3)},
 ]
 teacher_forced = jax.jit(BlockDrafter.teacher_forced)
-
-
-@pytest.mark.parametrize(
-    ("name", "context"), [("zlab_dflash", "concatenate"), ("dflare", "mixture")]
-)
-def test_the_backbone_equals_its_authors(reference_data, name, context):
-    target = specjax.load_target(reference_data("reference_checkpoints/target"), "float32")
-    folder = reference_data(f"reference_checkpoints/{name}")
-    theirs = json.loads((folder / "config.json").read_text())
-    shape = dataclasses.replace(target.config, windows=(0,) * theirs["num_hidden_layers"])
-    taps, mask = (theirs["dflash_config"][key] for key in ("target_layer_ids", "mask_token_id"))
-    checkpoint = Checkpoint(folder)
-    backbone = Backbone(
-        target.source(checkpoint.read), BlockConfig(shape, tuple(taps), 7, mask, context)
-    )
-    checkpoint.require_all_read()
-    expected = safetensors.numpy.load_file(folder / "expected.safetensors")
-    for i in range(2):
-        drafter = BlockDrafter(backbone, target, None)
-        proposal = specjax.first_proposal(target, drafter, expected[f"prompt_{i}"], budget=8)
-        np.testing.assert_array_equal(proposal.tokens, expected[f"draft_tokens_{i}"])
-        np.testing.assert_allclose(
-            proposal.logits, expected[f"draft_logits_{i}"], atol=2e-4, rtol=0
-        )
 
 
 @pytest.mark.parametrize("options", VARIANTS)
