@@ -1,9 +1,9 @@
-"""Fits the three tables of specjax/drafters/lookup.py on a run's held-out answers.
+"""Fits the constants of specjax/drafters/lookup.py on a run's held-out answers.
 
     python benchmarks/fit_lookup.py CORPUS DRAFTER
 
-For each length of match: how often lookup's candidate is the target's next token, and the boost
-and odds under which the mixture with the drafter predicts that best (maximum likelihood).
+For each length of match: how often lookup's candidate is the target's next token, and the odds
+under which, with one boost, the mixture with the drafter predicts that best (maximum likelihood).
 """
 
 import sys
@@ -20,6 +20,7 @@ from specjax.drafters import lookup
 from specjax.drafters.backbone import Backbone
 from specjax.drafters.block import BlockDrafter
 from specjax.formats.drafter import open_drafter
+from specjax.io.documents import read_json
 from specjax.ops.weights import Source
 from specjax.settings import DEFAULT_TARGET, Training
 from specjax.train.batches import Batch, Batcher, Examples, anchor_positions
@@ -50,12 +51,14 @@ def observations(drafter: BlockDrafter, batch: Batch) -> Iterator[tuple[int, flo
                 break
 
 
-def fit(q: np.ndarray, right: np.ndarray) -> np.ndarray:
+def fit(matched: np.ndarray, q: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The boost, then the odds for each length of match from 1."""
+
     def surprise(logs: np.ndarray) -> float:
-        weight = q * np.exp(logs[0]) + np.exp(logs[1])
+        weight = q * np.exp(logs[0]) + np.exp(logs[matched])
         return -np.log(np.where(right, weight, 1 - q + 1e-9) / (weight + 1 - q)).mean()
 
-    return np.exp(scipy.optimize.minimize(surprise, [0, -1], bounds=[(0, 5), (-5, 5)]).x)
+    return np.exp(scipy.optimize.minimize(surprise, np.zeros(lookup.LONGEST + 1)).x)
 
 
 def main(corpus_folder: str, drafter_folder: str) -> None:
@@ -63,18 +66,20 @@ def main(corpus_folder: str, drafter_folder: str) -> None:
     blueprint, checkpoint = open_drafter(drafter_folder, target)
     backbone = Backbone(Source(checkpoint.read), blueprint.block)
     drafter = BlockDrafter(backbone, target, blueprint.ids, trainable=True)
-    examples = Examples(corpus, Training.max_length, Training.held_out)
+    stored = read_json(f"{drafter_folder}/config.json")
+    examples = Examples(corpus, Training.max_length, stored["training"]["held_out"])
     cached = FeatureCache(corpus.folder, target, drafter.taps).index(corpus)
     batcher = Batcher(examples, target, drafter.taps, cached)
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
     most = max(map(len, anchors.values()))
     batches = (batcher.gather([index], [positions], most) for index, positions in anchors.items())
-    matched, q, right = np.array([o for b in batches for o in observations(drafter, b)]).T
-    print("match  drafts  ALONE  BOOST   ODDS")
-    for size in range(1, lookup.LONGEST + 1):
-        here = matched == size
-        boost, odds = fit(q[here], right[here] > 0)
-        print(f"{size:5} {here.sum():7} {right[here].mean():6.2f} {boost:6.1f} {odds:6.2f}")
+    seen = [row for batch in batches for row in observations(drafter, batch) if row[0]]
+    matched, q, right = map(np.array, zip(*seen, strict=True))
+    boost, *odds = fit(matched, q.astype(float), right)
+    alone = [right[matched == size].mean() for size in range(1, lookup.LONGEST + 1)]
+    for name, table in (("ALONE", alone), ("ODDS", odds)):
+        print(f"{name} = (0.0, {', '.join(f'{value:.2f}' for value in table)})")
+    print(f"BOOST = {boost:.1f}")
 
 
 if __name__ == "__main__":

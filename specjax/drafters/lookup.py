@@ -4,7 +4,7 @@ Lookup's candidate is the token that followed the longest, then latest, earlier 
 text's ending. Unlike the original we look again after every draft, which follows a copy just the
 same and also lets lookup take over from a learned drafter in mid-chain.
 
-A match of m tokens multiplies the learned probability q(c) of its candidate c by BOOST[m] and
+A match of m tokens multiplies the learned probability q(c) of its candidate c by BOOST and
 adds ODDS[m]; the draft is chosen from the result, renormalised. Where there is no learned
 distribution, the candidate is proposed with confidence ALONE[m].
 """
@@ -20,10 +20,10 @@ from specjax.drafters.interface import Commit, Drafter, History, Proposal, State
 from specjax.ops import sampling as sample
 from specjax.settings import Sampling
 
-# Indexed by the match's length. benchmarks/fit_lookup.py fits them on held-out training answers.
-ALONE = (0.0, 0.2, 0.4, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)
-BOOST = (1.0, 1.5, 2.0, 2.5, 3.0, 3.0, 3.0, 3.0, 3.0)
-ODDS = (0.0, 0.05, 0.2, 0.4, 0.7, 1.0, 1.3, 1.6, 5.0)
+# Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
+ALONE = (0.0, 0.22, 0.49, 0.62, 0.65, 0.71, 0.74, 0.81, 0.85)
+ODDS = (0.0, 0.06, 0.40, 0.85, 1.10, 1.55, 2.10, 3.10, 3.80)
+BOOST = 2.6
 LONGEST = len(ALONE) - 1
 
 _Text = tuple[jax.Array, jax.Array]  # The tokens [B,S] with the drafts so far, and their matches.
@@ -71,7 +71,7 @@ def _mix(
 ) -> tuple[jax.Array, jax.Array]:
     """Probabilities and ids [B,W+1]. The candidate, perhaps unknown to the drafter, comes last."""
     learned, same = jax.nn.softmax(logits), ids == token[:, None]
-    weight = (learned * same).sum(-1) * jnp.array(BOOST)[matched] + jnp.array(ODDS)[matched]
+    weight = (learned * same).sum(-1) * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
     weights = jnp.concatenate([jnp.where(same, 0, learned), weight[:, None]], axis=-1)
     return weights / weights.sum(-1, keepdims=True), jnp.concatenate([ids, token[:, None]], axis=-1)
 
