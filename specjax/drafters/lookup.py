@@ -21,8 +21,8 @@ from specjax.ops import sampling as sample
 from specjax.settings import Sampling
 
 # Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
-ALONE = (0.0, 0.22, 0.49, 0.62, 0.65, 0.71, 0.74, 0.81, 0.85)
-ODDS = (0.0, 0.06, 0.40, 0.85, 1.10, 1.55, 2.10, 3.10, 3.80)
+ALONE = (0.0, 0.22, 0.48, 0.62, 0.65, 0.71, 0.74, 0.81, 0.85)
+ODDS = (0.0, 0.05, 0.31, 0.81, 1.00, 1.30, 1.78, 3.18, 3.66)
 BOOST = 2.6
 LONGEST = len(ALONE) - 1
 
