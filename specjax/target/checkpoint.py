@@ -99,6 +99,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._homes)
+
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         require(name in self, f"{self._folder} lacks the tensor {name}, which its config needs.")
         # Opened for each tensor, so that the pages read so far do not stay in our memory.
@@ -110,7 +114,7 @@ class Checkpoint:
                 f"implies {list(shape)}.",
             )
             require(
-                stored.get_dtype() in ("BF16", "F16", "F32", "F64", "I32", "I64"),
+                stored.get_dtype() in ("BF16", "F16", "F32", "F64", "I32", "I64", "BOOL"),
                 f"{self._homes[name]}: {name} is quantised ({stored.get_dtype()}). Use the "
                 "model's unquantised weights.",
             )
