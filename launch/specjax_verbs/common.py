@@ -9,6 +9,8 @@ from specjax.settings import DEFAULT_TARGET, at_least
 
 if TYPE_CHECKING:
     from specjax.data.prompts import Prompt
+    from specjax.data.shapes import Conversation
+    from specjax.data.tally import Tally
     from specjax.target.loading import Target
 
 
@@ -31,18 +33,29 @@ class Common:
 class PromptFlags:
     prompts: str = option(
         "examples",
-        "A JSON Lines, JSON, CSV or text file; a benchmark's name, such as gsm8k; or examples, "
-        "which are built in. Several may be given, separated by commas.",
+        "A JSON Lines, JSON, CSV, Parquet or text file; a folder of them; a data set on the hub; a "
+        "benchmark's name, such as gsm8k; or examples, which are built in. Several may be given, "
+        "separated by commas.",
     )
     limit: int | None = option(None, "Take only the first so many prompts of each task.")
     benchmark_folder: str | None = option(None, "Read benchmarks here instead of fetching them.")
+    skip_bad_rows: bool = option(False, "Count a row that cannot be read, instead of stopping.")
 
     def __post_init__(self) -> None:
         at_least(1, self, "limit")
 
-    def read(self) -> list["Prompt"]:
-        from specjax.data.prompts import first_of_each_task, read_prompts
+    def conversations(self, tally: "Tally") -> list["Conversation"]:
+        from specjax.data.prompts import first_of_each_task, read_log
 
-        sources = [self.prompts] if Path(self.prompts).is_file() else self.prompts.split(",")
-        prompts = [p for source in sources for p in read_prompts(source, self.benchmark_folder)]
-        return first_of_each_task(prompts, self.limit) if self.limit else prompts
+        sources = [self.prompts] if Path(self.prompts).exists() else self.prompts.split(",")
+        rows = (row for source in sources for row in read_log(source, tally, self.benchmark_folder))
+        return first_of_each_task(rows, self.limit) if self.limit else list(rows)
+
+    def read(self) -> list["Prompt"]:
+        from specjax.data.prompts import last_request
+        from specjax.data.tally import Tally
+
+        tally = Tally(self.skip_bad_rows)
+        prompts = list(map(last_request, self.conversations(tally)))
+        tally.warn()
+        return prompts

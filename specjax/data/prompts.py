@@ -1,93 +1,82 @@
-"""Users' prompts, in the shapes that prompt files commonly have."""
+"""Users' logs and prompt files, as conversations to train on or as prompts to measure on."""
 
 import collections
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from specjax.data import benchmarks
 from specjax.data.rows import read_rows
-from specjax.io.errors import UserError, require
+from specjax.data.shapes import OPEN, SHAPES, Conversation, Tokens, read_conversation
+from specjax.data.sources import find_files
+from specjax.data.tally import Tally, Unusable
+from specjax.io.errors import UserError
+from specjax.target.chat import Dialogue
 
 EXAMPLES = "examples"  # The name of the model-written prompts that ship with the package.
-_TEXT_KEYS = (
-    "prompt",
-    "turns",
-    "messages",
-    "conversations",
-    "question",
-    "problem",
-    "instruction",
-    "text",
-)
-_TASK_KEYS = ("task", "category")
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Prompt(NamedTuple):
-    messages: list[dict[str, str]]  # The last is the user's.
+    messages: Dialogue | list[int]  # Up to where the assistant speaks; token ids if logged so.
     task: str  # Its label, or the file's name if it has none.
     where: str  # The file and line, for messages.
 
 
-def _message(turn: Any, where: str) -> dict[str, str]:
-    require(isinstance(turn, dict), f"{where}: a message must be an object with role and content.")
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise UserError(f"{where}: a message needs a role, and content that is text.")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+Labelled = TypeVar("Labelled", Prompt, Conversation)
 
 
-def _messages(value: Any, where: str) -> list[dict[str, str]]:
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]  # User turns. Later ones would need the target's own earlier answers.
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    require(
-        isinstance(value, list), f"{where}: the prompt must be text or messages, not {value!r:.40}."
-    )
-    messages = [_message(turn, where) for turn in value]
-    while messages and messages[-1]["role"] != "user":  # The target writes the last answer anew.
-        messages.pop()
-    require(bool(messages and messages[-1]["content"].strip()), f"{where}: the prompt is empty.")
-    return messages
+def _files(source: str, benchmark_folder: str | None) -> list[str]:
+    if not Path(source).is_file():
+        if source == EXAMPLES:
+            return [str(Path(__file__).with_name("examples.jsonl"))]
+        if source in benchmarks.BENCHMARKS:
+            return [str(benchmarks.fetch(source, benchmark_folder))]
+    return find_files(source)
 
 
-def _prompt(row: Any, where: str, default_task: str) -> Prompt:
-    given = row if isinstance(row, dict) else {"prompt": row}
-    fields = {key.strip().lower(): value for key, value in given.items() if value is not None}
-    key = next((key for key in _TEXT_KEYS if key in fields), None)
-    if key is None:
-        raise UserError(f"{where} has no prompt. Put it under one of: {', '.join(_TEXT_KEYS)}.")
-    messages = _messages(fields[key], where)
-    if key == "instruction" and (extra := fields.get("input") or fields.get("context")):
-        messages[-1]["content"] += f"\n\nInput:\n{extra}"
-    if (
-        isinstance(system := fields.get("system"), str)
-        and system
-        and messages[0]["role"] != "system"
-    ):
-        messages.insert(0, {"role": "system", "content": system})
-    labels = (str(fields.get(key, "")).strip() for key in _TASK_KEYS)
-    return Prompt(messages, next(filter(None, labels), default_task), where)
+def read_log(
+    source: str, tally: Tally, benchmark_folder: str | None = None
+) -> Iterator[Conversation]:
+    """Reads a file, a folder, a hub data set, a benchmark by its name, or the embedded examples."""
+    task = PurePath(source).name.partition(".")[0].strip("*") or "prompts"
+    before = tally.shapes.total()
+    for file in _files(source, benchmark_folder):
+        for where, row in read_rows(file, SHAPES, tally):
+            try:
+                conversation = read_conversation(row, where, task)
+            except Unusable as reason:
+                tally.drop(where, reason)
+            except (ValueError, RecursionError) as problem:
+                tally.malformed(where, problem)
+            else:
+                tally.shapes[conversation.shape] += 1
+                yield conversation
+    if tally.shapes.total() == before:
+        advice = tally.lines() or ['Write one a line, as {"prompt": "..."}.']
+        raise UserError(" ".join([f"{source} has no prompts.", *advice]))
+
+
+def last_request(conversation: Conversation) -> Prompt:
+    """All before the last answer, or before the first that the log lacks."""
+    content = conversation.content
+    if isinstance(content, Tokens):
+        return Prompt(
+            content.ids[: content.answers[-1].start], conversation.task, conversation.where
+        )
+    spoken = [index for index, message in enumerate(content) if message["role"] == "assistant"]
+    end = content.index(OPEN) if OPEN in content else spoken[-1]
+    return Prompt(content.before(end), conversation.task, conversation.where)
 
 
 def read_prompts(source: str, benchmark_folder: str | None = None) -> list[Prompt]:
-    """Reads a file, a benchmark by its name, or the embedded examples."""
-    path = source
-    if not Path(source).is_file():
-        if source == EXAMPLES:
-            path = str(Path(__file__).with_name("examples.jsonl"))
-        elif source in benchmarks.BENCHMARKS:
-            path = str(benchmarks.fetch(source, benchmark_folder))
-    task = PurePath(source).name.partition(".")[0] or "prompts"
-    prompts = [_prompt(row, where, task) for where, row in read_rows(path, _TEXT_KEYS)]
-    require(bool(prompts), f'{source} has no prompts. Write one a line, as {{"prompt": "..."}}.')
+    """One request of each conversation in `read_log`."""
+    tally = Tally()
+    prompts = list(map(last_request, read_log(source, tally, benchmark_folder)))
+    tally.warn()
     return prompts
 
 
-def first_of_each_task(prompts: list[Prompt], limit: int) -> list[Prompt]:
+def first_of_each_task(prompts: Iterable[Labelled], limit: int) -> list[Labelled]:
     seen: collections.Counter[str] = collections.Counter()
     kept = []
     for prompt in prompts:

@@ -19,7 +19,9 @@ _SINGLE = "model.safetensors"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, patterns: Sequence[str]) -> bool:
+    if _INDEX not in patterns:
+        return (folder / "config.json").exists()
     try:
         return all(file.exists() for file in _weight_files(folder))
     except UserError:
@@ -32,13 +34,13 @@ def _from_hub(name: str, patterns: Sequence[str]) -> Path:
 
     fetch = functools.partial(huggingface_hub.snapshot_download, name, allow_patterns=[*patterns])
     with contextlib.suppress(OSError):
-        if _is_whole(folder := Path(fetch(local_files_only=True))):
+        if _is_whole(folder := Path(fetch(local_files_only=True)), patterns):
             return folder
     try:
         return Path(fetch())
     except OSError:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(config, str) and _is_whole(Path(config).parent):
+        if isinstance(config, str) and _is_whole(Path(config).parent, patterns):
             return Path(config).parent
         raise
 

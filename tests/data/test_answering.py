@@ -5,6 +5,7 @@ import specjax
 from specjax.data.answering import write_corpus
 from specjax.data.corpus import digest, load_corpus
 from specjax.data.features import FeatureCache
+from specjax.data.writing import JOURNAL
 from specjax.io.files import exclusive
 from specjax.settings import Decoding, Sampling
 from tests import tiny
@@ -28,7 +29,7 @@ def test_the_corpus_keeps_the_targets_tokens(target, whole):
     assert [(tokens.tolist(), n) for tokens, n in whole.samples] == expected
 
 
-def test_a_stopped_run_keeps_its_shards_and_resumes_to_the_same_corpus(target, whole, tmp_path):
+def test_a_stopped_run_keeps_its_answers_and_resumes_to_the_same_corpus(target, whole, tmp_path):
     def interrupt(task, done, total):
         if done == 50:
             raise KeyboardInterrupt
@@ -36,9 +37,11 @@ def test_a_stopped_run_keeps_its_shards_and_resumes_to_the_same_corpus(target, w
     with pytest.raises(KeyboardInterrupt):
         write(target, tmp_path, progress=interrupt)
     assert len(load_corpus(tmp_path).samples) == 32
+    with (tmp_path / JOURNAL).open("a") as journal:
+        journal.write("\n[69, 12")  # As a kill would leave it.
     notes = []
     assert digest(write(target, tmp_path, announce=notes.append).samples) == digest(whole.samples)
-    assert notes == ["32 of 70 prompts are answered already."]
+    assert notes == ["50 of 70 prompts are answered already."]
 
 
 def test_prompts_can_be_appended(target, whole, tmp_path):
@@ -48,7 +51,7 @@ def test_prompts_can_be_appended(target, whole, tmp_path):
 
 def test_other_prompts_settings_or_a_second_writer_are_refused(target, whole):
     with pytest.raises(specjax.UserError, match="answers other prompts"):
-        write(target, whole.folder, PROMPTS[::-1])
+        write(target, whole.folder, [[9, 9], *PROMPTS[1:]])
     with pytest.raises(specjax.UserError, match="max_new_tokens was 8 and is now 9"):
         write(target, whole.folder, decoding=Decoding(9, DECODING.sampling))
     with exclusive(whole.folder), pytest.raises(specjax.UserError, match="Another command"):

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import hashlib
 import http.server
@@ -5,13 +6,16 @@ import json
 import threading
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.data import benchmarks
-from specjax.data.prompts import first_of_each_task, read_prompts
+from specjax.data import benchmarks, rows
+from specjax.data.prompts import first_of_each_task, last_request, read_prompts
+from specjax.data.shapes import SHAPES, read_conversation
+from specjax.data.tally import Unusable
 from specjax.io.errors import UserError
 
+KEYS = "role content from value type tool_calls function name arguments choices message"
 TEXTS = ["Héllo, world", 'Say "hi"; twice']
 JSONL = "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 CSV = 'id,Prompt\n1,"Héllo, world"\n2,"Say ""hi""; twice"\n'
@@ -35,6 +39,8 @@ FORMS = {
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "no_suffix": JSONL.encode(),
     "array.json": json.dumps([{"Question": text, "id": 1} for text in TEXTS], indent=2).encode(),
+    "one_a_line.json": b"[\n" + JSONL.strip().replace("\n", ",\n").encode() + b"\n]",
+    "indented.json": "".join(json.dumps({"prompt": t}, indent=1) for t in TEXTS).encode(),
     "strings.jsonl": lines(str),
     "turns.jsonl": lines(lambda text: {"turns": [text, "And again?"]}),
     "openai.jsonl": lines(
@@ -77,23 +83,55 @@ def test_any_text_survives_json_lines(tmp_path_factory, texts, escaped):
             b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}',
             "line 3: not valid JSON",
         ),
-        ("a.jsonl", b'{"prompt": "a"}\n{"body": "b"}', "line 2 has no prompt"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"body": "b"}', "line 2: it has no prompt"),
         ("a.jsonl", b'{"prompt": " "}', "line 1: the prompt is empty"),
         ("a.jsonl", b'{"prompt": 5}', "line 1: the prompt must be text"),
-        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a message needs"),
-        ("a.json", b'["a", null]', "item 2 has no prompt"),
+        ("a.jsonl", b'{"messages": [{"content": "a"}]}', "line 1: a message needs"),
+        ("a.json", b'["a", null]', "item 2: it has no prompt"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", '{"prompt": "é"}'.encode("latin-1"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
-        ("a.csv", b"id,body\n1,a", "no column named prompt"),
-        ("a.csv", b"id,prompt\n1,a, b", "line 2 has more cells"),
-        ("a.bin", b"PAR1\0\0", "not text"),
+        ("a.csv", b"id,body\n1,a", "no column named .*prompt"),
+        ("a.csv", b"id,prompt\n1,a, b", "line 2: more cells"),
+        ("a.bin", b"ELF\0\0", "not text"),
+        ("a.parquet", b"PAR1\0\0", "damaged or cut short"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "loss_mask": [1]}', "differ in length"),
+        ("a.jsonl", b'{"input_ids": [1, 2.5]}', "whole numbers"),
+        ("a.json", b'[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_CHARACTERS", 40)
+    for name in ("joined.jsonl", "array.json"):
+        with pytest.raises(UserError, match="over 40 characters"):
+            read(
+                tmp_path, name, FORMS[name].replace(b"world", b"world" * (9 if "l" in name else 1))
+            )
+
+
+JSON = st.recursive(
+    st.none()
+    | st.integers(-1, 3)
+    | st.sampled_from(["", "user", "assistant", "tool", "[1]", "text"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*KEYS.split(), *SHAPES]), inner, max_size=4)
+    ),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from([*SHAPES, "response", "tools", "loss_mask"]), JSON))
+def test_any_row_is_read_or_explained(row):
+    with contextlib.suppress(ValueError, Unusable):
+        assert last_request(read_conversation(row, "here", "task")).where == "here"
 
 
 def test_labels_make_tasks():

@@ -95,9 +95,9 @@ def test_a_mistake_gets_a_message(run, arguments, message):
 
 
 def test_a_long_prompt_is_named_by_its_line_before_any_work(run, tmp_path):
-    (tmp_path / "p.txt").write_text("short\n" + "long " * 100)
+    (tmp_path / "p.txt").write_text("\n" + "long " * 100)
     status, _, err = run("data", f"--prompts={tmp_path / 'p.txt'}", f"--output={tmp_path / 'out'}")
-    assert status == 1 and "p.txt, line 2 has" in err
+    assert status == 1 and "p.txt, line 2: its prompt fills the context of 400" in err
     assert not (tmp_path / "out").exists()
 
 
