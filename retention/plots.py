@@ -1,36 +1,22 @@
 """The figures, for files and for the report. None of them draws a user's labels."""
 
-import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from retention.outcome import Outcome
 from retention.quantities import GIB, duration
-from specjax.io.errors import require
-from specjax.io.files import PathLike, replacing
+from specjax.io.figures import new_figure
+from specjax.io.figures import save as save
 
 Curve = Sequence[tuple[float, float]]  # Mean blocks and hit rate.
 
 _BLUE, _ORANGE, _GREY = "#1b6ca8", "#d9782d", "#6b7280"
 _COLOURS = {"One timeout": _ORANGE, "LRU": _GREY, "FIFO": "#b6bcc6"}
 _OTHERS = (_BLUE, "#2f9e6e", "#8e5bb5")
-
-
-def _figure(panels: int = 1, height: float = 3.6) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(7.5 if panels == 1 else 4.8 * panels, height), layout="constrained")
-    axes = list(figure.subplots(1, panels, squeeze=False)[0])
-    for panel in axes:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(axis="y", color="#e5e7eb")
-        panel.set_axisbelow(True)
-    return figure, axes
 
 
 def _memory_unit(block_bytes: int | None) -> tuple[float, str]:
@@ -46,7 +32,7 @@ def hits_against_memory(
     block_bytes: int | None = None,
     chosen: tuple[float, float] | None = None,
 ) -> Figure:
-    figure, axes = _figure(len(panels))
+    figure, axes = new_figure(len(panels))
     scale, unit = _memory_unit(block_bytes)
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
         others = iter(_OTHERS)
@@ -74,7 +60,7 @@ def hits_against_memory(
 
 def reuse_ages(ages: Sequence[Mapping[str, Any]]) -> Figure:
     """`ages` as `describe` gives them."""
-    figure, (panel,) = _figure(height=2.8)
+    figure, (panel,) = new_figure(height=2.8)
     total = sum(row["reuses"] for row in ages)
     panel.bar(range(len(ages)), [row["reuses"] / total for row in ages], color=_BLUE)
     names = [duration(row["up_to"]) for row in ages]
@@ -86,7 +72,7 @@ def reuse_ages(ages: Sequence[Mapping[str, Any]]) -> Figure:
 
 def occupancy(outcomes: Mapping[str, Outcome], block_bytes: int | None) -> Figure:
     """Mean memory in each stretch of time, with a band up to its peak."""
-    figure, (panel,) = _figure(height=2.8)
+    figure, (panel,) = new_figure(height=2.8)
     scale, unit = _memory_unit(block_bytes)
     end = max(outcome.seconds for outcome in outcomes.values())
     step, clock = (
@@ -102,20 +88,3 @@ def occupancy(outcomes: Mapping[str, Outcome], block_bytes: int | None) -> Figur
     panel.yaxis.set_major_formatter(FuncFormatter(_plain))
     panel.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return figure
-
-
-def to_svg(figure: Figure) -> str:
-    """An element to place in a page."""
-    text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "retention"}):
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
-        )
-    return text.getvalue()[text.getvalue().index("<svg") :]
-
-
-def save(figure: Figure, path: PathLike) -> None:
-    kind = Path(path).suffix.lower().lstrip(".")
-    require(kind in ("png", "svg", "pdf"), f"{path} should end in .png, .svg or .pdf.")
-    with replacing(path) as scratch:
-        figure.savefig(scratch, format=kind, dpi=130)

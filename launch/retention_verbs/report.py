@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retention.quantities import duration
@@ -11,7 +10,7 @@ from specjax.io.documents import provenance
 from specjax.io.files import write_text
 from specjax.io.options import option
 
-from .. import console
+from .. import console, pages
 from . import _views
 from ._logs import Log
 from .optimize import solve
@@ -43,11 +42,10 @@ def run(options: Options) -> None:
 
 
 def page(result: "Result") -> str:
-    import jinja2
-
     from retention import plots
     from retention.curves import held_out_curves
     from retention.description import describe
+    from specjax.io.figures import to_svg
 
     ours, size = result.windows[result.judged_on], result.trace.source.block_bytes
     description = describe(result.trace)
@@ -65,17 +63,12 @@ def page(result: "Result") -> str:
         ),
     }
     longest = math.log1p(max(result.timeouts)) or 1
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    return environment.get_template("retention_report.html").render(
+    return pages.render(
+        "retention_report.html",
         result=result,
         ours=ours,
         description=description,
-        figures={name: plots.to_svg(figure) for name, figure in figures.items()},
+        figures={name: to_svg(figure) for name, figure in figures.items()},
         timeouts=[
             (name, duration(timeout), math.log1p(timeout) / longest)
             for name, timeout in _views.timeouts(result.profile)

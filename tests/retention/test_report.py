@@ -1,14 +1,10 @@
 """From each real log to the page, and the page in a browser."""
 
 import html
-import json
-import os
-import re
-import subprocess
 
 import pytest
 
-from tests.retention.installed import find_program
+from tests.browser import look_at
 
 LOGS = {
     "mooncake/conversation_trace.jsonl": ("mooncake", 12_031, 276_491),
@@ -20,17 +16,10 @@ LOGS = {
 }
 SECTIONS = ["recommendation", "frontier", "timeouts", "occupancy", "ages", "evidence"]
 
-# Opens the page in a frame of a phone's width, and reports what the browser made of it.
-PROBE = """<iframe src="page.html" width="400" onload="
-  const page = this.contentDocument, all = query => [...page.querySelectorAll(query)];
-  document.body.textContent = JSON.stringify({
-    sections: all('header, section').map(element => element.id),
-    charts: all('svg').map(svg => svg.getBoundingClientRect().height),
+QUESTIONS = """
     groups: all('#timeouts td:first-child').map(cell => cell.textContent),
     bars: all('.bar').map(bar => bar.offsetWidth),
-    foreign: all('script, img, link').length,
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  })"></iframe>"""
+"""
 
 
 @pytest.mark.parametrize("log", LOGS)
@@ -52,7 +41,6 @@ def test_a_log_with_no_reuse_still_has_a_page(command, jsonl, tmp_path):
 
 
 def test_page_in_a_browser(command, jsonl, tmp_path):
-    browser = find_program("chromium", "chromium-browser", "google-chrome")
     label = "<img src=x onerror=alert(1)> $x^$ {{ 7*7 }}"
     log = jsonl(
         {"time_s": time, "ids": [time if time % 2 else -1], "tenant": "once" if time % 2 else label}
@@ -61,23 +49,8 @@ def test_page_in_a_browser(command, jsonl, tmp_path):
     command.text(
         "report", f"--trace={log}", "--grouping=label", f"--output={tmp_path / 'page.html'}"
     )
-    assert not re.search(r"""(src|href)=["'](?!#)""", (tmp_path / "page.html").read_text())
-    (tmp_path / "probe.html").write_text(PROBE)
-    flags = [
-        "--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking",
-        "--disable-component-update", "--disable-sync", "--disable-quic",
-        "--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'browser'}", "--dump-dom",
-    ]  # fmt: skip
-    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    shown = subprocess.run(
-        [browser, *flags, (tmp_path / "probe.html").as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", shown.stdout, re.S)[1]))
+    seen = look_at(tmp_path / "page.html", QUESTIONS)
     assert seen["sections"] == SECTIONS
     assert len(seen["charts"]) == 3 and min(seen["charts"]) > 100
     assert seen["groups"] == [f"tenant {label}", "tenant once", "any other tenant"]
     assert seen["bars"][0] > seen["bars"][1] == 0
-    assert (seen["foreign"], seen["overflow"]) == (0, 0)
