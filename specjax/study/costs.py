@@ -1,0 +1,196 @@
+"""What a round costs at any load, budget and context, from a few timed ones.
+
+A round is the target's pass plus an overhead. The pass is a rising, piecewise linear function of
+the tokens verified, plus attention in proportion to the context. The overhead, drafting and the
+rest, is what each drafter's timed rounds take beyond that, interpolated over loads and budgets.
+"""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.optimize
+from numpy.typing import ArrayLike
+
+from specjax.io.documents import Format, Json
+from specjax.io.errors import require
+
+FORMAT = Format("specjax-timings", 1)
+PLAIN, OURS = "none", "specjax"
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One timed round of a full batch."""
+
+    drafter: str
+    budget: int
+    concurrency: int
+    round_ms: float
+    context: float = 0  # Tokens in a request's cache.
+    tokens: float | None = None  # Verified in the round, if fewer than concurrency × budget.
+    draft_ms: float | None = None
+    verify_ms: float | None = None
+    acceptance_length: float | None = None  # As an engine counted it.
+    method: str | None = None  # vLLM's name for the kind of drafter.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """The target alone, on `tokens` new tokens of `rows` requests."""
+
+    rows: float
+    tokens: float
+    context: float
+    ms: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefill:
+    tokens: float
+    ms: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    steps: tuple[Step, ...] = ()
+    passes: tuple[Pass, ...] = ()  # Without them, plain decoding's steps stand in.
+    prefills: tuple[Prefill, ...] = ()  # Without them, prefill is free or part of the steps.
+    engine: str | None = None
+    target: str | None = None
+    padded: bool = False  # Empty slots and drafts that were cut cost as much as live ones.
+
+    def to_json(self) -> Json:
+        def given(fields: list[tuple[str, Any]]) -> Json:
+            return {name: value for name, value in fields if value is not None}
+
+        return FORMAT.stamp(dataclasses.asdict(self, dict_factory=given))
+
+
+def join(parts: Sequence[Timings]) -> Timings:
+    shared: Json = {"padded": any(part.padded for part in parts)}
+    for name in ("engine", "target"):
+        values = sorted({getattr(part, name) for part in parts} - {None})
+        require(len(values) < 2, f"The timings are of more than one {name}: {', '.join(values)}.")
+        shared[name] = values[0] if values else None
+    for name in ("steps", "passes", "prefills"):
+        shared[name] = tuple(row for part in parts for row in getattr(part, name))
+    return Timings(**shared)
+
+
+class Trace(NamedTuple):
+    """What one request asked of the engine."""
+
+    prompt: int
+    lengths: Sequence[int]  # Tokens that each round added.
+    widths: Sequence[int]  # Tokens that each round verified.
+
+
+class Work(NamedTuple):
+    """The same, on average."""
+
+    prompt: float
+    tokens: float
+    rounds: float
+    width: float
+    context: float
+
+
+def _fit(features: np.ndarray, ms: Sequence[float]) -> np.ndarray:
+    """Non-negative coefficients with the least relative error."""
+    relative = features / np.array(ms)[:, None]
+    scale = relative.max(0).clip(1e-12)
+    return scipy.optimize.nnls(relative / scale, np.ones(len(ms)), maxiter=10_000)[0] / scale
+
+
+def _line(points: Iterable[tuple[float, float]], x: ArrayLike) -> np.ndarray:
+    """Through the mean at each abscissa: level before the first, never falling after the last."""
+    given, values = np.transpose(list(points))
+    xs = np.unique(given)
+    ys = np.array([values[given == knot].mean() for knot in xs])
+    slope = max(0, (ys[-1] - ys[-2]) / (xs[-1] - xs[-2])) if len(xs) > 1 else 0
+    return np.interp(x, xs, ys) + slope * np.maximum(np.subtract(x, xs[-1]), 0)
+
+
+class CostModel:
+    def __init__(self, timings: Timings) -> None:
+        self.timings = timings
+        plain = [step for step in timings.steps if step.drafter == PLAIN]
+        require(bool(plain), f"The timings lack plain decoding: drafter {PLAIN}, budget 1.")
+        passes = timings.passes or [
+            Pass(step.concurrency, step.concurrency, step.context, step.round_ms) for step in plain
+        ]
+        rows, tokens, context, ms = np.transpose([dataclasses.astuple(p) for p in passes])
+        self._knots = np.unique(tokens)
+        # Attention can be told from the rest only where a size was timed at two contexts.
+        self._attends = any(
+            max(same := context[tokens == knot]) > 1.3 * min(same) > 0 for knot in self._knots
+        )
+        self._verify = _fit(self._features(rows, tokens, context), ms)
+        sizes = np.array([prefill.tokens for prefill in timings.prefills])
+        self._powers = np.array([1, 0, 2][: len(set(sizes))], int)
+        self._prefill = np.zeros(0)
+        if timings.prefills:
+            self._prefill = _fit(sizes[:, None] ** self._powers, [p.ms for p in timings.prefills])
+
+    def _features(self, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike) -> np.ndarray:
+        rows, tokens, context = np.broadcast_arrays(rows, tokens, context)
+        spans = np.append(np.diff(self._knots)[:-1], np.inf)[: len(self._knots) - 1]
+        pieces = np.clip(tokens[..., None] - self._knots[:-1], 0, spans)
+        seen = context * self._attends
+        return np.concatenate([np.stack([rows > 0, rows * seen, tokens * seen], -1), pieces], -1)
+
+    def verify_ms(self, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike) -> np.ndarray:
+        return self._features(rows, tokens, context) @ self._verify
+
+    def prefill_ms(self, tokens: float) -> float:
+        return float(tokens**self._powers @ self._prefill)
+
+    def budgets(self, drafter: str) -> list[int]:
+        """Those at which it was timed."""
+        return sorted({step.budget for step in self.timings.steps if step.drafter == drafter})
+
+    def _overhead(self, step: Step) -> float:
+        if step.verify_ms is not None:  # Timed in turns with the round, so drift cancels.
+            return max(step.round_ms - step.verify_ms, step.draft_ms or 0)
+        tokens = step.tokens or step.concurrency * step.budget
+        return step.round_ms - float(self.verify_ms(step.concurrency, tokens, step.context))
+
+    def overhead_ms(self, drafter: str, budget: int, rows: ArrayLike) -> np.ndarray:
+        """A budget outside the timed ones pays what the nearest does."""
+        timed = self.budgets(drafter)
+        steps = [step for step in self.timings.steps if step.drafter == drafter]
+        return sum(
+            np.interp(budget, timed, share)
+            * _line(((s.concurrency, self._overhead(s)) for s in steps if s.budget == own), rows)
+            for own, share in zip(timed, np.eye(len(timed)), strict=True)
+        )
+
+    def round_ms(
+        self, drafter: str, budget: int, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike
+    ) -> np.ndarray:
+        if self.timings.padded:
+            tokens = np.multiply(rows, budget)
+        return self.verify_ms(rows, tokens, context) + self.overhead_ms(drafter, budget, rows)
+
+    def throughput(self, drafter: str, budget: int, load: ArrayLike, work: Work) -> np.ndarray:
+        """Tokens a second, with `load` requests running at all times."""
+        ms = self.round_ms(drafter, budget, load, np.multiply(load, work.width), work.context)
+        return 1e3 * work.tokens / (self.prefill_ms(work.prompt) + work.rounds * ms / load)
+
+    def seconds(self, drafter: str, budget: int, slots: int, traces: Sequence[Trace]) -> float:
+        """To finish `traces` in order, as our engine would: refilling slots, then draining them."""
+        free = [0] * slots
+        rows, tokens, context = np.zeros((3, sum(len(trace.lengths) for trace in traces)))
+        for prompt, lengths, widths in traces:
+            rounds = slice(free[0], free[0] + len(lengths))
+            heapq.heapreplace(free, rounds.stop)
+            rows[rounds] += 1
+            tokens[rounds] += widths
+            context[rounds] += prompt + np.cumsum(lengths) - lengths
+        live = rows > 0
+        paid = np.full(live.sum(), slots) if self.timings.padded else rows[live]
+        ms = self.round_ms(drafter, budget, paid, tokens[live], context[live] / rows[live])
+        return float(ms.sum() + sum(self.prefill_ms(trace.prompt) for trace in traces)) / 1e3
