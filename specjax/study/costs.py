@@ -111,7 +111,7 @@ def _line(points: Iterable[tuple[float, float]], x: ArrayLike) -> np.ndarray:
     xs = np.unique(given)
     ys = np.array([values[given == knot].mean() for knot in xs])
     slope = max(0, (ys[-1] - ys[-2]) / (xs[-1] - xs[-2])) if len(xs) > 1 else 0
-    return np.interp(x, xs, ys) + slope * np.maximum(np.subtract(x, xs[-1]), 0)
+    return np.interp(np.asarray(x), xs, ys) + slope * np.maximum(np.subtract(x, xs[-1]), 0)
 
 
 class CostModel:
@@ -162,11 +162,12 @@ class CostModel:
         """A budget outside the timed ones pays what the nearest does."""
         timed = self.budgets(drafter)
         steps = [step for step in self.timings.steps if step.drafter == drafter]
-        return sum(
-            np.interp(budget, timed, share)
-            * _line(((s.concurrency, self._overhead(s)) for s in steps if s.budget == own), rows)
-            for own, share in zip(timed, np.eye(len(timed)), strict=True)
-        )
+        lines = [
+            _line(((s.concurrency, self._overhead(s)) for s in steps if s.budget == own), rows)
+            for own in timed
+        ]
+        shares = [np.interp(budget, timed, one) for one in np.eye(len(timed))]
+        return np.tensordot(shares, lines, 1)
 
     def round_ms(
         self, drafter: str, budget: int, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike

@@ -46,7 +46,7 @@ def specmix(tasks: Mapping[str, Sequence[Item]]) -> list[Item]:
 
 def last_turn(prompt: Prompt) -> str:
     last: Any = prompt.messages[-1]
-    return str(last["content"] if isinstance(last, Mapping) else prompt.messages)
+    return str(last.get("content") or "" if isinstance(last, Mapping) else prompt.messages)
 
 
 def _words(text: str) -> Words:

@@ -4,7 +4,8 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
-from specjax.data.rows import read_rows
+from specjax.data.rows import column_name, read_rows
+from specjax.data.tally import Tally
 from specjax.io.documents import Json
 from specjax.io.errors import require
 from specjax.study.costs import FORMAT, PLAIN, Pass, Prefill, Step, Timings
@@ -29,7 +30,7 @@ def _number(name: str, given: Any, whole: bool, where: str) -> float:
 
 def _row(kind: type[Row], given: Any, where: str) -> Row:
     require(isinstance(given, dict), f"{where} should be a JSON object or a row of a CSV file.")
-    cells = {key.strip().lower(): value for key, value in given.items()}
+    cells = {column_name(key): value for key, value in given.items()}
     values: Json = {}
     for field in dataclasses.fields(kind):
         value = cells.get(field.name)
@@ -77,7 +78,7 @@ def parse_timings(document: Json, where: str) -> Timings:
 
 def read_timings(path: str) -> Timings:
     """A timings document, any result that has one under "timings", or a file of steps."""
-    rows = list(read_rows(path, ("round_ms",)))
+    rows = list(read_rows(path, ("round_ms",), Tally()))
     require(bool(rows), f"{path} has no timings.")
     first = rows[0][1]
     if isinstance(first, dict) and "format" in first:
