@@ -3,23 +3,35 @@
 import contextlib
 import functools
 import hashlib
+import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, about bf16.
+import ml_dtypes
 import numpy as np
 import safetensors
 
 from specjax.io.documents import read_json
 from specjax.io.errors import UserError, require
+from specjax.target import fp8
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
+_TYPES: dict[str, Any] = {
+    **{"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"},
+    **{"I32": "<i4", "I64": "<i8", "BOOL": bool, **fp8.TYPES},
+}
+_FUSED = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 def _is_whole(folder: Path, patterns: Sequence[str]) -> bool:
+    if (folder / ADAPTER_CONFIG).exists():
+        return ADAPTER_WEIGHTS not in patterns or (folder / ADAPTER_WEIGHTS).exists()
     if _INDEX not in patterns:
         return (folder / "config.json").exists()
     try:
@@ -39,9 +51,10 @@ def _from_hub(name: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(fetch())
     except OSError:
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(config, str) and _is_whole(Path(config).parent, patterns):
-            return Path(config).parent
+        for file in ("config.json", ADAPTER_CONFIG):
+            config = huggingface_hub.try_to_load_from_cache(name, file)
+            if isinstance(config, str) and _is_whole(Path(config).parent, patterns):
+                return Path(config).parent
         raise
 
 
@@ -80,58 +93,118 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
+class _Stored(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def _layout(file: Path) -> dict[str, _Stored]:
+    """Where each tensor lies. safetensors checks the file, but gives NumPy no FP8."""
+    require(file.exists(), f"The weight file {file} is missing. Download or copy it again.")
+    try:
+        with safetensors.safe_open(file, "np") as opened, file.open("rb") as raw:
+            size = int.from_bytes(raw.read(8), "little")
+            header = json.loads(raw.read(size))
+            entries = {name: header[name] for name in opened.offset_keys()}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(
+            f"The weight file {file} is truncated or damaged ({error}). Download or copy it again."
+        ) from None
+    return {
+        name: _Stored(
+            file, entry["dtype"], tuple(entry["shape"]), 8 + size + entry["data_offsets"][0]
+        )
+        for name, entry in entries.items()
+    }
+
+
+def _each_expert(name: str, fused: _Stored) -> dict[str, _Stored]:
+    """transformers 5 may save a layer's experts as one tensor. These are its parts' usual names."""
+    home, _, leaf = name.rpartition(".")
+    parts = leaf.split("_")[:-1]
+    if len(fused.shape) != 3 or fused.dtype not in _TYPES:
+        return {name: fused}
+    shape = (fused.shape[1] // len(parts), fused.shape[2])
+    size = math.prod(shape) * np.dtype(_TYPES[fused.dtype]).itemsize
+    names = (f"{home}.{e}.{part}_proj.weight" for e in range(fused.shape[0]) for part in parts)
+    return {
+        n: fused._replace(shape=shape, offset=fused.offset + i * size) for i, n in enumerate(names)
+    }
+
+
 class Checkpoint:
     """A folder's tensors. A missing, misshapen or unused one is an error, never a default."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._homes: dict[str, Path] = {}
+    def __init__(
+        self,
+        folder: Path,
+        files: Sequence[Path] = (),  # By default, the folder's model.
+        scale_block: tuple[int, int] | None = None,  # Of FP8 weights.
+    ) -> None:
+        self._folder, self._scale_block = folder, scale_block
+        self._stored: dict[str, _Stored] = {}
         self._samples: dict[str, bytes] = {}
-        for file in _weight_files(folder):
-            require(file.exists(), f"The weight file {file} is missing. Download or copy it again.")
-            try:
-                with safetensors.safe_open(file, "np") as opened:
-                    self._homes.update(dict.fromkeys(opened.keys(), file))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise UserError(
-                    f"The weight file {file} is truncated or damaged ({error}). Download or copy "
-                    "it again."
-                ) from None
+        for file in files or _weight_files(folder):
+            self._stored |= _layout(file)
+        for name in [name for name in self._stored if _FUSED.fullmatch(name)]:
+            self._stored |= _each_expert(name, self._stored.pop(name))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._stored
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._homes)
+        return sorted(self._stored)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored[name].shape
+
+    def _load(self, name: str) -> np.ndarray:
+        file, dtype, shape, offset = self._stored[name]
+        require(
+            dtype in _TYPES,
+            f"{file}: {name} is quantised ({dtype}). Use the model's FP8 or unquantised weights.",
+        )
+        self.pass_over(name)
+        return np.fromfile(file, _TYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         require(name in self, f"{self._folder} lacks the tensor {name}, which its config needs.")
-        # Opened for each tensor, so that the pages read so far do not stay in our memory.
-        with safetensors.safe_open(self._homes[name], "np") as opened:
-            stored = opened.get_slice(name)
+        stored = self._stored[name]
+        require(
+            stored.shape == shape,
+            f"{stored.file}: {name} has shape {list(stored.shape)}, but its config implies "
+            f"{list(shape)}.",
+        )
+        tensor = self._load(name)
+        if stored.dtype in fp8.TYPES:
+            scales = [name + end for end in fp8.SCALES if name + end in self]
             require(
-                tuple(stored.get_shape()) == shape,
-                f"{self._homes[name]}: {name} has shape {stored.get_shape()}, but its config "
-                f"implies {list(shape)}.",
+                bool(scales) and len(shape) == 2,
+                f"{stored.file}: {name} is FP8, but is no matrix with a {name}{fp8.SCALES[0]}.",
             )
-            require(
-                stored.get_dtype() in ("BF16", "F16", "F32", "F64", "I32", "I64", "BOOL"),
-                f"{self._homes[name]}: {name} is quantised ({stored.get_dtype()}). Use the "
-                "model's unquantised weights.",
-            )
-            tensor = opened.get_tensor(name)
+            tensor = fp8.dequantize(tensor, self._load(scales[0]), self._scale_block, name)
         flat = tensor.reshape(-1)
         self._samples[name] = flat[:: flat.size // 4096 | 1].astype(np.float32).tobytes()
         return tensor
 
-    def require_all_read(self) -> None:
+    def pass_over(self, name: str) -> None:
+        """Counts a tensor as used."""
+        self._samples.setdefault(name, b"")
+
+    def unread(self) -> list[str]:
         # Old Llama files store the rotary frequencies, which follow from the config.
-        unused = [n for n in self._homes if n not in self._samples and not n.endswith("inv_freq")]
+        idle = ("inv_freq", *fp8.ACTIVATION_SCALES)
+        return [n for n in self.names if n not in self._samples and not n.endswith(idle)]
+
+    def require_all_read(self) -> None:
+        unused = self.unread()
         require(
             not unused,
             f"{self._folder} has {len(unused)} tensors that its config gives no use for, such as "
-            f"{', '.join(sorted(unused)[:3])}.",
+            f"{', '.join(unused[:3])}.",
         )
 
     def fingerprint(self) -> str:
