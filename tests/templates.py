@@ -7,8 +7,7 @@ import json
 AGENT = """
 {%- if tools %}<s>tools {{ tools | tojson }}</s>{{ '\n' }}{% endif %}
 {%- set state = namespace(question=0) %}
-{%- for m in messages if m.role not in ('system', 'user', 'assistant', 'tool') %}
-    {{- raise_exception('No role ' + m.role) }}
+{%- for m in messages[1:] if m.role == 'system' %}{{ raise_exception('Late system turn') }}
 {%- endfor %}
 {%- for m in messages %}{% if m.role == 'user' %}{% set state.question = loop.index %}{% endif %}
 {%- endfor %}

@@ -85,6 +85,8 @@ def read_message(turn: Any) -> Json:
     if role in _CALLS:
         role, content, calls = "assistant", None, content
     role = _ROLES.get(role, role)
+    if role not in ("system", "user", "assistant", "tool"):
+        raise Unusable(f"its role {role!r:.30} is none of system, user, assistant and tool")
     if role == "tool" and not isinstance(content, str | None):  # A result may be any JSON.
         is_parts = isinstance(content, list) and all(
             isinstance(part, dict) and "type" in part and "text" in part for part in content

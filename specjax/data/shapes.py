@@ -90,7 +90,7 @@ def _alpaca(value: Any, fields: Json) -> Dialogue:
         fields = fields | (instances[0] if isinstance(instances[0], dict) else {})
     extra = str(_first(fields, ("input", "context")) or "")
     joins = isinstance(value, str) and extra.strip()
-    return _dialogue(f"{value}\n\nInput:\n{extra}" if joins else value, fields)
+    return _dialogue("\n\nInput:\n".join(filter(None, (value, extra))) if joins else value, fields)
 
 
 def _integers(value: Any) -> list[int]:

@@ -271,15 +271,14 @@ def test_every_dropped_or_shortened_row_is_counted_and_explained(data, tmp_path)
         "reads only text": chat(("user", [{"type": "image_url", "image_url": {"url": "x"}}])),
         "the prompt is empty": {"prompt": " "},
         "it has no prompt": {"body": 5},
-        "rejected by the model's chat template: No role critic": chat(
-            ("user", "a"), ("critic", "")
-        ),
+        "the model's chat template: Late system turn": chat(("user", "a"), ("system", "b")),
         "fills the context of 400": {"prompt": "a" * 400, "response": "b"},
         "runs past the context": {"prompt": "a", "response": "b" * 400},
         "no answer to keep": {"prompt": "Hi"},
         "before the user": chat(("assistant", "Hi"), ("user", "a"), ("assistant", "b")),
         "outside tiny's vocabulary": {"input_ids": [1, 260], "loss_mask": [0, 1]},
         "applied already": {"text": "<s>user Hi</s>"},
+        "its role 'critic'": chat(("user", "a"), ("critic", "b")),
         "not valid Unicode": {"prompt": "\ud800", "response": "b"},
     }
     path = write(tmp_path / "log.jsonl", cases.values())
@@ -290,7 +289,7 @@ def test_every_dropped_or_shortened_row_is_counted_and_explained(data, tmp_path)
     for line, reason in enumerate([*cases, "not valid JSON", "unfinished"], 1):
         assert reason in ledger[f"line {line}"]["reason"]
     assert [line for line, row in ledger.items() if row["action"] == "shortened"] == ["line 6"]
-    assert (len(texts), sum(d["count"] for d in result["dropped"])) == (2, 13)
+    assert (len(texts), sum(d["count"] for d in result["dropped"])) == (2, 14)
 
 
 def test_a_template_that_prints_no_tool_calls_or_reasoning_is_reported(data, tmp_path):
