@@ -17,11 +17,9 @@ import specjax
 from specjax.data.corpus import load_corpus
 from specjax.data.features import FeatureCache
 from specjax.drafters import lookup
-from specjax.drafters.backbone import Backbone
-from specjax.drafters.block import BlockDrafter
-from specjax.formats.drafter import open_drafter
+from specjax.drafters.learned import Learned
+from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import read_json
-from specjax.ops.weights import Source
 from specjax.settings import DEFAULT_TARGET, Training
 from specjax.train.batches import Batch, Batcher, Examples, anchor_positions
 
@@ -35,12 +33,12 @@ def candidates(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def learned(drafter: BlockDrafter, batch: Batch) -> jax.Array:
-    logits = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
-    return jax.nn.softmax(logits[0])
+def learned(drafter: Learned, batch: Batch) -> jax.Array:
+    forecast = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
+    return jax.nn.softmax(forecast.logits[0])
 
 
-def observations(drafter: BlockDrafter, batch: Batch) -> Iterator[tuple[int, float, bool]]:
+def observations(drafter: Learned, batch: Batch) -> Iterator[tuple[int, float, bool]]:
     """The match's length, q(candidate) and whether it was right, for each reachable draft."""
     tokens, length, ids = batch.tokens[0], batch.length[0], np.asarray(drafter.ids[...])
     token, matched = jax.device_get(candidates(tokens))
@@ -63,9 +61,7 @@ def fit(matched: np.ndarray, q: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def main(corpus_folder: str, drafter_folder: str) -> None:
     target, corpus = specjax.load_target(DEFAULT_TARGET), load_corpus(corpus_folder)
-    blueprint, checkpoint = open_drafter(drafter_folder, target)
-    backbone = Backbone(Source(checkpoint.read), blueprint.block)
-    drafter = BlockDrafter(backbone, target, blueprint.ids, trainable=True)
+    drafter = StoredDrafter(drafter_folder, target).build(trainable=True)
     stored = read_json(f"{drafter_folder}/config.json")
     examples = Examples(corpus, Training.max_length, stored["training"]["held_out"])
     cached = FeatureCache(corpus.folder, target, drafter.taps).index(corpus)

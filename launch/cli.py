@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from specjax.io.errors import UserError, UserNotice, did_you_mean
+from specjax.io.errors import Terminated, UserError, UserNotice, did_you_mean
 
 from . import flags
 
@@ -58,6 +58,9 @@ def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[s
         except (UserError, OSError) as error:
             print(f"{command}: error: {error}", file=sys.stderr)
             return 1
+        except Terminated as notice:
+            print(f"{command}: {notice}", file=sys.stderr)
+            return 143
         except KeyboardInterrupt:
             print(f"\n{command}: interrupted", file=sys.stderr)
             return 130

@@ -8,6 +8,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from absl import flags
@@ -15,6 +16,7 @@ from absl import flags
 from specjax.io.errors import UserError, did_you_mean
 
 Options = TypeVar("Options")
+_PRESETS = Path(__file__).with_name("presets")
 
 
 class _TupleParser(flags.ArgumentParser):
@@ -47,13 +49,16 @@ def _fields(options: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
         yield field, kind
 
 
-def _leaves(options: type) -> Iterator[tuple[dataclasses.Field, Any]]:
+def _leaves(options: type) -> list[tuple[dataclasses.Field, Any]]:
+    """Fields of one name share a flag, which the last of them describes."""
+    leaves = []
     for field, kind in _fields(options):
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             without = field.metadata.get("without", ())
-            yield from (leaf for leaf in _leaves(kind) if leaf[0].name not in without)
+            leaves += [leaf for leaf in _leaves(kind) if leaf[0].name not in without]
         else:
-            yield field, kind
+            leaves.append((field, kind))
+    return list({leaf[0].name: leaf for leaf in leaves}.values())
 
 
 def _build(options: type[Options], values: flags.FlagValues) -> Options:
@@ -68,6 +73,14 @@ def _build(options: type[Options], values: flags.FlagValues) -> Options:
     return options(**arguments)
 
 
+def _with_preset(argument: str) -> str:
+    """A --flagfile that is no file may be the name of a preset."""
+    flag, _, name = argument.partition("=")
+    preset = _PRESETS / f"{name}.flags"
+    is_preset = flag == "--flagfile" and not Path(name).is_file() and preset.is_file()
+    return f"{flag}={preset}" if is_preset else argument
+
+
 def parse(options: type[Options], arguments: list[str]) -> Options:
     """Reads `arguments`, which may include `--flagfile`, into an instance of `options`."""
     values = flags.FlagValues()
@@ -77,7 +90,7 @@ def parse(options: type[Options], arguments: list[str]) -> Options:
         else:
             flags.DEFINE(_parser(kind), field.name, None, field.metadata["help"], values)
     try:
-        _, *stray = values(["", *arguments])
+        _, *stray = values(["", *map(_with_preset, arguments)])
     except flags.UnrecognizedFlagError as error:
         hint = did_you_mean(f"--{error.flagname}", (f"--{name}" for name in values))
         raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
@@ -102,4 +115,6 @@ def describe(options: type) -> str:
             shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
             head += f"  (default: {shown})"
         entries.append(f"  {head}\n{flags.text_wrap(field.metadata['help'], 96, ' ' * 6)}")
-    return "\n".join([*entries, "  --flagfile\n      Reads more flags from a file, one a line."])
+    presets = ", ".join(sorted(preset.stem for preset in _PRESETS.glob("*.flags")))
+    about = f"Reads more flags from a file, one a line, or from a preset of specjax: {presets}."
+    return "\n".join([*entries, f"  --flagfile\n{flags.text_wrap(about, 96, ' ' * 6)}"])

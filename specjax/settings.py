@@ -10,8 +10,9 @@ from specjax.io.options import option
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Context = Literal["concatenate", "mixture"]
-Weighting = Literal["exponential", "dpace"]
-Loss = Literal["ce", "kl"]
+Head = Literal["none", "gru", "markov", "gated_markov", "recurrent_markov"]
+Weighting = Literal["exponential", "geometric", "dpace"]
+Loss = Literal["ce", "kl", "ce_l1", "kl_l1", "lk"]
 Optimizer = Literal["adamw", "muon"]
 
 
@@ -77,43 +78,64 @@ class Design:
     vocabulary: int | None = option(
         None,
         "Draft only this many of the corpus's commonest tokens; 0 is all. Default: at most 8192 "
-        "on a CPU, else all.",
+        "on a CPU; else 32000 for EAGLE-3, and all for the others.",
     )
     context: Context | None = option(None, "How taps become context: DFlash's way or DFlare's.")
     weighting: Weighting | None = option(None, "How the loss weighs a block's positions.")
-    loss: Loss | None = option(None, "Cross-entropy on the answer, or KL to the target's logits.")
+    loss: Loss | None = option(
+        None,
+        "Cross-entropy on the answer; KL to the target's logits; a tenth of either and nine tenths "
+        "L1; or LK, which moves from KL to total variation as acceptance rises.",
+    )
+    head: Head | None = option(None, "What makes a block's draft depend on the one before it.")
+    head_rank: int | None = option(None, "Its width. Default: 256, or less for a narrow target.")
+    confidence: bool | None = option(None, "Whether a head learns each draft's chance.")
+    curriculum: bool | None = option(None, "Whether the loss moves from base to corrected logits.")
+    window: int | None = option(None, "The drafter attends to this many positions. Default: all.")
     teacher_temperature: float | None = option(None, "Below 1, sharpens the KL loss's labels.")
     optimizer: Optimizer | None = option(None, "Muon takes the matrices, and AdamW the rest.")
     shifted: bool | None = option(None, "Whether the anchor's own slot makes the first draft.")
     primed: bool | None = option(None, "Whether slots start from the newest context and anchor.")
     standardized: bool | None = option(None, "Whether each tapped channel is centred and scaled.")
     lookup: bool | None = option(None, "Whether the drafter is combined with prompt lookup.")
+    branches: int | None = option(None, "Unless 0, the drafter drafts trees of this width.")
     drafts: int | None = option(
-        None, "Drafts that the network makes; lookup makes the rest. Default: the budget less 1."
+        None,
+        "Drafts in a block, after which lookup goes on; or steps that EAGLE-3 unrolls. Default: "
+        "the budget less 1, and for EAGLE-3 at most 7.",
     )
     mask_token: int | None = option(None, "The token whose embedding fills the empty slots.")
 
     def __post_init__(self) -> None:
-        at_least(1, self, "layers", "drafts")
-        at_least(0, self, "taps", "vocabulary", "mask_token")
+        at_least(1, self, "layers", "drafts", "head_rank")
+        at_least(0, self, "taps", "vocabulary", "mask_token", "window", "branches")
         at_least(0.01, self, "teacher_temperature")
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    recipe: str = option("primed", "primed, dflash, dflare, dpace or dcore.")
+    recipe: str | None = option(
+        None,
+        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, primed, or your own as "
+        "package.module:name. Default: primed, or dspark for an --engine.",
+    )
     budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")
     design: Design = Design()
     init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
     steps: int | None = option(None, "Updates in all. Default: three passes over the corpus.")
-    batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 8.")
-    anchors: int | None = option(
-        None, "Blocks a sequence. Default: 96 on a CPU, else 512; fewer if memory is short."
-    )
+    batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
+    anchors: int | None = option(None, "Blocks a sequence. Default: 96 on a CPU, else 512.")
     held_out: int = option(64, "Answers kept out of training; at most a tenth of the corpus.")
     max_length: int = option(3072, "Tokens of a sequence that are trained on; the rest are cut.")
     learning_rate: float | None = option(None, "The peak rate. Default: by the drafter's width.")
     seed: int = option(0, "Seeds the initial weights, the order of sequences and the anchors.")
+    engine: Literal["vllm", "sglang"] | None = option(
+        None, "Refuse at once what this engine cannot serve, and choose defaults that it can."
+    )
+
+    @property
+    def recipe_name(self) -> str:
+        return self.recipe or ("dspark" if self.engine else "primed")
 
     def __post_init__(self) -> None:
         at_least(2, self, "budget", "max_length")
@@ -123,7 +145,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Bookkeeping:
-    """How a run is watched and stored. These may change when it is resumed."""
+    """How a run is computed, watched and stored. These may change when it is resumed."""
 
     features: Literal["auto", "cached", "online"] = option(
         "auto",
@@ -134,7 +156,18 @@ class Bookkeeping:
         None, "Steps between measurements of held-out acceptance. Default: a tenth of the run."
     )
     save_seconds: float = option(120.0, "The longest time between checkpoints.")
+    checkpoints: str | None = option(
+        None, "A folder or gs:// path for them that every host sees. Default: in --output."
+    )
+    accumulate: int | None = option(
+        None,
+        "Split a batch into this many passes. Default: 1 on a CPU, else enough for a device to "
+        "take one sequence at a time.",
+    )
+    rematerialize: bool | None = option(
+        None, "Recompute each layer for its gradient, to save memory. Default: not on a CPU."
+    )
 
     def __post_init__(self) -> None:
-        at_least(1, self, "evaluate_every")
+        at_least(1, self, "evaluate_every", "accumulate")
         at_least(0, self, "save_seconds")

@@ -47,3 +47,11 @@ def xla_target(target_folder):
     import specjax
 
     return specjax.load_target(target_folder, "float32", kernels=False)
+
+
+@pytest.fixture(scope="session")
+def qwen(reference_data):
+    """The tiny Qwen3 that the reference drafters were made for."""
+    import specjax
+
+    return specjax.load_target(reference_data("reference_checkpoints/target"), "float32")

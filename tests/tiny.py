@@ -10,9 +10,11 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from specjax.drafters.backbone import Backbone, BlockConfig
-from specjax.drafters.block import BlockDrafter
-from specjax.drafters.interface import Drafter, Proposal, choose
+from specjax.drafters.backbone import BlockConfig
+from specjax.drafters.backbones import build
+from specjax.drafters.eagle import EagleConfig
+from specjax.drafters.learned import Blueprint
+from specjax.drafters.stepwise import Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.attention import chain
 from specjax.study.ties import next_logits
@@ -78,12 +80,25 @@ def write_target(folder, seed=0, read=None, **changes):
     return folder
 
 
-def block_drafter(target, ids=None, trainable=False, layers=2, **options):
-    """A drafter with random weights."""
-    shape = dataclasses.replace(target.config, windows=(0,) * layers, head_norms=True)
+def block(target, ids=None, layers=2, window=0, **options):
+    shape = dataclasses.replace(target.config, windows=(window,) * layers, head_norms=True)
     config = BlockConfig(shape, **{"taps": (0, 1), "drafts": 3, "mask_token": 0} | options)
-    source = weights.Source(random_reader(1)) if trainable else target.source(random_reader(1))
-    return BlockDrafter(Backbone(source, config), target, ids, trainable)
+    return Blueprint(config, ids, config.drafts + 1)
+
+
+def eagle(target, ids=None, window=0, **options):
+    shape = dataclasses.replace(target.config, windows=(window,))
+    config = EagleConfig(shape, **{"taps": (0, 1), "drafts": 3} | options)
+    return Blueprint(config, ids, config.drafts + 1, own_head=True)
+
+
+def drafter(target, blueprint, trainable=False):
+    """With random weights."""
+    return build(blueprint, random_reader(1), target, trainable)
+
+
+def block_drafter(target, ids=None, trainable=False, **options):
+    return drafter(target, block(target, ids, **options), trainable)
 
 
 def forward(target, tokens, taps=()):
@@ -107,7 +122,7 @@ def slow_greedy(target, prompt, count):
     return answer
 
 
-class Scripted(Drafter):
+class Scripted(Stepwise):
     """Drafts from `logits` [S,V], whose row s is for position s, whatever the text is."""
 
     budget, max_budget = 4, None
@@ -115,10 +130,7 @@ class Scripted(Drafter):
     def __init__(self, logits):
         self.table = weights.Constant(jnp.asarray(logits, jnp.float32))
 
-    def propose(self, state, history, drafts, sampling, keys):
-        logits = jnp.take(
-            self.table[...], history.length[:, None] + jnp.arange(drafts), 0, mode="clip"
-        )
-        tokens, law = choose(logits, sampling, keys)
-        ids, length = jnp.arange(logits.shape[-1]), jnp.full_like(history.length, drafts)
-        return Proposal(tokens, length, jnp.ones(tokens.shape), logits, ids, law), state
+    def expand(self, cursor, history, level):
+        position = history.length[:, None] + level.depth + 0 * level.tokens
+        logits = jnp.take(self.table[...], position, 0, mode="clip")
+        return Scores(logits, jnp.arange(logits.shape[-1])), cursor

@@ -69,7 +69,7 @@ def _answer_here(
     from specjax.data import features
     from specjax.data.answering import write_corpus
 
-    target, decoding = options.common.load_target(), options.decoding
+    target, decoding = options.common.load_target(every_device=True), options.decoding
     taps = recipe_taps(target.config.layers) if options.taps is None else options.taps
     check_taps(taps, target.config.layers)
     most = sum(len(turn.prompt) + decoding.max_new_tokens for turn in turns)

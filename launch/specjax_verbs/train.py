@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from specjax.drafters.recipes import find_recipe
+from specjax.formats.engines import served_recipe
 from specjax.io.options import required
 from specjax.settings import Bookkeeping, Training
 
@@ -21,12 +21,12 @@ class Options:
 
 
 def run(options: Options) -> None:
-    find_recipe(options.training.recipe, options.training.design)  # Fails before anything loads.
+    served_recipe(options.training)  # Fails before anything loads.
     from specjax.data.corpus import load_corpus
     from specjax.train.run import train
 
     corpus = load_corpus(options.data)
-    target = options.common.load_target()
+    target = options.common.load_target(every_device=True)
     with console.progress() as progress:
         result = train(
             target,

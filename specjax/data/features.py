@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from specjax.data.corpus import Corpus, Sample, digest
 from specjax.decode.engine import bucket
@@ -21,6 +22,7 @@ from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.io.progress import Progress, silent
 from specjax.ops.attention import chain
+from specjax.ops.mesh import to_host
 from specjax.ops.platform import on_cpu
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
@@ -47,7 +49,7 @@ def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
 
 def worth_caching(mode: str, size: int, folder: Path) -> bool:
     """On a CPU the target's pass costs more than a drafter's step, so "auto" caches if it can."""
-    if mode != "auto" or not on_cpu():
+    if mode != "auto" or not on_cpu() or jax.process_count() > 1:
         return mode == "cached"
     home = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return os.access(home, os.W_OK) and size < min(32 * 2**30, shutil.disk_usage(home).free // 2)
@@ -76,8 +78,9 @@ class FeatureCache:
 
     def write(self, shard: Sequence[Sample], features: Sequence[np.ndarray]) -> None:
         name = f"{digest(shard)}-taps_{'_'.join(map(str, self._taps))}.npy"
-        with replacing(self._root / name) as scratch:
-            np.save(scratch, np.concatenate(features).view(np.uint16))
+        if jax.process_index() == 0:
+            with replacing(self._root / name) as scratch:
+                np.save(scratch, np.concatenate(features).view(np.uint16))
 
     def _find(self, shard: Sequence[Sample]) -> tuple[Path, list[int]] | None:
         """A file that has our taps, perhaps among others, and our columns in it."""
@@ -100,8 +103,10 @@ class FeatureCache:
                 computed = compute(
                     self._target.decoder, padded, np.array([size], np.int32), self._taps
                 )
-                features.append(np.asarray(computed)[0, :size])
+                features.append(to_host(computed)[0, :size])
             self.write(shard, features)
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("features")
 
     def index(self, corpus: Corpus) -> list[Location]:
         entries = []

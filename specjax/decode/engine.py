@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode import loop
 from specjax.drafters.interface import Drafter, Proposal, State
 from specjax.io.errors import UserNotice, require
+from specjax.ops.mesh import to_host
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
@@ -37,6 +38,9 @@ class Answer:
     token_ids: list[int]  # The new tokens, with the end token if one came.
     finish_reason: str  # "stop" at an end token, else "length".
     round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
+    round_widths: list[int]  # Tokens that each round verified.
+    first_token_seconds: float  # From when a slot was free for it...
+    seconds: float  # ...and to its last token.
     drafter_state: State = None  # Only if the engine was asked to keep it.
 
 
@@ -87,7 +91,11 @@ def _compiled(function: Callable, structure: Any, donate: bool, *static: Any) ->
     return jax.jit(flat, donate_argnums=(1,) if donate else ())
 
 
-_place = jax.jit(loop.place, donate_argnums=0)
+@dataclasses.dataclass
+class _Running:
+    request: Request
+    began: float
+    first_token: float | None = None
 
 
 class Engine:
@@ -104,7 +112,7 @@ class Engine:
         concurrency: int = 1,
     ) -> None:
         self.target, self.decoding, self.concurrency = target, decoding, concurrency
-        self.budget = choose_budget(drafter, budget)
+        self.drafter, self.budget = drafter, choose_budget(drafter, budget)
         floor = decoding.min_confidence
         if floor is None:
             floor = _MIN_CONFIDENCE[target.kernels.lanes] if target.kernels else 0.0
@@ -112,46 +120,56 @@ class Engine:
         longest = min(longest_prompt + decoding.max_new_tokens, target.config.context)
         # The kernels skip padding, so larger buckets cost them nothing and save compilations.
         self.capacity = bucket(
-            longest + max(self.budget, drafter.budget), 512 if target.kernels else 64
+            longest + max(self.budget, drafter.scratch), 512 if target.kernels else 64
         )
         self._chunk = (
             _MAX_CHUNK // 2 if target.kernels else min(bucket(longest_prompt, 32), _MAX_CHUNK)
         )
-        weights, structure = jax.tree.flatten(loop.Models(target.decoder, drafter))
+        self._weights, self._structure = jax.tree.flatten(loop.Models(target.decoder, drafter))
+        self._new_slot = self.bind(loop.empty, 1, self.capacity, donate=False)
+        self.new_slots = self.bind(loop.empty, concurrency, self.capacity, donate=False)
+        self._reset, self.place = self.bind(loop.reset), self.bind(loop.place)
+        self._prefill = self.bind(loop.prefill, self.rules, self._chunk)
+        self.advance = self.bind(loop.run, self.rules)
+        self.draft = self.bind(loop.draft, self.rules, donate=False)
 
-        def bind(function: Callable, *static: Any, donate: bool = True) -> Callable:
-            return functools.partial(_compiled(function, structure, donate, *static), weights)
-
-        self._new_slot = bind(loop.empty, 1, self.capacity, donate=False)
-        self._new_slots = bind(loop.empty, concurrency, self.capacity, donate=False)
-        self._reset, self._run = bind(loop.reset), bind(loop.run, self.rules)
-        self._prefill = bind(loop.prefill, self.rules, self._chunk)
-        self._draft = bind(loop.draft, self.rules, donate=False)
+    def bind(self, function: Callable, *static: Any, donate: bool = True) -> Callable:
+        """Compiles `function(models, *arguments, *static)`. The first argument is donated."""
+        return functools.partial(
+            _compiled(function, self._structure, donate, *static), self._weights
+        )
 
     def warm_up(self) -> None:
         """Compiles everything that `run` calls, so that it can be timed."""
-        slots = _place(self._new_slots(), self._admit(Request(0, [0])), np.int32(0))
-        jax.block_until_ready(self._run(slots, np.int32(1)))
+        slots = self.admit(Request(0, [0]))
+        if self.concurrency > 1:
+            slots = self.place(self.new_slots(), slots, np.int32(0))
+        jax.block_until_ready(self.advance(slots, np.int32(1)))
 
     def propose(self, tokens: Sequence[int]) -> Proposal:
         """What the drafter proposes if the target's choice after the others is the last token."""
-        slot = self._admit(Request(0, tokens[:-1]))
-        text = slot.history.tokens.at[0, len(tokens) - 1].set(tokens[-1])
-        history = slot.history._replace(tokens=text, active=jnp.ones(1, bool))
-        return self._draft(slot._replace(history=history))[0]
+        return self.draft(self.admit(Request(0, tokens), anchored=True))[0]
 
-    def _admit(self, request: Request, slot: loop.Slots | None = None) -> loop.Slots:
-        """A single slot with the prompt run and the first token chosen. It consumes `slot`."""
+    def admit(
+        self, request: Request, slot: loop.Slots | None = None, anchored: bool = False
+    ) -> loop.Slots:
+        """A single slot with the prompt run and the first token chosen. It consumes `slot`.
+
+        If `anchored`, the prompt's last token stands for that choice.
+        """
         check_prompt(request.prompt, self.target)
         size = len(request.prompt)
         limit = min(size + self.decoding.max_new_tokens, self.target.config.context)
-        require(limit + self.budget <= self.capacity, "The prompt is longer than `longest_prompt`.")
+        require(
+            limit + max(self.budget, self.drafter.scratch) <= self.capacity,
+            "The prompt is longer than `longest_prompt`.",
+        )
         tokens = np.zeros(self.capacity, np.int32)
         tokens[:size] = request.prompt
         seed, number = np.uint32(self.decoding.seed), np.uint32(request.number)
         ready = self._reset(slot or self._new_slot(), tokens, np.int32(limit), seed, number)
-        for start in range(0, size, self._chunk):
-            count = min(self._chunk, size - start)
+        for start in range(0, size - anchored, self._chunk):
+            count = min(self._chunk, size - anchored - start)
             ready = self._prefill(ready, np.int32(count), np.bool_(start + count == size))
         return ready
 
@@ -163,32 +181,32 @@ class Engine:
     ) -> Iterator[Answer]:
         """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
         waiting = iter(requests)
-        running: dict[int, Request] = {}
-        slots, spare = self._new_slots(), None
+        running: dict[int, _Running] = {}
+        slots, spare = self.new_slots(), None
         while True:
-            finished = False
+            finished, began = False, time.perf_counter()
             free = (row for row in range(self.concurrency) if row not in running)
             for row, request in zip(free, waiting, strict=False):
-                running[row] = request
+                running[row] = _Running(request, began)
                 if self.concurrency == 1:
-                    slots = self._admit(request, slots)
+                    slots = self.admit(request, slots)
                 else:
-                    spare = self._admit(request, spare)
-                    slots = _place(slots, spare, np.int32(row))
+                    spare = self.admit(request, spare)
+                    slots = self.place(slots, spare, np.int32(row))
             if not running:
                 return
             while not finished:
                 tokens, length, active = map(np.array, slots.history)
-                for row, request in list(running.items()):
-                    new = tokens[row, len(request.prompt) : length[row]].tolist()
+                for row, own in list(running.items()):
+                    own.first_token = own.first_token or time.perf_counter()
+                    new = tokens[row, len(own.request.prompt) : length[row]].tolist()
                     if on_tokens:
-                        on_tokens(request, new)
+                        on_tokens(own.request, new)
                     if not active[row]:
                         finished = True
-                        del running[row]
-                        yield self._collect(slots, row, request, new, keep_drafter_state)
+                        yield self._collect(slots, row, running.pop(row), new, keep_drafter_state)
                 if not finished:
-                    slots = self._run(slots, np.int32(2 if on_tokens else _ROUNDS))
+                    slots = self.advance(slots, np.int32(2 if on_tokens else _ROUNDS))
 
     def answer(
         self, requests: Iterable[Request], on_tokens: OnTokens | None = None
@@ -197,9 +215,17 @@ class Engine:
         return sorted(self.run(requests, on_tokens), key=lambda answer: answer.request.number)
 
     def _collect(
-        self, slots: loop.Slots, row: int, request: Request, new: list[int], keep_state: bool
+        self, slots: loop.Slots, row: int, own: _Running, new: list[int], keep_state: bool
     ) -> Answer:
-        commits = np.array(slots.commits)[row]
-        state = jax.tree.map(lambda x: np.array(x[row]), slots.drafter) if keep_state else None
-        reason = "stop" if new[-1] in self.target.end_tokens else "length"
-        return Answer(request, new, reason, commits[commits > 0].tolist(), state)
+        now = time.perf_counter()
+        commits, widths = np.array(slots.commits)[row], np.array(slots.widths)[row]
+        return Answer(
+            own.request,
+            new,
+            "stop" if new[-1] in self.target.end_tokens else "length",
+            commits[commits > 0].tolist(),
+            widths[commits > 0].tolist(),
+            (own.first_token or now) - own.began,
+            now - own.began,
+            jax.tree.map(lambda x: to_host(x[row]).copy(), slots.drafter) if keep_state else None,
+        )

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 
 from specjax.decode.engine import Engine, Request, check_prompt
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
+from specjax.ops.mesh import to_host
 from specjax.settings import Decoding, Sampling
 from specjax.target.chat import Messages
 from specjax.target.loading import Target
@@ -136,9 +138,13 @@ def generate_many(
     return _decode(target, drafter, prompts, budget, concurrency, decoding) if len(prompts) else []
 
 
-class FirstProposal(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FirstProposal:
     tokens: np.ndarray  # [K]
-    logits: np.ndarray  # [K,V]; −inf for tokens that the drafter cannot propose.
+    # [K,V]; −inf for tokens that the drafter cannot propose. A tree's drafts score only themselves.
+    logits: np.ndarray
+    confidence: np.ndarray  # [K]: each draft's estimated chance, if those above it are accepted.
+    parents: np.ndarray  # [K]: 0 for the anchor, and k + 1 for draft k.
 
 
 def first_proposal(
@@ -147,10 +153,12 @@ def first_proposal(
     """The K = budget − 1 greedy drafts after `token_ids`, whose last is the anchor."""
     tokens = to_tokens(token_ids, target, thinking=False)
     require(len(tokens) > 1, "first_proposal needs at least one token before the anchor.")
-    engine = Engine(target, drafter, Decoding(1), longest_prompt=len(tokens), budget=budget)
-    proposal = engine.propose(tokens)
-    scores = np.asarray(proposal.logits[0])
+    decoding = Decoding(1, min_confidence=0)
+    engine = Engine(target, drafter, decoding, longest_prompt=len(tokens), budget=budget)
+    proposal = jax.tree.map(to_host, engine.propose(tokens))
+    scores = proposal.logits[0]
     logits = np.full((len(scores), target.config.vocabulary), -np.inf, np.float32)
     ids = np.broadcast_to(proposal.ids, proposal.logits.shape)[0]
     np.maximum.at(logits, (np.arange(len(scores))[:, None], ids), scores)
-    return FirstProposal(np.asarray(proposal.tokens[0]), logits)
+    parents = np.arange(len(scores)) if proposal.parents is None else proposal.parents[0]
+    return FirstProposal(proposal.tokens[0], logits, proposal.confidence[0], parents)

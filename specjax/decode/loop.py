@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from specjax.decode.verify import verify, verify_greedy
-from specjax.drafters.interface import Commit, Drafter, History, Proposal, State
+from specjax.drafters.interface import Commit, Drafter, Drafting, History, Proposal, State
 from specjax.ops import sampling as sample
-from specjax.ops.attention import Cache, chain
+from specjax.ops import trees
+from specjax.ops.attention import Cache, chain, compact, tree
+from specjax.ops.mesh import DATA, MODEL, constrain, replicate
 from specjax.settings import Sampling
 from specjax.target.decoder import Decoder
 
@@ -36,7 +38,8 @@ class Slots(NamedTuple):
     history: History
     limit: jax.Array  # [B]: the length at which the request ends.
     keys: jax.Array  # [B]: the request's own.
-    commits: jax.Array  # [B,S]: at each round's anchor, how many tokens the round added.
+    commits: jax.Array  # [B,S]: at each round's anchor, how many tokens the round added...
+    widths: jax.Array  # [B,S]: ...and how many it verified.
     caches: list[Cache]
     drafter: State
 
@@ -58,17 +61,34 @@ def _is_end(tokens: jax.Array, rules: Rules) -> jax.Array:
     return (tokens[..., None] == jnp.array(rules.end_tokens, jnp.int32)).any(-1)
 
 
+def _arranged(models: Models, slots: Slots) -> Slots:
+    """On a mesh: caches are split by row and head, and every host can read the rest."""
+    mesh = models.decoder.mesh
+
+    def split(part: Cache | jax.Array) -> Cache | jax.Array:
+        axes = (DATA, MODEL, None, None) if isinstance(part, Cache) else (DATA,)
+        return jax.tree.map(lambda x: constrain(mesh, x, *axes), part)
+
+    large = (slots.caches, slots.drafter)
+    caches, drafter = jax.tree.map(split, large, is_leaf=lambda part: isinstance(part, Cache))
+    return replicate(mesh, slots._replace(caches=[], drafter=()))._replace(
+        caches=caches, drafter=drafter
+    )
+
+
 def empty(models: Models, batch: int, capacity: int) -> Slots:
     tokens = jnp.zeros((batch, capacity), jnp.int32)
     one = jnp.ones(batch, jnp.int32)
-    return Slots(
+    slots = Slots(
         history=History(tokens, one, jnp.zeros(batch, bool)),
         limit=one,
         keys=jax.random.split(jax.random.key(0), batch),
         commits=tokens,
+        widths=tokens,
         caches=models.decoder.new_caches(batch, capacity),
         drafter=models.drafter.start(batch, capacity),
     )
+    return _arranged(models, slots)
 
 
 def reset(
@@ -80,13 +100,15 @@ def reset(
     index: jax.Array,
 ) -> Slots:
     """Gives a single slot a new request, whose prompt leads `tokens` [S]. The cache may stay."""
-    return slot._replace(
+    slot = slot._replace(
         history=History(tokens[None], jnp.ones(1, jnp.int32), jnp.ones(1, bool)),
         limit=limit[None],
         keys=jax.random.fold_in(jax.random.key(seed), index)[None],
         commits=jnp.zeros_like(slot.commits),
+        widths=jnp.zeros_like(slot.widths),
         drafter=models.drafter.start(1, len(tokens)),
     )
+    return _arranged(models, slot)
 
 
 def prefill(
@@ -98,7 +120,6 @@ def prefill(
     span = chain(length - 1, count[None], chunk)
     new = jnp.take_along_axis(tokens, span.positions, axis=1, mode="clip")
     decoded = decoder(new, span, slot.caches, drafter.taps)
-    state = drafter.observe(slot.drafter, Commit(decoded.taps, span.start, span.count))
     logits = decoder.head(decoded.hidden[:, count - 1][:, None], is_last[None].astype(jnp.int32))
     if rules.sampling.greedy:
         token = sample.argmax(logits[:, 0])
@@ -107,26 +128,33 @@ def prefill(
         token = sample.draw(sample.fold(slot.keys, 0), law)
     length += count
     tokens = jnp.where(is_last, tokens.at[0, length - 1].set(token), tokens)
-    history = History(tokens, length, (length < slot.limit) & ~_is_end(token, rules))
-    return slot._replace(history=history, caches=decoded.caches, drafter=state)
+    history = History(tokens, length, (length < slot.limit) & ~(is_last & _is_end(token, rules)))
+    run = jnp.take_along_axis(tokens, span.start[:, None] + jnp.arange(chunk + 1), 1, mode="clip")
+    state = drafter.observe(slot.drafter, Commit(decoded.taps, span.start, span.count, run))
+    return _arranged(models, slot._replace(history=history, caches=decoded.caches, drafter=state))
 
 
-def place(slots: Slots, slot: Slots, row: jax.Array) -> Slots:
+def place(models: Models, slots: Slots, slot: Slots, row: jax.Array) -> Slots:
     """Copies a single slot into one row of the batch."""
-    return jax.tree.map(
+    placed = jax.tree.map(
         lambda many, one: jax.lax.dynamic_update_slice_in_dim(many, one, row, 0), slots, slot
     )
+    return _arranged(models, placed)
 
 
-def draft(models: Models, slots: Slots, rules: Rules) -> tuple[Proposal, State]:
-    """The drafter's proposal, less the drafts that are too unlikely or would pass the limit."""
-    sampling, keys = rules.sampling.for_drafts(), _keys(slots, Stream.DRAFTS)
+def draft(
+    models: Models, slots: Slots, rules: Rules, forced: jax.Array | None = None
+) -> tuple[Proposal, State]:
+    """The drafter's proposal, less the drafts that are too unlikely or would pass the limit.
+
+    A stepwise drafter's chain can be made to go on from the `forced` tokens [B,K].
+    """
+    drafting = Drafting(rules.drafts, rules.sampling.for_drafts(), rules.min_confidence)
     # With no drafts to make, the drafter only observes.
     propose = type(models.drafter).propose if rules.drafts else Drafter.propose
-    proposal, state = propose(
-        models.drafter, slots.drafter, slots.history, rules.drafts, sampling, keys
-    )
-    likely = (jnp.cumprod(proposal.confidence, axis=1) >= rules.min_confidence).sum(1)
+    given: tuple = (drafting, _keys(slots, Stream.DRAFTS), *(() if forced is None else (forced,)))
+    proposal, state = propose(models.drafter, slots.drafter, slots.history, *given)
+    likely = (proposal.survival >= rules.min_confidence).sum(1)
     room = slots.limit - slots.history.length - 1
     length = jnp.clip(jnp.minimum(proposal.length, likely), 0, jnp.maximum(room, 0))
     return proposal._replace(length=length), state
@@ -149,10 +177,16 @@ def step(models: Models, slots: Slots, rules: Rules) -> Slots:
     proposal, state = draft(models, slots, rules)
 
     block = jnp.concatenate([slots.history.anchor[:, None], proposal.tokens], axis=1)
-    span = chain(length - 1, jnp.where(active, proposal.length + 1, 0), rules.drafts + 1)
-    decoded = decoder(block, span, slots.caches, drafter.taps)
-    logits = decoder.head(decoded.hidden, span.count)
-    accepted, token = _judge(logits, proposal, slots, rules.sampling)
+    width = jnp.where(active, proposal.length + 1, 0)
+    lines = None if proposal.parents is None else trees.ancestry(proposal.parents)
+    start = length - 1
+    span = chain(start, width, rules.drafts + 1) if lines is None else tree(start, width, lines)
+    hidden, taps, caches = decoder(block, span, slots.caches, drafter.taps)
+    accepted, token = _judge(decoder.head(hidden, width), proposal, slots, rules.sampling)
+    if lines is not None:  # From here on, the accepted path is a chain.
+        path, accepted = trees.path_to(lines, accepted)
+        block, taps = trees.take(block, path), trees.take(taps, path)
+        caches = [compact(cache, start, path) for cache in caches]
 
     k = jnp.arange(rules.drafts + 1)
     new = jnp.where(k == accepted[:, None], token[:, None], jnp.roll(block, -1, axis=1))
@@ -167,9 +201,10 @@ def step(models: Models, slots: Slots, rules: Rules) -> Slots:
             length + count,
             active & ~ends.any(1) & (length + count < slots.limit),
         ),
-        commits=slots.commits.at[rows, length - 1].add(count),
-        caches=decoded.caches,
-        drafter=drafter.observe(state, Commit(decoded.taps, span.start, count)),
+        commits=slots.commits.at[rows, start].add(count),
+        widths=slots.widths.at[rows, start].add(width),
+        caches=caches,
+        drafter=drafter.observe(state, Commit(taps, start, count, jnp.hstack([block[:, :1], new]))),
     )
 
 
@@ -181,6 +216,6 @@ def run(models: Models, slots: Slots, rounds: jax.Array, rules: Rules) -> Slots:
         return (carry[0] < rounds) & began.any() & (carry[1].history.active == began).all()
 
     def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
-        return carry[0] + 1, step(models, carry[1], rules)
+        return carry[0] + 1, _arranged(models, step(models, carry[1], rules))
 
-    return jax.lax.while_loop(going, body, (jnp.int32(0), slots))[1]
+    return _arranged(models, jax.lax.while_loop(going, body, (jnp.int32(0), slots))[1])

@@ -1,1 +1,1 @@
-"""What proposes tokens: the interface, prompt lookup, the block backbone and the recipes."""
+"""What proposes tokens: the interface, lookup, trees, trained networks and their recipes."""

@@ -10,6 +10,8 @@ from the target's taps h_t by
 Two options are ours, for small targets and short training. `standardized` centres and scales each
 tapped channel by constants. `primed` adds b_k + g_k ⊙ P [c_{a−1}; N(E x_a)] to slot k: otherwise
 all that a slot learns of the context must pass through the target's few, narrow value heads.
+
+A layer with a sliding window sees only the context in that window, and is causal within the block.
 """
 
 import dataclasses
@@ -18,11 +20,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.ops.attention import HIDDEN
-from specjax.ops.linear import EXACT, Linear
+from specjax.drafters.heads import HEADS, Confidence, Head, HeadConfig
+from specjax.drafters.recipes import resolve
+from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm, unit_rms
+from specjax.ops.trees import take
 from specjax.ops.weights import Constant, Source
-from specjax.settings import Context
 from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Layer
 
@@ -33,10 +36,13 @@ class BlockConfig:
     taps: tuple[int, ...]
     drafts: int
     mask_token: int
-    context: Context = "concatenate"
+    context: str = "concatenate"
     shifted: bool = False  # Slot k predicts the token after its position, not the one at it.
     primed: bool = False
     standardized: bool = False
+    head: HeadConfig = HeadConfig()
+    causal_windows: bool = True
+    anchored_windows: bool = False  # As in speculators: one window, from the anchor, for all slots.
 
     @property
     def slots(self) -> int:
@@ -48,20 +54,19 @@ class Concatenation(nnx.Module):
         shape = config.decoder
         self.fuse = Linear(source, {"fc": shape.width}, len(config.taps) * shape.width)
         self.norm = Norm(source, "hidden_norm", shape.width, shape.epsilon)
-        self.query_width = shape.heads * shape.head_dim
 
     def __call__(
         self, taps: jax.Array, layers: nnx.List, count: jax.Array | None
     ) -> tuple[jax.Array, list[jax.Array]]:
         """The first layer's context [B,T,D], and each layer's keys and values [B,T,2G·E]."""
         context = self.norm(self.fuse(taps.reshape(*taps.shape[:2], -1), count))
-        return context, [layer.qkv(context, count, skip=self.query_width) for layer in layers]
+        return context, [layer.qkv(context, count, skip=1) for layer in layers]
 
 
 class Mixture(nnx.Module):
     def __init__(self, source: Source, config: BlockConfig) -> None:
         shape = config.decoder
-        self.logits = source.variable({"layer_fusion_weights": shape.layers}, len(config.taps))
+        self.logits = source.variable("layer_fusion_weights", shape.layers, len(config.taps))
         self.norm = Norm(source, "hidden_norm", shape.width, shape.epsilon)
         outputs = dict.fromkeys(("k_proj_target", "v_proj_target"), shape.kv_heads * shape.head_dim)
         self.projections = nnx.List(
@@ -77,18 +82,15 @@ class Mixture(nnx.Module):
         return contexts[0], [p(c, count) for p, c in zip(self.projections, contexts, strict=True)]
 
 
-CONTEXTS: dict[Context, type[Concatenation | Mixture]] = {
-    "concatenate": Concatenation,
-    "mixture": Mixture,
-}
+CONTEXTS: dict[str, type[nnx.Module]] = {"concatenate": Concatenation, "mixture": Mixture}
 
 
 class Primer(nnx.Module):
     def __init__(self, source: Source, config: BlockConfig) -> None:
         width = config.decoder.width
         self.project = Linear(source, {"proj": width}, 2 * width)
-        self.gains = source.variable({"slot_gains": config.slots}, width)
-        self.offsets = source.variable({"slot_offsets": config.slots}, width)
+        self.gains = source.variable("slot_gains", config.slots, width)
+        self.offsets = source.variable("slot_offsets", config.slots, width)
         self.epsilon = config.decoder.epsilon
 
     def __call__(self, context: jax.Array, anchor: jax.Array) -> jax.Array:
@@ -99,20 +101,25 @@ class Primer(nnx.Module):
 class Backbone(nnx.Module):
     """Every weight that a block drafter trains and stores."""
 
-    def __init__(self, source: Source, config: BlockConfig) -> None:
+    def __init__(self, source: Source, config: BlockConfig, outputs: int) -> None:
         self.config, shape = config, config.decoder
         self.tap_mean, self.tap_scale = (
-            source.variable({name: len(config.taps)}, shape.width, kind=Constant)
+            source.variable(name, len(config.taps), shape.width, kind=Constant)
             if config.standardized
             else None
             for name in ("tap_mean", "tap_scale")
         )
-        self.context = CONTEXTS[config.context](source, config)
+        self.context = resolve("context", config.context, CONTEXTS, nnx.Module)(source, config)
         self.primer = Primer(source.scope("primer"), config) if config.primed else None
         self.layers = nnx.List(
-            Layer(source.scope(f"layers.{index}"), shape) for index in range(shape.layers)
+            Layer(source.scope(f"layers.{index}"), shape, window)
+            for index, window in enumerate(shape.windows)
         )
         self.norm = Norm(source, "norm", shape.width, shape.epsilon)
+        kind = config.head.kind
+        head = None if kind == "none" else resolve("head", kind, HEADS, Head)
+        self.head = head(source, config.head, shape, outputs) if head else None
+        self.confidence = Confidence(source, config.head, shape) if config.head.confidence else None
 
     def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.config.decoder.rotary(positions, self.config.decoder.head_dim)
@@ -135,29 +142,36 @@ class Backbone(nnx.Module):
         """From slots [...,slots,D], the states [...,K,D] that predict the drafts."""
         return self.norm(x[..., -self.config.drafts :, :])
 
-    def teacher_forced(
-        self, taps: jax.Array, anchors: jax.Array, embedded: jax.Array, mask: jax.Array
+    def reach(self, layer: Layer, anchors: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Which slots each slot sees [slots,slots], and where its window ends [...,slots]."""
+        config, slot = self.config, jnp.arange(self.config.slots)
+        positions = anchors[..., None] + (0 * slot - 1 if config.anchored_windows else slot)
+        window = layer.attention.window
+        behind = slot[:, None] - slot
+        mask = (behind >= 0) | (not (window and config.causal_windows))
+        return mask & ((behind < window) | (not window or config.anchored_windows)), positions
+
+    def unroll(
+        self, taps: jax.Array, anchors: jax.Array, embedded: jax.Array, mask: jax.Array, lean: bool
     ) -> jax.Array:
         """States [B,A,K,D] for blocks at `anchors` [B,A] of sequences with `taps` [B,T,F,D].
 
         A block sees the context strictly before its anchor, and itself: what it sees in decoding.
         """
-        context, keys_and_values = self.read(taps)
-        newest = jnp.take_along_axis(context, anchors[..., None] - 1, axis=1, mode="clip")
-        x = self.enter(embedded, mask, newest)
-        positions = jnp.arange(taps.shape[1])
+        keep = jax.checkpoint if lean else lambda function: function
+        context, keys_and_values = keep(Backbone.read)(self, taps)
+        x = self.enter(embedded, mask, take(context, anchors - 1))
         angles = self.angles(anchors[..., None] + jnp.arange(self.config.slots))
-        earlier = (positions < anchors[..., None])[:, None, :, None, None]  # [B,1,A,1,1,T]
+
+        def run(layer: Layer, x: jax.Array, kv: jax.Array) -> jax.Array:
+            _, keys, values = layer.attention.split(kv, self.angles(jnp.arange(taps.shape[1])))
+            queries, own_keys, own_values = layer.attention.split(layer.project(x), angles)
+            sees, positions = self.reach(layer, anchors)
+            mixed = layer.attention.over_blocks(
+                queries, (own_keys, own_values), sees, (keys, values), anchors, positions
+            )
+            return layer.finish(x, mixed)
+
         for layer, kv in zip(self.layers, keys_and_values, strict=True):
-            _, old_keys, old_values = layer.attention.split(kv, self.angles(positions))
-            queries, keys, values = layer.attention.split(layer.project(x), angles)
-            # s and n both run over a block's slots.
-            old = jnp.einsum("basghe,btge->bgasht", queries, old_keys, precision=EXACT)
-            own = jnp.einsum("basghe,bange->bgashn", queries, keys, precision=EXACT)
-            scores = jnp.concatenate([jnp.where(earlier, old, HIDDEN), own], axis=-1)
-            weights = jax.nn.softmax(scores.astype(jnp.float32) * layer.attention.dim**-0.5)
-            old, own = jnp.split(weights.astype(x.dtype), [len(positions)], axis=-1)
-            mixed = jnp.einsum("bgasht,btge->basghe", old, old_values, precision=EXACT)
-            mixed += jnp.einsum("bgashn,bange->basghe", own, values, precision=EXACT)
-            x = layer.finish(x, mixed.reshape(*x.shape[:3], -1))
+            x = keep(run)(layer, x, kv)
         return self.leave(x)

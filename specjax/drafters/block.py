@@ -1,18 +1,17 @@
-"""A block backbone between the target's frozen embedding and head, as a drafter."""
+"""A block backbone, with or without a sequential head, as a drafter."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from specjax.drafters.backbone import Backbone
-from specjax.drafters.interface import Commit, Drafter, History, Proposal, choose
-from specjax.ops.attention import Cache, chain
-from specjax.ops.linear import Linear
-from specjax.ops.weights import Constant
-from specjax.settings import Sampling
+from specjax.drafters.backbone import Backbone, BlockConfig
+from specjax.drafters.heads import HeadInput
+from specjax.drafters.interface import Commit, Drafting, History, Proposal, choose
+from specjax.drafters.learned import Blueprint, Forecast, Learned, fed
+from specjax.drafters.stepwise import Cursor, Level, Scores
+from specjax.ops.attention import Cache, Span, chain
+from specjax.ops.weights import Reader
 from specjax.target.loading import Target
 
 
@@ -21,64 +20,124 @@ class BlockState(NamedTuple):
     newest: jax.Array  # [B,D]: the context just before the anchor.
 
 
-class BlockDrafter(Drafter):
+class Unrolled(NamedTuple):
+    states: jax.Array  # [B,A,K,D]
+    corrections: jax.Array | None  # [B,A,K,R]
+    confidence: jax.Array | None  # [B,A,K]
+
+
+class BlockDrafter(Learned):
     def __init__(
-        self, backbone: Backbone, target: Target, ids: np.ndarray | None, trainable: bool = False
+        self, blueprint: Blueprint, read: Reader, target: Target, trainable: bool = False
     ) -> None:
-        """`ids` [W], ascending, prunes the head to those tokens (FR-Spec, arXiv 2502.14856)."""
-        self.backbone = backbone
-        self.taps = backbone.config.taps
-        self.budget = self.max_budget = backbone.config.drafts + 1
-        self.embedding = target.decoder.embedding
-        rows = np.arange(target.config.vocabulary) if ids is None else ids
-        self.ids = Constant(jnp.asarray(rows, jnp.int32))
-        head = target.decoder.head
-        if ids is not None or (trainable and head.kernels):  # The kernels have no gradient.
-            source = target.source(lambda *_: target.decoder.head.matrix()[rows])
-            source = dataclasses.replace(source, kernels=None) if trainable else source
-            head = Linear(source, {"lm_head": len(rows)}, target.config.width)
-        self.head = head
+        super().__init__(blueprint, read, target, trainable)
+        config = blueprint.network
+        assert isinstance(config, BlockConfig)
+        self.network = Backbone(target.source(read, trainable), config, sum(self.head.sizes))
+        self.budget = self.max_budget = config.drafts + 1
+        self.scratch = config.slots
 
     def _mask(self) -> jax.Array:
-        return self.embedding(jnp.int32(self.backbone.config.mask_token))
+        return self.embedding(jnp.int32(self.network.config.mask_token))
+
+    def _memory(self, batch: int, width: int) -> jax.Array:
+        size = self.network.head.memory_width if self.network.head else 0
+        return jnp.zeros((batch, width, size), self.embedding.dtype)
 
     def start(self, batch: int, slots: int) -> BlockState:
         dtype = self.embedding.dtype
-        caches = [layer.attention.new_cache(batch, slots, dtype) for layer in self.backbone.layers]
-        return BlockState(caches, jnp.zeros((batch, self.backbone.config.decoder.width), dtype))
+        caches = [layer.attention.new_cache(batch, slots, dtype) for layer in self.network.layers]
+        return BlockState(caches, jnp.zeros((batch, self.network.config.decoder.width), dtype))
 
     def observe(self, state: BlockState, commit: Commit) -> BlockState:
-        context, keys_and_values = self.backbone.read(commit.taps, commit.count)
+        context, keys_and_values = self.network.read(commit.taps, commit.count)
         span = chain(commit.start, commit.count, context.shape[1])
-        angles = self.backbone.angles(span.positions)
-        layers = zip(self.backbone.layers, keys_and_values, state.caches, strict=True)
+        angles = self.network.angles(span.positions)
+        layers = zip(self.network.layers, keys_and_values, state.caches, strict=True)
         caches = [layer.attention(kv, cache, span, angles)[1] for layer, kv, cache in layers]
         newest = context[jnp.arange(len(context)), commit.count - 1]
         return BlockState(caches, jnp.where(commit.count[:, None] > 0, newest, state.newest))
 
-    def propose(
-        self, state: BlockState, history: History, drafts: int, sampling: Sampling, keys: jax.Array
-    ) -> tuple[Proposal, BlockState]:
-        backbone, slots = self.backbone, self.backbone.config.slots
+    def begin(self, state: BlockState, history: History, depth: int, width: int) -> Cursor:
+        """Runs the block. All nodes share its states [B,depth,D] and logits [B,depth,W]."""
+        network, slots, batch = self.network, self.network.config.slots, len(history.length)
         anchor = self.embedding(history.anchor[:, None])
-        x = backbone.enter(anchor, self._mask(), state.newest[:, None])[:, 0]
+        x = network.enter(anchor, self._mask(), state.newest[:, None])[:, 0]
         # The block's keys land after the context, where the next `observe` overwrites them.
-        span = chain(history.length - 1, history.active * slots, slots, causal=False)
-        angles = backbone.angles(span.positions)
+        start, count = history.length - 1, history.active * slots
+        angles = network.angles(start[:, None] + jnp.arange(slots))
         caches = []
-        for layer, cache in zip(backbone.layers, state.caches, strict=True):
-            mixed, cache = layer.attention(layer.project(x, span.count), cache, span, angles)
-            x = layer.finish(x, mixed, span.count)
+        for layer, cache in zip(network.layers, state.caches, strict=True):
+            sees, positions = network.reach(layer, start)
+            span = Span(start, count, positions, jnp.broadcast_to(sees, (batch, slots, slots)))
+            mixed, cache = layer.attention(layer.project(x, count), cache, span, angles)
+            x = layer.finish(x, mixed, count)
             caches.append(cache)
-        length = history.active * drafts
-        logits = self.head(backbone.leave(x)[:, :drafts], length).astype(jnp.float32)
-        index, law = choose(logits, sampling, keys)
-        ids, confidence = self.ids[...], jax.nn.softmax(logits).max(-1)
-        proposal = Proposal(ids[index], length, confidence, logits, ids, law)
-        return proposal, state._replace(caches=caches)
+        states = network.leave(x)[:, :depth]
+        logits = self.head(states, history.active * depth).astype(jnp.float32)
+        return Cursor(state._replace(caches=caches), (states, logits), self._memory(batch, width))
 
-    def teacher_forced(self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array) -> jax.Array:
-        """Logits [B,A,K,W] for the K tokens after each of `anchors` [B,A] in `tokens` [B,T]."""
-        embedded = self.embedding(jnp.take_along_axis(tokens, anchors, axis=1))
-        taps = taps.astype(embedded.dtype)
-        return self.head(self.backbone.teacher_forced(taps, anchors, embedded, self._mask()))
+    def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
+        network, memory, confidence = self.network, cursor.nodes, None
+        state, logits = (
+            jnp.repeat(jax.lax.dynamic_index_in_dim(x, level.depth, 1), memory.shape[1], axis=1)
+            for x in cursor.shared
+        )
+        if network.head:
+            embedded = self.embedding(level.tokens)
+            given = HeadInput(level.depth, state, level.tokens, embedded, level.count)
+            memory, correction = network.head(memory, given)
+            logits += network.head.project(correction, level.count)
+        if network.confidence:
+            temperatures = jnp.array(network.config.head.temperatures or (1.0,))
+            raw = network.confidence(network.head, state, level.tokens)
+            confidence = jax.nn.sigmoid(raw / jnp.take(temperatures, level.depth, mode="clip"))
+        return Scores(logits, self.ids[...], confidence), cursor._replace(nodes=memory)
+
+    def propose(
+        self,
+        state: BlockState,
+        history: History,
+        drafting: Drafting,
+        keys: jax.Array,
+        forced: jax.Array | None = None,
+    ) -> tuple[Proposal, BlockState]:
+        if self.network.head or self.network.confidence:
+            return super().propose(state, history, drafting, keys, forced)
+        cursor = self.begin(state, history, drafting.drafts, 1)  # The drafts are independent.
+        scores = Scores(cursor.shared[1], self.ids[...])
+        index, law = choose(scores.logits, drafting.sampling, keys)
+        length = history.active * drafting.drafts
+        proposal = Proposal(scores.ids[index], length, scores.trust, scores.logits, scores.ids, law)
+        return proposal, cursor.state
+
+    def unroll(
+        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
+    ) -> Unrolled:
+        network, before = self.network, fed(tokens, anchors, self.trained_drafts)
+        taps = taps.astype(self.embedding.dtype)
+        states = network.unroll(taps, anchors, self.embedding(before[..., 0]), self._mask(), lean)
+
+        def correct(memory: jax.Array, draft: tuple) -> tuple[jax.Array, jax.Array]:
+            depth, state, token = draft
+            return network.head(memory, HeadInput(depth, state, token, self.embedding(token)))
+
+        corrections = None
+        if network.head:
+            drafts = (
+                jnp.arange(self.trained_drafts),
+                *(jnp.moveaxis(x, 2, 0) for x in (states, before)),
+            )
+            corrections = jnp.moveaxis(
+                jax.lax.scan(correct, self._memory(*anchors.shape), drafts)[1], 0, 2
+            )
+        confidence = (
+            network.confidence(network.head, states, before) if network.confidence else None
+        )
+        return Unrolled(states, corrections, confidence)
+
+    def forecast(self, unrolled: Unrolled) -> Forecast:
+        logits = base = self.head(unrolled.states)
+        if self.network.head:
+            logits = base.astype(jnp.float32) + self.network.head.project(unrolled.corrections)
+        return Forecast(logits, base, unrolled.confidence)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from specjax.ops import sampling as sample
+from specjax.ops.trees import ancestry
 from specjax.settings import Sampling
 
 # A pytree whose leaves all lead with B, so that the loop can replace one slot's share.
@@ -31,26 +32,46 @@ class Commit:
     taps: jax.Array  # [B,T,F,D]
     start: jax.Array  # [B]: the first one's position.
     count: jax.Array  # [B]: how many of the T count.
+    tokens: jax.Array  # [B,T+1]: theirs, and then the one that follows them.
 
 
 class Proposal(NamedTuple):
-    """A chain of drafts after the anchor."""
+    """A chain or a tree of drafts after the anchor."""
 
     tokens: jax.Array  # [B,K]
     length: jax.Array  # [B]: drafts after the first `length` are void.
-    # [B,K]: the estimated chance that a draft is accepted if the earlier ones are. It decides
+    # [B,K]: the estimated chance that a draft is accepted if those above it are. It decides
     # whether the draft is verified, so it must not depend on how that draft was sampled.
     confidence: jax.Array
     logits: jax.Array  # [B,K,W]
     ids: jax.Array  # [B,K,W], or broadcast to that: the token that each logit scores.
     # [B,K,W]: the very array that the drafts were sampled from. None if they were not sampled.
     probabilities: jax.Array | None = None
+    # [B,K]: each draft's parent, as ops/trees.py numbers them. None for a chain. A tree is never
+    # sampled, no siblings are the same token, and likelier drafts come first.
+    parents: jax.Array | None = None
+
+    @property
+    def survival(self) -> jax.Array:
+        """[B,K]: the estimated chance that each draft is accepted."""
+        if self.parents is None:
+            return jnp.cumprod(self.confidence, axis=1)
+        return jnp.where(ancestry(self.parents)[:, 1:, 1:], self.confidence[:, None], 1).prod(-1)
 
     def spread(self, values: jax.Array, vocabulary: int) -> jax.Array:
         """Adds up `values` [B,K,W] by token, into [B,K,V]."""
         batch, drafts, _ = values.shape
         where = (jnp.arange(batch)[:, None, None], jnp.arange(drafts)[:, None], self.ids)
         return jnp.zeros((batch, drafts, vocabulary), values.dtype).at[where].add(values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Drafting:
+    """What a drafter is asked for."""
+
+    drafts: int
+    sampling: Sampling = Sampling()
+    floor: float = 0.0  # Drafts whose survival is below this will be void, and need not be made.
 
 
 def choose(
@@ -69,6 +90,7 @@ class Drafter(nnx.Module):
     taps: tuple[int, ...] = ()  # The target's layers that `observe` is shown.
     budget: int = 1  # Tokens verified in a round, anchor included, unless the user says otherwise.
     max_budget: int | None = 1  # The most that it can fill; None for any number.
+    scratch: int = 0  # Cache slots past the anchor that `propose` may need, whatever the budget.
 
     def start(self, batch: int, slots: int) -> State:
         return ()
@@ -78,9 +100,9 @@ class Drafter(nnx.Module):
         return state
 
     def propose(
-        self, state: State, history: History, drafts: int, sampling: Sampling, keys: jax.Array
+        self, state: State, history: History, drafting: Drafting, keys: jax.Array
     ) -> tuple[Proposal, State]:
-        """Proposes `drafts` tokens, fewer than `max_budget`, drawing on `keys` [B] alone."""
+        """Proposes the drafts, fewer than `max_budget`, drawing on `keys` [B] alone."""
         none = jnp.zeros((len(history.length), 0), jnp.int32)
         length = jnp.zeros_like(history.length)
         return Proposal(none, length, none * 1.0, none[..., None] * 1.0, none[..., None]), state

@@ -9,16 +9,14 @@ adds ODDS[m]; the draft is chosen from the result, renormalised. Where there is 
 distribution, the candidate is proposed with confidence ALONE[m].
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.interface import Commit, Drafter, History, Proposal, State, choose
-from specjax.ops import sampling as sample
-from specjax.settings import Sampling
+from specjax.drafters.interface import Commit, History, State
+from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
 
 # Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
 ALONE = (0.0, 0.22, 0.48, 0.62, 0.65, 0.71, 0.74, 0.81, 0.85)
@@ -26,23 +24,19 @@ ODDS = (0.0, 0.05, 0.31, 0.81, 1.00, 1.30, 1.78, 3.18, 3.66)
 BOOST = 2.6
 LONGEST = len(ALONE) - 1
 
-_Text = tuple[jax.Array, jax.Array]  # The tokens [B,S] with the drafts so far, and their matches.
 
+class _Text(NamedTuple):
+    """What each node [B,N] carries."""
 
-class _Draft(NamedTuple):
-    """One position of a `Proposal`."""
-
-    token: jax.Array
-    confidence: jax.Array
-    logits: jax.Array
-    ids: jax.Array
-    probabilities: jax.Array | None
+    tokens: jax.Array  # [B,N,S]: the history, then the drafts down to the node.
+    matches: jax.Array  # [B,N,S]
+    learned: Any
 
 
 def extend(matches: jax.Array, tokens: jax.Array, token: jax.Array) -> jax.Array:
-    """Updates `matches` [B,S], the tokens before each position that equal the text's ending."""
-    grown = jnp.where(tokens == token[:, None], jnp.minimum(matches + 1, LONGEST), 0)
-    return jnp.pad(grown[:, :-1], ((0, 0), (1, 0)))
+    """Updates `matches` [...,S], the tokens before each position that equal the text's ending."""
+    grown = jnp.where(tokens == token[..., None], jnp.minimum(matches + 1, LONGEST), 0)
+    return jnp.concatenate([jnp.zeros_like(grown[..., :1]), grown[..., :-1]], axis=-1)
 
 
 def match(tokens: jax.Array, length: jax.Array) -> jax.Array:
@@ -59,69 +53,73 @@ def match(tokens: jax.Array, length: jax.Array) -> jax.Array:
 def candidate(
     matches: jax.Array, tokens: jax.Array, length: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Lookup's next token [B] and the length of its match [B], which is 0 if there is none."""
-    slots = tokens.shape[1]
+    """Lookup's next token [...] and the length of its match [...], which is 0 if there is none."""
+    slots = tokens.shape[-1]
     position = jnp.arange(slots)
-    best = jnp.where(position < length[:, None], matches * slots + position, 0).max(-1)
-    return jnp.take_along_axis(tokens, best[:, None] % slots, axis=1)[:, 0], best // slots
+    best = jnp.where(position < length[..., None], matches * slots + position, 0).max(-1)
+    return jnp.take_along_axis(tokens, best[..., None] % slots, axis=-1)[..., 0], best // slots
 
 
-def _mix(
-    logits: jax.Array, ids: jax.Array, token: jax.Array, matched: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Probabilities and ids [B,W+1]. The candidate, perhaps unknown to the drafter, comes last."""
-    learned, same = jax.nn.softmax(logits), ids == token[:, None]
-    weight = (learned * same).sum(-1) * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
-    weights = jnp.concatenate([jnp.where(same, 0, learned), weight[:, None]], axis=-1)
-    return weights / weights.sum(-1, keepdims=True), jnp.concatenate([ids, token[:, None]], axis=-1)
+def _mix(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
+    """Adds a last column for the candidate, which the drafter's vocabulary may lack."""
+    ids = jnp.broadcast_to(scores.ids, scores.logits.shape)
+    learned, same = jax.nn.log_softmax(scores.logits), ids == token[..., None]
+    chance = jnp.exp(jnp.where(same, learned, -jnp.inf).max(-1))
+    weight = chance * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
+    logits = jnp.concatenate([jnp.where(same, -jnp.inf, learned), jnp.log(weight)[..., None]], -1)
+    logits -= jnp.log(1 - chance + weight)[..., None]
+    return Scores(logits, jnp.concatenate([ids, token[..., None]], -1), jnp.exp(logits.max(-1)))
 
 
-class Lookup(Drafter):
+def _alone(token: jax.Array, matched: jax.Array, width: int) -> Scores:
+    logits = jnp.full((*token.shape, width), -jnp.inf).at[..., -1].set(0)
+    return Scores(
+        logits, jnp.broadcast_to(token[..., None], logits.shape), jnp.array(ALONE)[matched]
+    )
+
+
+class Lookup(Stepwise):
     """Lookup, mixed with `learned` for as many drafts as that makes and alone after them."""
 
     max_budget = None
 
-    def __init__(self, learned: Drafter | None = None, budget: int | None = None) -> None:
-        self.learned = Drafter() if learned is None else learned
-        self.taps = self.learned.taps
-        self.budget = budget or max(8, self.learned.budget)
+    def __init__(self, learned: Stepwise | None = None, budget: int | None = None) -> None:
+        self.learned = learned
+        self.budget = budget or max(8, learned.budget if learned else 0)
+        if learned:
+            self.taps, self.scratch, self.branches = learned.taps, learned.scratch, learned.branches
 
     def start(self, batch: int, slots: int) -> State:
-        return self.learned.start(batch, slots)
+        return self.learned.start(batch, slots) if self.learned else ()
 
     def observe(self, state: State, commit: Commit) -> State:
-        return self.learned.observe(state, commit)
+        return self.learned.observe(state, commit) if self.learned else state
 
-    def propose(
-        self, state: State, history: History, drafts: int, sampling: Sampling, keys: jax.Array
-    ) -> tuple[Proposal, State]:
-        mixed = min(drafts, (self.learned.max_budget or drafts + 1) - 1)
-        base, state = self.learned.propose(state, history, mixed, Sampling(), keys)
-        batch, _, width = base.logits.shape
-        rows, base_ids = jnp.arange(batch), jnp.broadcast_to(base.ids, base.logits.shape)
-        sampled = mixed > 0 and not sampling.greedy
+    def begin(self, state: State, history: History, depth: int, width: int) -> Cursor:
+        cursor = Cursor(state, (), ())
+        if self.learned:
+            most = (self.learned.max_budget or depth + 1) - 1
+            cursor = self.learned.begin(state, history, min(depth, most), width)
+        matches = match(history.tokens, history.length - 1)  # Expanding the anchor adds it.
+        tokens, matches = (jnp.repeat(x[:, None], width, 1) for x in (history.tokens, matches))
+        return cursor._replace(nodes=_Text(tokens, matches, cursor.nodes))
 
-        def together(k: jax.Array, token: jax.Array, matched: jax.Array) -> _Draft:
-            weights, ids = _mix(base.logits[:, k], base_ids[:, k], token, matched)
-            index, law = choose(jnp.log(weights), sampling, sample.fold(keys, k))
-            return _Draft(ids[rows, index], weights.max(-1), jnp.log(weights), ids, law)
+    def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
+        length = history.length[:, None] + level.depth
+        is_newest = jnp.arange(history.tokens.shape[1]) == length[..., None] - 1
+        tokens = jnp.where(is_newest, level.tokens[..., None], cursor.nodes.tokens)
+        matches = extend(cursor.nodes.matches, tokens, level.tokens)
+        found = candidate(matches, tokens, length)
+        cursor, learned = cursor._replace(nodes=cursor.nodes.learned), self.learned
 
-        def alone(k: jax.Array, token: jax.Array, matched: jax.Array) -> _Draft:
-            law = jnp.zeros((batch, width + 1)).at[:, -1].set(1)
-            ids, confidence = jnp.broadcast_to(token[:, None], law.shape), jnp.array(ALONE)[matched]
-            return _Draft(token, confidence, jnp.log(law), ids, law if sampled else None)
-
-        def advance(rule: Callable[..., _Draft], text: _Text, k: jax.Array) -> tuple[_Text, _Draft]:
-            tokens, matches = text
-            draft = rule(k, *candidate(matches, tokens, history.length + k))
-            tokens = tokens.at[rows, history.length + k].set(draft.token, mode="drop")
-            return (tokens, extend(matches, tokens, draft.token)), draft
-
-        text, parts = (history.tokens, match(history.tokens, history.length)), []
-        for rule, first, end in ((together, 0, mixed), (alone, mixed, drafts)):
-            if first < end:
-                text, part = jax.lax.scan(partial(advance, rule), text, jnp.arange(first, end))
-                parts.append(part)
-        chain = jax.tree.map(lambda *xs: jnp.concatenate(xs).swapaxes(0, 1), *parts)
-        length = jnp.cumprod(chain.confidence > 0, axis=1).sum(1)
-        return Proposal(chain.token, length, *chain[1:]), state
+        if learned is None:
+            scores = _alone(*found, 1)
+        else:  # Past its depth the network is told that no node is live, and goes unheard.
+            heard = learned.max_budget is None or level.depth < learned.max_budget - 1
+            own, cursor = learned.expand(
+                cursor, history, dataclasses.replace(level, live=level.live & heard)
+            )
+            scores = jax.lax.cond(
+                heard, lambda: _mix(own, *found), lambda: _alone(*found, own.logits.shape[-1] + 1)
+            )
+        return scores, cursor._replace(nodes=_Text(tokens, matches, cursor.nodes))

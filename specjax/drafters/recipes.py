@@ -1,66 +1,140 @@
-"""Recipes are rows of one table. A `Design` overrides any of their columns."""
+"""Recipes are rows of one table. A `Design` overrides any of their columns. Imports no JAX."""
 
 import dataclasses
+import importlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from specjax.io.errors import UserError, did_you_mean, require
-from specjax.settings import Context, Design, Loss, Optimizer, Weighting
+from specjax.settings import Design, Optimizer
+
+Choice = Any  # A key of that column's table, or a class or function at the top level of a module.
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    context: Context
-    tap_count: int
-    weighting: Weighting
-    loss: Loss = "ce"
-    teacher_temperature: float = 1.0
-    optimizer: Optimizer = "adamw"
+    """The defaults are DFlash. `Design` describes the columns."""
+
+    backbone: str = "block"
+    context: Choice = "concatenate"
+    tap_count: int = 5
+    head: Choice = "none"
+    confidence: bool = False
     shifted: bool = False
     primed: bool = False
     standardized: bool = False
+    loss: Choice = "ce"
+    weighting: Choice = "exponential"
+    teacher_temperature: float = 1.0
+    curriculum: bool = False
+    optimizer: Optimizer = "adamw"
     lookup: bool = False
+    branches: int = 0
 
+    def __post_init__(self) -> None:
+        for column in ("context", "head", "loss", "weighting"):  # As text they can be stored.
+            if not isinstance(own := getattr(self, column), str):
+                object.__setattr__(self, column, f"{own.__module__}:{own.__qualname__}")
+
+
+# The columns that shape a block drafter's network, rather than its training.
+SHAPE_COLUMNS = ("context", "head", "confidence", "shifted", "primed", "standardized")
 
 RECIPES = {
-    "dflash": Recipe("concatenate", 5, "exponential"),  # arXiv 2602.06036
-    "dflare": Recipe("mixture", 9, "exponential"),  # arXiv 2606.02091
-    "dpace": Recipe("concatenate", 5, "dpace"),  # arXiv 2605.18810
-    "dcore": Recipe("mixture", 9, "dpace"),  # arXiv 2610.24993
+    "eagle3": Recipe("eagle", tap_count=3, loss="kl"),  # arXiv 2503.01840
+    "dflash": Recipe(),  # arXiv 2602.06036
+    "dflare": Recipe(context="mixture", tap_count=9),  # arXiv 2606.02091
+    "dpace": Recipe(weighting="dpace"),  # arXiv 2605.18810
+    "domino": Recipe(head="gru", curriculum=True),  # arXiv 2605.29707
+    "dspark": Recipe(head="markov", confidence=True, shifted=True),  # arXiv 2607.05147
+    "dcore": Recipe(context="mixture", tap_count=9, weighting="dpace"),  # arXiv 2610.24993
     # Ours, for training that is short of data and time.
     "primed": Recipe(
-        "concatenate",
-        5,
-        "dpace",
-        "kl",
-        teacher_temperature=0.7,
-        optimizer="muon",
         shifted=True,
         primed=True,
         standardized=True,
+        loss="kl",
+        weighting="dpace",
+        teacher_temperature=0.7,
+        optimizer="muon",
         lookup=True,
     ),
 }
 
 
-def find_recipe(name: str, design: Design) -> Recipe:
-    if name not in RECIPES:
-        hint = did_you_mean(name, RECIPES)
-        raise UserError(f"--recipe={name} is unknown.{hint} Choose among {', '.join(RECIPES)}.")
-    columns = (field.name for field in dataclasses.fields(Recipe))
-    overrides = {column: getattr(design, column, None) for column in columns}
-    return dataclasses.replace(
-        RECIPES[name], **{k: v for k, v in overrides.items() if v is not None}
+def resolve(column: str, name: str, table: Mapping[str, Any], base: type | None = None) -> Any:
+    """An entry of `table`, or module:name. Stored files name those, so nothing is imported."""
+    if name in table:
+        return table[name]
+    module, colon, attribute = name.partition(":")
+    hint = did_you_mean(name, table)
+    require(bool(colon), f"The {column} {name} is unknown.{hint} Choose among {', '.join(table)}.")
+    require(
+        module in sys.modules,
+        f"The {column} {name} belongs to a recipe that is not loaded. Give --recipe={module}:NAME, "
+        f"or in Python import {module} first.",
     )
+    found = vars(sys.modules[module]).get(attribute)
+    fits = isinstance(found, type) and issubclass(found, base) if base else callable(found)
+    require(fits, f"{name} is not a {column} at the top level of its module.")
+    return found
+
+
+def _imported(name: str) -> Recipe:
+    module, _, attribute = name.partition(":")
+    if str(Path.cwd()) not in sys.path:  # As under `python -m`, the user's own files are found.
+        sys.path.append(str(Path.cwd()))
+    try:
+        recipe = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"--recipe={name} cannot be imported: {error}.") from None
+    require(isinstance(recipe, Recipe), f"--recipe={name} is not a specjax.Recipe.")
+    return recipe
+
+
+def find_recipe(name: str, design: Design = Design()) -> Recipe:
+    """A row of the table, or a user's own as package.module:name."""
+    require(
+        name in RECIPES or ":" in name,
+        f"--recipe={name} is unknown.{did_you_mean(name, RECIPES)} Choose among "
+        f"{', '.join(RECIPES)}, or give your own as package.module:name.",
+    )
+    columns = (field.name for field in dataclasses.fields(Recipe))
+    given = {c: value for c in columns if (value := getattr(design, c, None)) is not None}
+    recipe = dataclasses.replace(RECIPES.get(name) or _imported(name), **given)
+    if recipe.backbone == "eagle":
+        for column in SHAPE_COLUMNS:
+            require(
+                getattr(recipe, column) == getattr(Recipe, column),
+                f"--{column} is for block drafters, and {name} is an EAGLE-3 drafter.",
+            )
+        require(design.layers in (None, 1), "--layers must be 1 for an EAGLE-3 drafter.")
+    return recipe
 
 
 def spread_taps(count: int, layers: int) -> tuple[int, ...]:
     """DFlash's choice: evenly from block 1 to the third from last. A shallow target has fewer."""
     first, last = (1, layers - 3) if layers > 4 else (0, max(layers - 2, 0))
-    return tuple(sorted({round(first + j * (last - first) / (count - 1)) for j in range(count)}))
+    places = (first + j * (last - first) / max(count - 1, 1) for j in range(count))
+    return tuple(sorted(set(map(round, places))))
+
+
+def eagle_taps(layers: int) -> tuple[int, ...]:
+    """EAGLE-3's choice, which its released drafters assume when they name none."""
+    return (1, layers // 2 - 1, layers - 4)
+
+
+def default_taps(recipe: Recipe, layers: int) -> tuple[int, ...]:
+    if (recipe.backbone, recipe.tap_count) == ("eagle", 3) and layers > 6:
+        return eagle_taps(layers)
+    return spread_taps(recipe.tap_count, layers)
 
 
 def recipe_taps(layers: int) -> tuple[int, ...]:
     """Every tap that some recipe reads by default."""
-    return tuple(sorted({t for r in RECIPES.values() for t in spread_taps(r.tap_count, layers)}))
+    return tuple(sorted({tap for r in RECIPES.values() for tap in default_taps(r, layers)}))
 
 
 def check_taps(taps: tuple[int, ...], layers: int) -> None:

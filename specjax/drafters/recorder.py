@@ -7,16 +7,17 @@ from specjax.drafters.interface import Commit, Drafter
 
 
 class Recorder(Drafter):
-    """Its state is every position's taps [B,S,F,D], as the bits of bf16."""
+    """Its state is every position's taps [B,S,F,D], as the bits of bf16 or, if `exact`, float32."""
 
-    def __init__(self, taps: tuple[int, ...], width: int) -> None:
-        self.taps, self.width = taps, width
+    def __init__(self, taps: tuple[int, ...], width: int, exact: bool = False) -> None:
+        self.taps, self.width, self.exact = taps, width, exact
 
     def start(self, batch: int, slots: int) -> jax.Array:
-        return jnp.zeros((batch, slots, len(self.taps), self.width), jnp.uint16)
+        dtype = jnp.float32 if self.exact else jnp.uint16
+        return jnp.zeros((batch, slots, len(self.taps), self.width), dtype)
 
     def observe(self, state: jax.Array, commit: Commit) -> jax.Array:
         new = jnp.arange(commit.taps.shape[1])
         where = jnp.where(new < commit.count[:, None], commit.start[:, None] + new, state.shape[1])
-        bits = commit.taps.astype(jnp.bfloat16).view(jnp.uint16)
-        return state.at[jnp.arange(len(state))[:, None], where].set(bits, mode="drop")
+        taps = commit.taps.astype(jnp.float32 if self.exact else jnp.bfloat16).view(state.dtype)
+        return state.at[jnp.arange(len(state))[:, None], where].set(taps, mode="drop")

@@ -12,6 +12,10 @@ class UserNotice(UserWarning):
     """Something that the user should know, although the work goes on."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM came, and the work so far is saved."""
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise UserError(message)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from specjax.ops import native
+from specjax.ops.mesh import DATA, constrain, to_host
 from specjax.ops.norm import Norm
 from specjax.ops.weights import Constant, Source
 
@@ -44,67 +45,90 @@ def unpack(words: np.ndarray, outputs: int, kernels: native.Kernels) -> np.ndarr
 
 
 class Linear(nnx.Module):
-    """Several named maps of the same input, fused into one whose outputs follow each other."""
+    """Maps of the same input, whose outputs follow each other.
+
+    The kernels fuse them. For XLA they stay apart, so that each can be sharded by its own heads.
+    """
 
     def __init__(
-        self, source: Source, outputs: Mapping[str, int], inputs: int, bias: bool = False
+        self,
+        source: Source,
+        outputs: Mapping[str, int],
+        inputs: int,
+        bias: bool = False,
+        suffix: str = ".weight",
     ) -> None:
-        rows = {f"{name}.weight": n for name, n in outputs.items()}
-        self.outputs = sum(outputs.values())
-        self.kernels = source.kernels
-        self.weight = (
-            Constant(jax.device_put(pack(source.stack(rows, inputs), source.kernels)))
-            if source.kernels
-            else source.variable(rows, inputs)
-        )
-        self.bias = source.variable({f"{k}.bias": n for k, n in outputs.items()}) if bias else None
+        self.sizes, self.kernels, self.mesh = tuple(outputs.values()), source.kernels, source.mesh
+        shapes = {name + suffix: (size, inputs) for name, size in outputs.items()}
+        self.weights: nnx.List[nnx.Variable]
+        if source.kernels:
+            matrix = np.concatenate([source.tensor(name, *shape) for name, shape in shapes.items()])
+            self.weights = nnx.List([Constant(jax.device_put(pack(matrix, source.kernels)))])
+        else:
+            self.weights = nnx.List(source.variable(name, *shape) for name, shape in shapes.items())
+        self.biases = nnx.List(source.variable(f"{k}.bias", n) for k, n in outputs.items() if bias)
 
     def matrix(self) -> np.ndarray:
-        """The weights as [outputs, inputs], on the host."""
-        weight = np.asarray(self.weight[...])
-        return unpack(weight, self.outputs, self.kernels) if self.kernels else weight
+        """The first map's weights as [outputs, inputs], on the host."""
+        weight = to_host(self.weights[0].get_value())
+        if self.kernels:
+            return unpack(weight, sum(self.sizes), self.kernels)[: self.sizes[0]]
+        return weight
 
     def __call__(
         self,
-        x: jax.Array,  # [B,T,inputs]
+        x: jax.Array,  # [B,...,inputs]
         count: jax.Array | None = None,  # [B]: results after a row's first `count` are not needed.
         *,
         norm: Norm | None = None,
-        gated: bool = False,  # SwiGLU: the first half of the outputs gates the second.
+        gated: bool = False,  # SwiGLU: the first of two maps gates the second.
         residual: jax.Array | None = None,
-        skip: int = 0,  # Leaves out this many leading outputs.
+        skip: int = 0,  # Leaves out this many leading maps.
     ) -> jax.Array:
-        bias = None if self.bias is None else self.bias[...].astype(x.dtype)
+        biases = [bias[...].astype(x.dtype) for bias in self.biases]
         if self.kernels:
-            batch, tokens, _ = x.shape
-            result = jax.ShapeDtypeStruct((batch, tokens, self.outputs // (1 + gated)), x.dtype)
+            rows = x.reshape(len(x), -1, x.shape[-1])
+            batch, tokens, _ = rows.shape
+            result = jax.ShapeDtypeStruct((*x.shape[:-1], sum(self.sizes) // (1 + gated)), x.dtype)
+            gain = None if norm is None else norm.gain[...]
             return jax.ffi.ffi_call(self.kernels.linear, result)(
-                x,
+                rows,
                 jnp.full(batch, tokens, jnp.int32) if count is None else count,
-                self.weight[...],
-                *map(native.optional, (None if norm is None else norm.gain[...], bias, residual)),
-                outputs=np.int64(self.outputs),
+                self.weights[0][...],
+                *map(
+                    native.optional, (gain, jnp.concatenate(biases) if biases else None, residual)
+                ),
+                outputs=np.int64(sum(self.sizes)),
                 gated=gated,
                 epsilon=np.float32(0 if norm is None else norm.epsilon),
-            )[..., skip:]
-        x = x if norm is None else norm(x)
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...][skip:].astype(x.dtype), precision=EXACT)
-        y = y if bias is None else y + bias[skip:]
-        if gated:
-            gate, value = jnp.split(y, 2, axis=-1)
-            y = jax.nn.silu(gate) * value
+            )[..., sum(self.sizes[:skip]) :]
+        x, parts = x if norm is None else norm(x), []
+        for index in range(skip, len(self.sizes)):
+            weight = self.weights[index][...].astype(x.dtype)
+            y = constrain(self.mesh, jnp.einsum("...i,oi->...o", x, weight, precision=EXACT), DATA)
+            parts.append(y + biases[index] if biases else y)
+        y = jax.nn.silu(parts[0]) * parts[1] if gated else jnp.concatenate(parts, axis=-1)
         return y if residual is None else residual + y
 
 
 class Embedding(nnx.Module):
-    def __init__(self, table: np.ndarray, dtype: jax.typing.DTypeLike) -> None:
+    """A frozen table."""
+
+    def __init__(self, source: Source, vocabulary: int, width: int) -> None:
+        name = "embed_tokens.weight"
+        table = source.tensor(name, vocabulary, width)
+        self.dtype, self.mesh = jnp.dtype(source.dtype), source.mesh
         # To gather from a bf16 table, XLA's CPU back end widens all of it. Integers it leaves be.
         bf16 = table.dtype == jnp.bfloat16
-        self.table = Constant(
-            jax.device_put(table.view(np.uint16) if bf16 else table.astype(dtype))
-        )
-        self.dtype = jnp.dtype(dtype)
+        stored = (table.view(np.uint16), jnp.uint16) if bf16 else (table, self.dtype)
+        self.table = Constant(source.place(name, *stored))
+
+    def matrix(self) -> np.ndarray:
+        """The table as [V,D], on the host."""
+        table = to_host(self.table.get_value())
+        return table.view(jnp.bfloat16) if table.dtype == jnp.uint16 else table
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         rows = jnp.take(self.table[...], tokens, axis=0, mode="clip")
-        return (rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(self.dtype)
+        rows = (rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(self.dtype)
+        return constrain(self.mesh, rows, DATA, *[None] * tokens.ndim) if tokens.ndim else rows

@@ -15,7 +15,7 @@ def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
 
 class Norm(nnx.Module):
     def __init__(self, source: Source, name: str, width: int, epsilon: float) -> None:
-        self.gain = source.variable({f"{name}.weight": width})
+        self.gain = source.variable(f"{name}.weight", width)
         self.epsilon = epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:

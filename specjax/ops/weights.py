@@ -1,11 +1,12 @@
 """How modules get their weights by name, and give them back under the same names.
 
 A module is built from a `Source`, which may read a checkpoint or draw initial values. Each
-variable remembers the names that it was made from, so `tensors` is the inverse for any module.
+variable remembers its name, which decides its sharding and is its key in every stored file.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,20 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from specjax.ops.mesh import Mesh, to_devices
 from specjax.ops.native import Kernels
 
 Reader = Callable[[str, tuple[int, ...]], np.ndarray]
+Modules = TypeVar("Modules")  # A module, or any pytree of them.
 
 
 class Constant(nnx.Variable):
     """A stored array that training leaves alone."""
+
+
+def shapes_only(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The reader for a module that is only to be lowered or counted. It takes no memory."""
+    return np.broadcast_to(np.zeros((), jnp.bfloat16), shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,28 +35,45 @@ class Source:
     read: Reader  # Gives the tensor of that name, which must have that shape.
     dtype: DTypeLike = jnp.float32
     kernels: Kernels | None = None  # If given, matrices are packed for them: inference only.
+    mesh: Mesh | None = None
+    abstract: bool = False  # Variables hold a shape, a type and a sharding, and no values.
     prefix: str = ""
 
     def scope(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def stack(self, rows: Mapping[str, int], *trailing: int) -> np.ndarray:
-        """The named tensors joined along their first axis, in their stored type."""
-        parts = [self.read(self.prefix + name, (n, *trailing)) for name, n in rows.items()]
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        """On the host, in its stored type."""
+        return self.read(self.prefix + name, shape)
+
+    def place(self, name: str, tensor: np.ndarray, dtype: DTypeLike) -> Any:
+        sharding = self.mesh.of_weight(self.prefix + name, tensor.shape) if self.mesh else None
+        if self.abstract:
+            return jax.ShapeDtypeStruct(tensor.shape, dtype, sharding=sharding)
+        return to_devices(tensor.astype(dtype, copy=False), sharding)
 
     def variable(
-        self, rows: Mapping[str, int], *trailing: int, kind: type[nnx.Variable] = nnx.Param
+        self, name: str, *shape: int, kind: type[nnx.Variable] = nnx.Param
     ) -> nnx.Variable:
-        value = jax.device_put(self.stack(rows, *trailing).astype(self.dtype, copy=False))
-        return kind(value, parts=tuple((self.prefix + name, n) for name, n in rows.items()))
+        value = self.place(name, self.tensor(name, *shape), self.dtype)
+        return kind(value, stored_as=self.prefix + name)
 
 
-def tensors(module: nnx.Module) -> dict[str, np.ndarray]:
-    """The weights of a module that was built without kernels, by the names that it read."""
-    named: dict[str, np.ndarray] = {}
-    for variable in jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Variable)):
-        names, sizes = zip(*variable.parts, strict=True)
-        pieces = np.split(np.asarray(variable[...]), np.cumsum(sizes)[:-1])
-        named.update(zip(names, pieces, strict=True))
-    return named
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def named(modules: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+    """The arrays of modules that were built without kernels, by the names that they read."""
+    variables = jax.tree.leaves(modules, is_leaf=_is_variable)
+    return {v.stored_as: v.get_value() for v in variables if isinstance(v, kind)}
+
+
+def replaced(modules: Modules, arrays: Mapping[str, Any]) -> Modules:
+    """A copy of the modules in which the named arrays are these."""
+
+    def swap(variable: nnx.Variable) -> nnx.Variable:
+        name = variable.get_metadata().get("stored_as", "")
+        return variable.replace(arrays[name]) if name in arrays else variable
+
+    return jax.tree.map(swap, modules, is_leaf=_is_variable)

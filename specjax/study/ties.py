@@ -1,6 +1,6 @@
-"""Tells a rounding tie from a fault, where two greedy answers part."""
+"""The target's logits from one plain pass, which tell a rounding tie from a fault."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,27 +8,68 @@ import numpy as np
 
 from specjax.decode.engine import bucket
 from specjax.ops.attention import chain
+from specjax.ops.mesh import replicate
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
+_ROWS = 16  # Of logits at a time.
+
 
 @jax.jit
-def _next_logits(decoder: Decoder, tokens: jax.Array, length: jax.Array) -> jax.Array:
+def _hidden(decoder: Decoder, tokens: jax.Array, length: jax.Array) -> jax.Array:
     span = chain(jnp.zeros(1, jnp.int32), length[None], len(tokens))
-    hidden = decoder(tokens[None], span, decoder.new_caches(1, len(tokens))).hidden
-    return decoder.head(hidden[:, length - 1][:, None])[0, 0].astype(jnp.float32)
+    return decoder(tokens[None], span, decoder.new_caches(1, len(tokens))).hidden
+
+
+@jax.jit
+def _logits(decoder: Decoder, hidden: jax.Array, first: jax.Array, count: jax.Array) -> jax.Array:
+    rows = jnp.take(hidden, first + jnp.arange(_ROWS), axis=1, mode="clip")
+    return replicate(decoder.mesh, decoder.head(rows, count[None])[0])
+
+
+def answer_logits(
+    target: Target, prompt: Sequence[int], answer: Sequence[int]
+) -> Iterator[tuple[jax.Array, np.ndarray, int]]:
+    """Piece by piece: logits [T,V], the answer's tokens [T] that they score, and how many count."""
+    text = np.array([*prompt, *answer[:-1]], np.int32)
+    padded = np.pad(text, (0, bucket(len(text), 64) - len(text)))
+    hidden = _hidden(target.decoder, padded, np.int32(len(text)))
+    for done in range(0, len(answer), _ROWS):
+        tokens = np.array(answer[done : done + _ROWS], np.int32)
+        first, count = np.int32(len(prompt) - 1 + done), np.int32(len(tokens))
+        yield _logits(target.decoder, hidden, first, count), np.resize(tokens, _ROWS), len(tokens)
+
+
+def _last_logits(target: Target, tokens: Sequence[int]) -> np.ndarray:
+    return np.asarray(next(answer_logits(target, tokens, [0]))[0])[0]
 
 
 def next_logits(target: Target, tokens: Sequence[int]) -> np.ndarray:
     """The logits [V] after `tokens`, from one pass over all of them."""
-    padded = np.pad(np.array(tokens, np.int32), (0, bucket(len(tokens), 64) - len(tokens)))
-    return np.asarray(_next_logits(target.decoder, padded, np.int32(len(tokens))))
+    return _last_logits(target, tokens).astype(np.float32)
+
+
+def tie_margin(logits: jax.Array | np.ndarray) -> jax.Array:
+    """How far rounding can move one of `logits` [...,V]: a few steps of bf16, or 256 of float32."""
+    scale = jnp.maximum(jnp.abs(logits.astype(jnp.float32)).max(-1), 8)
+    return scale * (2**-15 if logits.dtype == jnp.float32 else 2**-6)
+
+
+def first_difference(
+    target: Target, prompt: Sequence[int], one: Sequence[int], other: Sequence[int]
+) -> tuple[int, float, bool]:
+    """Where two greedy answers part, how far the worse token lies below the target's best logit,
+    and whether rounding explains that. An answer that merely stops early is never a tie.
+    """
+    place = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
+    if place is None:
+        return min(len(one), len(other)), 0.0, False
+    logits = _last_logits(target, [*prompt, *one[:place]])
+    margin = float(logits.max()) - float(logits[[one[place], other[place]]].min())
+    return place, margin, margin <= float(tie_margin(logits))
 
 
 def margin_at_first_difference(
     target: Target, prompt: Sequence[int], one: Sequence[int], other: Sequence[int]
 ) -> float:
-    """How far the worse of the two tokens lies below the target's best logit."""
-    place = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    logits = next_logits(target, [*prompt, *one[:place]])
-    return float(logits.max() - logits[[one[place], other[place]]].min())
+    return first_difference(target, prompt, one, other)[1]

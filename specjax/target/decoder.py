@@ -16,13 +16,16 @@ from specjax.target.config import DecoderConfig
 class Layer(nnx.Module):
     """A pre-norm block, in two halves so that drafters can attend in their own way between them."""
 
-    def __init__(self, source: Source, config: DecoderConfig, window: int = 0) -> None:
+    def __init__(
+        self, source: Source, config: DecoderConfig, window: int = 0, inputs: int | None = None
+    ) -> None:
+        """`inputs` is the width that attention reads, if that is not the residual stream's."""
         width, inner = config.width, config.mlp_width
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         attention, mlp = source.scope("self_attn"), source.scope("mlp")
         projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.attention_norm = Norm(source, "input_layernorm", width, config.epsilon)
-        self.qkv = Linear(attention, projections, width, config.qkv_bias)
+        self.qkv = Linear(attention, projections, inputs or width, config.qkv_bias)
         norm_epsilon = config.epsilon if config.head_norms else None
         self.attention = Attention(
             attention, config.kv_heads, config.head_dim, norm_epsilon, window
@@ -48,10 +51,9 @@ class Decoded(NamedTuple):
 
 class Decoder(nnx.Module):
     def __init__(self, source: Source, config: DecoderConfig) -> None:
-        self.config = config
+        self.config, self.mesh = config, source.mesh
         body = source.scope("model")
-        table = body.stack({"embed_tokens.weight": config.vocabulary}, config.width)
-        self.embedding = Embedding(table, source.dtype)
+        self.embedding = Embedding(body, config.vocabulary, config.width)
         self.layers = nnx.List(
             Layer(body.scope(f"layers.{index}"), config, window)
             for index, window in enumerate(config.windows)
@@ -69,16 +71,17 @@ class Decoder(nnx.Module):
     ) -> Decoded:
         """Runs new tokens [B,T]: a prompt, one token or a draft.
 
-        Tap l is the residual stream after zero-based block l. One past the last is `hidden`.
+        Tap l is the residual stream after zero-based block l. One past the last is `hidden`,
+        and −1 is the embedding.
         """
         x = self.embedding(tokens)
         angles = self.config.rotary(span.positions, self.config.head_dim)
-        streams, written = [], []
+        streams, written = [x], []
         for layer, cache in zip(self.layers, caches, strict=True):
             mixed, cache = layer.attention(layer.project(x, span.count), cache, span, angles)
             x = layer.finish(x, mixed, span.count)
             streams.append(x)
             written.append(cache)
         streams.append(self.norm(x))
-        tapped = jnp.stack([streams[tap] for tap in taps], 2) if taps else x[:, :, None][:, :, :0]
+        tapped = jnp.stack([streams[t + 1] for t in taps], 2) if taps else x[:, :, None][:, :, :0]
         return Decoded(streams[-1], tapped, written)

@@ -1,9 +1,9 @@
 """Batches as a pure function of the seed and the step, so that resuming needs no iterator."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,14 +11,39 @@ from specjax.data import features
 from specjax.data.corpus import Corpus, Sample
 from specjax.decode.engine import bucket
 from specjax.io.errors import require
+from specjax.ops.mesh import DATA, Mesh, to_devices
+from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
 
 class Batch(NamedTuple):
     tokens: Any  # [B,T]
     length: Any  # [B]
-    features: Any  # [B,T,F+1,D], bf16: the taps, then the target's final hidden state.
+    features: Any  # [B,T,F+1,D], bf16: the taps, then the final hidden state. None: not cached.
     anchors: Any  # [B,A]. An unused one stands on the last token, where nothing is left to predict.
+
+
+def with_features(batch: Batch, decoder: Decoder, taps: tuple[int, ...]) -> Batch:
+    if batch.features is not None:
+        return batch
+    return batch._replace(features=features.compute(decoder, batch.tokens, batch.length - 1, taps))
+
+
+def targets(batch: Batch, drafts: int) -> tuple[jax.Array, jax.Array]:
+    """The positions [B,A,K] that each block predicts, and which of them are in the answer."""
+    positions = batch.anchors[..., None] + 1 + jnp.arange(drafts)
+    last = batch.length[:, None, None] - 1
+    return jnp.minimum(positions, last), positions <= last
+
+
+def in_passes(batch: Batch, passes: int, mesh: Mesh | None) -> Batch:
+    """Arrays [passes,B/passes,...], each pass shared out among the devices."""
+
+    def send(x: np.ndarray) -> jax.Array:
+        x = x.reshape(passes, -1, *x.shape[1:])
+        return to_devices(x, mesh.sharding(x.shape, (None, DATA)) if mesh else None)
+
+    return jax.tree.map(send, batch)
 
 
 def anchor_positions(sample: Sample) -> np.ndarray:
@@ -27,22 +52,22 @@ def anchor_positions(sample: Sample) -> np.ndarray:
 
 
 class Examples:
-    """A corpus, cut to length and split by prompt into training and held-out samples."""
+    """A corpus, cut to length and split by conversation into training and held-out samples."""
 
     def __init__(self, corpus: Corpus, max_length: int, held_out: int) -> None:
         self.samples = [Sample(tokens[:max_length], n) for tokens, n in corpus.samples]
-        by_prompt: dict[bytes, list[int]] = {}
-        for index, sample in enumerate(self.samples):
+        self.cut = sum(len(sample.tokens) > max_length for sample in corpus.samples)
+        grouped: dict[int, list[int]] = {}
+        for index, (sample, group) in enumerate(zip(self.samples, corpus.groups, strict=True)):
             if len(anchor_positions(sample)):
-                key = hashlib.sha256(sample.tokens[: sample.prompt_length].tobytes()).digest()
-                by_prompt.setdefault(key, []).append(index)
+                grouped.setdefault(group, []).append(index)
         require(
-            bool(by_prompt),
+            bool(grouped),
             f"{corpus.folder} has no answer of two or more tokens in --max_length={max_length}.",
         )
-        groups = [by_prompt[key] for key in sorted(by_prompt)]
+        groups = [grouped[key] for key in sorted(grouped)]
         count = max(1, min(held_out, len(groups) // 10))
-        self.held_out = [group[0] for group in groups[:count]]
+        self.held_out = [group[n % len(group)] for n, group in enumerate(groups[:count])]
         # A corpus of one prompt has nothing to spare, and is measured on what it trains on.
         self.training = sorted(index for group in groups[count:] or groups for index in group)
 
@@ -55,22 +80,23 @@ class Batcher:
         taps: tuple[int, ...],
         cached: Sequence[features.Location] | None,
     ) -> None:
-        self.examples, self._target, self._taps, self._cached = examples, target, taps, cached
+        self.examples, self.target, self.taps, self._cached = examples, target, taps, cached
 
-    def gather(self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int) -> Batch:
+    def gather(
+        self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int, size: int = 0
+    ) -> Batch:
         """The samples at `indices`, each with its given anchors, padded to `count` of them."""
         samples = [self.examples.samples[index] for index in indices]
         length = np.array([len(sample.tokens) for sample in samples], np.int32)
-        size = bucket(int(length.max()), 64)
+        size = bucket(max(size, int(length.max())), 64)
         tokens = np.stack([np.pad(s.tokens, (0, size - len(s.tokens))) for s in samples])
         padded = np.repeat(length[:, None] - 1, count, axis=1)
         for row, chosen in zip(padded, anchors, strict=True):
             row[: len(chosen)] = chosen
         if self._cached is None:
-            computed = features.compute(self._target.decoder, tokens, length - 1, self._taps)
-            return Batch(tokens, length, computed, padded)
+            return Batch(tokens, length, None, padded)
         stored = np.zeros(
-            (*tokens.shape, len(self._taps) + 1, self._target.config.width), jnp.bfloat16
+            (*tokens.shape, len(self.taps) + 1, self.target.config.width), jnp.bfloat16
         )
         for row, index, n in zip(stored, indices, length, strict=True):
             row[: n - 1] = self._cached[index].read()[: n - 1]

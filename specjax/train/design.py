@@ -1,25 +1,29 @@
-"""Settles what the user left open, by the target and the hardware, and makes the first weights."""
+"""Settles what the user left open, by the target and the hardware."""
 
 import dataclasses
 import math
-import zlib
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from specjax.drafters.backbone import BlockConfig
-from specjax.drafters.recipes import Recipe, check_taps, spread_taps
-from specjax.formats.drafter import Blueprint
+from specjax.drafters.backbones import recipe_of
+from specjax.drafters.eagle import EagleConfig
+from specjax.drafters.heads import HeadConfig
+from specjax.drafters.learned import Blueprint
+from specjax.drafters.recipes import SHAPE_COLUMNS, Recipe, check_taps, default_taps
+from specjax.formats.engines import ENGINES
 from specjax.io.errors import require
+from specjax.ops.mesh import DATA
 from specjax.ops.platform import on_cpu
-from specjax.ops.weights import Reader
-from specjax.settings import Training
+from specjax.settings import Bookkeeping, Design, Training
+from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
-from specjax.train.batches import Batcher, Examples, anchor_positions
+from specjax.train.batches import Examples, anchor_positions
 
 _BUDGET = 8
-_CPU_VOCABULARY = 8192
-_MAX_SCORES = 2**29  # Logits and attention scores in a step, of which a few copies are live.
+_EAGLE_STEPS = 7
+_CPU_VOCABULARY, _EAGLE_VOCABULARY = 8192, 32000
 _QWEN3_VOCABULARY, _QWEN3_MASK = 151936, 151669  # DFlash's mask: a spare row of Qwen3's embedding.
 
 
@@ -31,24 +35,34 @@ class Sizes:
     learning_rate: float
 
 
-def choose_sizes(training: Training, blueprint: Blueprint, examples: Examples) -> Sizes:
-    shape = blueprint.block.decoder
+def replicas(target: Target) -> int:
+    return target.mesh.size(DATA) if target.mesh else 1
+
+
+def choose_sizes(training: Training, target: Target, examples: Examples) -> Sizes:
     available = [len(anchor_positions(examples.samples[i])) for i in examples.training]
-    batch_size = training.batch_size or (4 if on_cpu() else 8)
-    longest = max(len(sample.tokens) for sample in examples.samples)
-    logits = shape.vocabulary if blueprint.ids is None else len(blueprint.ids)
-    scores_an_anchor = blueprint.block.slots * (logits + shape.layers * shape.heads * longest)
-    fitting = max(1, _MAX_SCORES // (batch_size * scores_an_anchor))
-    anchors = min(training.anchors or min(96 if on_cpu() else 512, fitting), max(available))
+    usual = math.ceil((4 if on_cpu() else 32) / replicas(target)) * replicas(target)
+    batch_size = training.batch_size or usual
     three_passes = math.ceil(3 * len(available) / batch_size)
     # The study's rate for widths from 2560; narrower layers take larger steps.
-    rate = min(3e-3, 6e-4 * max(1, 2560 / shape.width))
+    rate = min(3e-3, 6e-4 * max(1, 2560 / target.config.width))
     return Sizes(
         three_passes if training.steps is None else training.steps,
         batch_size,
-        anchors,
+        min(training.anchors or (96 if on_cpu() else 512), max(available)),
         rate if training.learning_rate is None else training.learning_rate,
     )
+
+
+def choose_passes(batch_size: int, bookkeeping: Bookkeeping, target: Target) -> int:
+    devices = replicas(target)
+    passes = bookkeeping.accumulate or (1 if on_cpu() else max(1, batch_size // devices))
+    require(
+        batch_size % (devices * passes) == 0,
+        f"--batch_size is {batch_size}, which {devices} devices on the data axis of --mesh, times "
+        f"--accumulate={passes}, do not divide.",
+    )
+    return passes
 
 
 def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarray:
@@ -60,12 +74,38 @@ def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarra
     return np.sort(np.lexsort((-prompts, -answers))[:size])
 
 
-def new_blueprint(
-    training: Training, recipe: Recipe, target: Target, examples: Examples
-) -> Blueprint:
-    design, config, budget = training.design, target.config, training.budget or _BUDGET
-    taps = spread_taps(recipe.tap_count, config.layers) if design.taps is None else design.taps
+def _head(recipe: Recipe, design: Design, width: int) -> HeadConfig:
+    """From a width of 2048 the sizes are those of Domino and DSpark."""
+    rank = 0 if recipe.head == "none" else design.head_rank or min(256, max(8, width // 32 * 8))
+    return HeadConfig(
+        recipe.head,
+        rank,
+        memory=min(1024, width // 2) if recipe.head == "gru" else 0,
+        plain_drafts=int(recipe.head == "gru"),
+        confidence=recipe.confidence,
+        confidence_reads_token=recipe.confidence and "markov" in recipe.head,
+    )
+
+
+def _network(
+    training: Training, recipe: Recipe, config: DecoderConfig
+) -> BlockConfig | EagleConfig:
+    design, budget, is_eagle = (
+        training.design,
+        training.budget or _BUDGET,
+        recipe.backbone == "eagle",
+    )
+    taps = default_taps(recipe, config.layers) if design.taps is None else design.taps
     check_taps(taps, config.layers)
+    layers = design.layers or (1 if on_cpu() or is_eagle else 5)
+    sizes = ("vocabulary", "width", "mlp_width", "heads", "kv_heads", "head_dim")
+    shape = DecoderConfig(
+        **{name: getattr(config, name) for name in (*sizes, "context", "epsilon", "rotary")},
+        windows=(design.window or 0,) * layers,
+        head_norms=not is_eagle,
+    )
+    if is_eagle:
+        return EagleConfig(shape, taps, design.drafts or min(budget - 1, _EAGLE_STEPS))
     drafts = design.drafts or budget - 1
     require(
         drafts == budget - 1 or (recipe.lookup and drafts < budget),
@@ -74,35 +114,52 @@ def new_blueprint(
     mask = _QWEN3_MASK if config.vocabulary == _QWEN3_VOCABULARY else config.vocabulary - 1
     mask = mask if design.mask_token is None else design.mask_token
     require(mask < config.vocabulary, f"--mask_token must be below {config.vocabulary}.")
-    shape = dataclasses.replace(
-        config,
-        windows=(0,) * (design.layers or (1 if on_cpu() else 5)),
-        head_norms=True,
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
+    columns = {c: getattr(recipe, c) for c in ("context", "shifted", "primed", "standardized")}
+    return BlockConfig(
+        shape, taps, drafts, mask, head=_head(recipe, design, config.width), **columns
     )
-    block = BlockConfig(
-        shape,
-        taps,
-        drafts,
-        mask,
-        recipe.context,
-        recipe.shifted,
-        recipe.primed,
-        recipe.standardized,
+
+
+def _vocabulary(training: Training, recipe: Recipe) -> int:
+    """How many tokens the head keeps; 0 is all."""
+    size, is_eagle = training.design.vocabulary, recipe.backbone == "eagle"
+    engine = ENGINES.get(training.engine or "")
+    if engine and not is_eagle and (not engine.pruned_blocks or training.design.window):
+        require(not size, f"{engine.title} needs --vocabulary=0 for this drafter.")
+        return 0
+    usual = _CPU_VOCABULARY if on_cpu() else _EAGLE_VOCABULARY * is_eagle
+    return usual if size is None else size
+
+
+def new_blueprint(
+    training: Training, recipe: Recipe, target: Target, examples: Examples | None
+) -> Blueprint:
+    """Without `examples`, a pruned head has the right size but arbitrary tokens."""
+    size, ids = _vocabulary(training, recipe), None
+    if 0 < size < target.config.vocabulary:
+        ids = commonest_tokens(examples, size, target) if examples else np.arange(size)
+    return Blueprint(
+        _network(training, recipe, target.config),
+        ids,
+        training.budget or _BUDGET,
+        recipe.lookup,
+        recipe.branches,
+        own_head=recipe.backbone == "eagle",
     )
-    size = (_CPU_VOCABULARY if on_cpu() else 0) if design.vocabulary is None else design.vocabulary
-    ids = commonest_tokens(examples, size, target) if 0 < size < config.vocabulary else None
-    return Blueprint(block, ids, budget, recipe.lookup)
 
 
 def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
     """The blueprint of --init, which the flags must not contradict."""
     design = training.design
-    fixed = dataclasses.asdict(blueprint.block) | {
+    network, shown = blueprint.network, dataclasses.asdict(recipe_of(blueprint))
+    fixed = {column: shown[column] for column in SHAPE_COLUMNS} | {
+        "taps": network.taps,
+        "drafts": network.drafts,
+        "mask_token": getattr(network, "mask_token", None),
+        "head_rank": network.head.rank if isinstance(network, BlockConfig) else None,
         "budget": blueprint.budget,
-        "layers": blueprint.block.decoder.layers,
+        "layers": network.decoder.layers,
+        "window": max(network.decoder.windows),
         "vocabulary": 0 if blueprint.ids is None else len(blueprint.ids),
     }
     for name, value in (dataclasses.asdict(design) | {"budget": training.budget}).items():
@@ -110,38 +167,6 @@ def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
             value is None or fixed.get(name, value) == value,
             f"--{name} is {value}, but the drafter of --init has {fixed.get(name)}. Drop the flag.",
         )
-    return (
-        blueprint if design.lookup is None else dataclasses.replace(blueprint, lookup=design.lookup)
-    )
-
-
-def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
-    """Over answers alone: a sequence's first token has activations a thousand times the rest."""
-    rows = []
-    for index in batcher.examples.training[:32]:
-        positions = anchor_positions(batcher.examples.samples[index])
-        features = batcher.gather([index], [positions[:1]], 1).features
-        rows.append(np.asarray(features)[0, positions, :-1].astype(np.float32))
-    taps = np.concatenate(rows)
-    deviation = taps.std(0)
-    floor = 0.1 * np.sqrt(np.mean(taps**2, axis=(0, 2)))[:, None]  # For channels that hardly vary.
-    return {"tap_mean": taps.mean(0), "tap_scale": 1 / np.maximum(deviation, floor)}
-
-
-def initial_weights(block: BlockConfig, batcher: Batcher, seed: int) -> Reader:
-    statistics = _tap_statistics(batcher) if block.standardized else {}
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name in statistics:  # Rounded now as they will be when stored.
-            return statistics[name].astype(jnp.bfloat16)
-        if name.endswith(("norm.weight", "slot_gains")):
-            return np.ones(shape, np.float32)
-        if name == "layer_fusion_weights":  # DFlare starts each layer near one tap.
-            layers, taps = shape
-            return 2 * np.eye(taps, dtype=np.float32)[np.arange(layers) * taps // layers]
-        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return (0.5 if name.endswith("slot_offsets") else 0.02) * rng.standard_normal(
-            shape, np.float32
-        )
-
-    return read
+    given = {"lookup": design.lookup, "branches": design.branches}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return dataclasses.replace(blueprint, **changes)

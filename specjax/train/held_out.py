@@ -1,43 +1,105 @@
-"""The acceptance length of a drafter on held-out answers, without running the target.
+"""The acceptance length of a drafter on held-out answers, without decoding.
 
 A greedy draft is accepted while it equals the recorded answer, so walking from round to round
 through the teacher-forced drafts gives what live greedy decoding would. A falling loss does not
 promise a longer acceptance, which is why checkpoints are chosen by this.
 """
 
+import itertools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
-from specjax.drafters.block import BlockDrafter
+from specjax.drafters.learned import Learned
+from specjax.ops.mesh import DATA, replicate
+from specjax.ops.pieces import piecewise
 from specjax.ops.sampling import argmax
-from specjax.train.batches import Batch, Batcher, anchor_positions
-from specjax.train.step import targets
+from specjax.ops.trees import take
+from specjax.target.decoder import Decoder
+from specjax.train.batches import (
+    Batch,
+    Batcher,
+    anchor_positions,
+    in_passes,
+    targets,
+    with_features,
+)
 
-_MAX_ANCHORS = 256  # In one call.
+_TEMPERATURES = np.geomspace(1 / 4, 4, 33)
+_BINS = 10
+
+
+class Rounds(NamedTuple):
+    """The R rounds that greedy decoding of the answers would take."""
+
+    tokens: int
+    accepted: np.ndarray  # [R]
+    confidence: np.ndarray | None  # [R,K]: the logits of a confidence head.
+
+    @property
+    def acceptance_length(self) -> float:
+        return self.tokens / len(self.accepted)
 
 
 @jax.jit
-def _accepted(drafter: BlockDrafter, batch: Batch) -> jax.Array:
-    """[A]: how many drafts of each block of the one sequence are right."""
-    logits = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
-    positions, mask = targets(batch, logits.shape[2])
-    right = mask & (drafter.ids[...][argmax(logits)] == batch.tokens[0][positions])
-    return jnp.cumprod(right, axis=-1).sum(-1)[0]
+def _blocks(
+    drafter: Learned, decoder: Decoder, passes: Batch
+) -> tuple[jax.Array, jax.Array | None]:
+    """How many drafts of each block are right [B,A], and their confidence [B,A,K]."""
+    batch = with_features(jax.tree.map(lambda x: x[0], passes), decoder, drafter.taps)
+    positions, mask = targets(batch, drafter.trained_drafts)
+    ids = drafter.ids[...]
+
+    def best(unrolled: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        forecast = drafter.forecast(unrolled)
+        return ids[argmax(forecast.logits)], forecast.confidence
+
+    unrolled = drafter.unroll(batch.tokens, batch.features[:, :, :-1], batch.anchors)
+    drafts, confidence = piecewise(best, unrolled, mask.shape[-1] * len(ids))
+    right = mask & (drafts == take(batch.tokens, positions))
+    return replicate(decoder.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence))
 
 
-def acceptance_length(drafter: BlockDrafter, batcher: Batcher) -> float:
-    examples = batcher.examples
+def walk(drafter: Learned, batcher: Batcher) -> Rounds:
+    examples, mesh = batcher.examples, batcher.target.mesh
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
-    chunk = min(_MAX_ANCHORS, max(map(len, anchors.values())))
-    rounds = 0
-    for index, positions in anchors.items():
-        pieces = np.split(positions, range(chunk, len(positions), chunk))
-        accepted = np.concatenate(
-            [_accepted(drafter, batcher.gather([index], [p], chunk)) for p in pieces]
+    most = max(map(len, anchors.values()))
+    longest = max(len(examples.samples[index].tokens) for index in anchors)
+    size, rounds = mesh.size(DATA) if mesh else 1, []
+    for first in range(0, len(anchors), size):
+        some = examples.held_out[first : first + size]
+        padded = list(itertools.islice(itertools.cycle(some), size))
+        batch = batcher.gather(padded, [anchors[index] for index in padded], most, longest)
+        accepted, confidence = jax.device_get(
+            _blocks(drafter, batcher.target.decoder, in_passes(batch, 1, mesh))
         )
-        place = 0
-        while place < len(positions):
-            place += accepted[place] + 1
-            rounds += 1
-    return sum(map(len, anchors.values())) / rounds
+        for row, index in enumerate(some):
+            place = 0
+            while place < len(anchors[index]):
+                rounds.append(
+                    (accepted[row, place], None if confidence is None else confidence[row, place])
+                )
+                place += accepted[row, place] + 1
+    lengths, logits = zip(*rounds, strict=True)
+    tokens = sum(map(len, anchors.values()))
+    return Rounds(tokens, np.array(lengths), None if logits[0] is None else np.array(logits))
+
+
+def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> float:
+    """The mean gap between promise and outcome, over equal bins of the chances."""
+    bins = np.minimum((chances * _BINS).astype(int), _BINS - 1)
+    return float(np.abs(np.bincount(bins, chances - outcomes)).sum() / len(chances))
+
+
+def calibrate(logits: np.ndarray, accepted: np.ndarray) -> tuple[float, ...]:
+    """DSpark's temperatures: each in turn makes the survival to its draft best calibrated."""
+    survival, chosen = np.ones(len(accepted)), []
+    for k, column in enumerate(logits.T):
+        trials = survival * scipy.special.expit(column / _TEMPERATURES[:, None])
+        best = np.argmin([calibration_error(trial, accepted > k) for trial in trials])
+        survival = trials[best]
+        chosen.append(round(float(_TEMPERATURES[best]), 3))
+    return tuple(chosen)

@@ -1,6 +1,8 @@
 """What a run keeps beside its drafter: Orbax checkpoints, and metrics in two forms."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import tensorboardX
 from specjax.io.documents import Json
 from specjax.io.errors import UserError
 from specjax.io.files import write_text
+from specjax.train.hosts import is_chief
 from specjax.train.step import TrainState
 
 
@@ -20,37 +23,50 @@ def _by_name(state: TrainState) -> dict[str, Any]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """Each process writes its own shards, and any mesh can read them back."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where if "://" in where else str(Path(where).expanduser().resolve())
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(2), cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        with self._explained(f"--checkpoints={self._where} cannot be opened ({{}})."):
+            self._manager = ocp.CheckpointManager(self._where, options=options)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _explained(message: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types.
+            raise UserError(message.replace("{}", str(error)[:200])) from None
 
     def save(self, step: int, state: TrainState, notes: Json) -> None:
         contents = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)), notes=ocp.args.JsonSave(notes)
         )
-        self._manager.save(step, args=contents, force=True)
-        self._manager.wait_until_finished()  # The next step donates these arrays.
+        with self._explained(f"{self._where} cannot be written ({{}}). Earlier steps are intact."):
+            self._manager.save(step, args=contents, force=True)
+            self._manager.wait_until_finished()  # The next step donates these arrays.
 
-    def restore(self, like: TrainState) -> tuple[int, TrainState, Json] | None:
+    def _restore(self, item: str, arguments: Any) -> Any:
         step = self._manager.latest_step()
-        if step is None:
+        with self._explained(
+            f"The checkpoint {self._where}/{step} cannot be read ({{}}). Delete that folder to "
+            "resume from the one before."
+        ):
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: arguments}))[item]
+
+    def notes(self) -> Json | None:
+        """Those of the newest checkpoint, if there is one."""
+        if self._manager.latest_step() is None:
             return None
-        names = _by_name(like)
-        contents = ocp.args.Composite(
-            state=ocp.args.StandardRestore(names), notes=ocp.args.JsonRestore()
-        )
-        try:
-            restored = self._manager.restore(step, args=contents)
-        except Exception as error:  # Orbax and TensorStore raise many types.
-            raise UserError(
-                f"The checkpoint {self._folder / str(step)} cannot be read ({str(error)[:200]}). "
-                "Delete that folder to resume from the one before."
-            ) from None
-        leaves = [restored["state"][name] for name in names]
-        return step, jax.tree.unflatten(jax.tree.structure(like), leaves), restored["notes"]
+        return self._restore("notes", ocp.args.JsonRestore())
+
+    def state(self, shapes: TrainState) -> TrainState:
+        names = _by_name(shapes)
+        restored = self._restore("state", ocp.args.StandardRestore(names))
+        return jax.tree.unflatten(jax.tree.structure(shapes), [restored[name] for name in names])
 
     def close(self) -> None:
         self._manager.close()
@@ -60,18 +76,22 @@ class Metrics:
     """Appends to metrics.jsonl and TensorBoard, forgetting the steps from `first_step` on."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
+        self._closing = contextlib.ExitStack()
+        if not is_chief():
+            return
         path = folder / "metrics.jsonl"
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         whole = (line for line in lines if line.endswith("\n"))
         write_text(path, "".join(line for line in whole if json.loads(line)["step"] < first_step))
-        self._lines = path.open("a", buffering=1)
-        self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
+        board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
+        self._board = self._closing.enter_context(board)
+        self._lines = self._closing.enter_context(path.open("a", buffering=1))
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        self._lines.write(json.dumps({"step": step, **values}) + "\n")
-        for name, value in values.items():
-            self._board.add_scalar(name, value, step)
+        if is_chief():
+            self._lines.write(json.dumps({"step": step, **values}) + "\n")
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
 
     def close(self) -> None:
-        self._lines.close()
-        self._board.close()
+        self._closing.close()

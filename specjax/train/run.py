@@ -11,24 +11,42 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from specjax.data import features
 from specjax.data.corpus import Corpus, digest
-from specjax.drafters.backbone import Backbone
-from specjax.drafters.block import BlockDrafter
-from specjax.drafters.recipes import find_recipe
-from specjax.formats.drafter import open_drafter, save_drafter
+from specjax.drafters.backbones import build, recipe_of
+from specjax.drafters.learned import Blueprint, Learned
+from specjax.drafters.recipes import SHAPE_COLUMNS, Recipe
+from specjax.formats.engines import ENGINES, served_recipe
+from specjax.formats.stored import StoredDrafter, save_drafter
 from specjax.io.documents import Format, Json, differences
-from specjax.io.errors import require
+from specjax.io.errors import Terminated, UserError, require
 from specjax.io.files import exclusive
 from specjax.io.progress import Progress, silent
-from specjax.ops.weights import Source
+from specjax.ops.platform import on_cpu
 from specjax.settings import Bookkeeping, Training
 from specjax.target.loading import Target
-from specjax.train import design, held_out, step
-from specjax.train.batches import Batcher, Examples
+from specjax.train import design, held_out, hosts, step
+from specjax.train.batches import Batcher, Examples, in_passes
+from specjax.train.initial import initial_weights
 from specjax.train.records import Checkpoints, Metrics
 
 FORMAT = Format("specjax-run", 1)
+_NOTHING = {"acceptance_length": 0.0}  # The best drafter before any is measured.
+
+
+class Diverged(UserError):
+    """The loss stopped being a number."""
+
+
+def _require_same(before: Json, settings: Json, where: object, flag: str) -> None:
+    changes = list(differences(before, settings))
+    require(
+        not changes,
+        f"{where} holds a run with other settings: {'; '.join(changes)}. Restore them to resume, "
+        f"or choose another {flag} (--init starts a new run from a drafter).",
+    )
 
 
 def _open_run(folder: Path, settings: Json) -> None:
@@ -39,12 +57,7 @@ def _open_run(folder: Path, settings: Json) -> None:
         path.exists(),
         f"{folder} holds a model that this run would overwrite. Choose another --output.",
     )
-    changes = list(differences(FORMAT.read(path), settings))
-    require(
-        not changes,
-        f"{folder} holds a run with other settings: {'; '.join(changes)}. Restore them to resume, "
-        f"or choose another --output (--init={folder} starts from this drafter).",
-    )
+    _require_same(FORMAT.read(path), settings, folder, "--output")
 
 
 def _cached_features(
@@ -68,6 +81,67 @@ def _cached_features(
     return cache.index(corpus)
 
 
+def _choose(
+    training: Training, target: Target, examples: Examples
+) -> tuple[Recipe, Blueprint, StoredDrafter | None]:
+    """The recipe and the drafter's shape, which --init decides if it is given."""
+    recipe = served_recipe(training)
+    if not training.init:
+        return recipe, design.new_blueprint(training, recipe, target, examples), None
+    stored = StoredDrafter(training.init, target)
+    blueprint = design.inherited_blueprint(stored.blueprint, training)
+    shown = recipe_of(blueprint)
+    columns = {c: getattr(shown, c) for c in ("backbone", "tap_count", *SHAPE_COLUMNS)}
+    recipe = dataclasses.replace(
+        recipe, lookup=blueprint.lookup, branches=blueprint.branches, **columns
+    )
+    if training.engine:
+        ENGINES[training.engine].require_served(recipe, f"--init={training.init}")
+    return recipe, blueprint, stored
+
+
+def _settings(
+    training: Training, recipe: Recipe, sizes: design.Sizes, examples: Examples, corpus: Corpus
+) -> Json:
+    """All that decides the result. The mesh and the bookkeeping do not."""
+    return {
+        **dataclasses.asdict(training),
+        **dataclasses.asdict(sizes),
+        "recipe": training.recipe_name,
+        "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
+        "init": training.init and Path(training.init).name,
+        "corpus_digest": digest(corpus.samples),
+        "corpus_answers": len(examples.samples),
+        "corpus_answer_tokens": sum(max(0, len(t) - n) for t, n in examples.samples),
+    }
+
+
+@dataclasses.dataclass
+class _Judge:
+    """Measures the drafter, and stores it as the latest and, if it is, as the best."""
+
+    folder: Path
+    blueprint: Blueprint
+    batcher: Batcher
+    record: Json
+    best: Json
+
+    def __call__(self, number: int, drafter: Learned) -> float:
+        rounds, blueprint = held_out.walk(drafter, self.batcher), self.blueprint
+        if rounds.confidence is not None:
+            temperatures = held_out.calibrate(rounds.confidence, rounds.accepted)
+            head = dataclasses.replace(drafter.network.config.head, temperatures=temperatures)
+            blueprint = blueprint.with_network(head=head)
+        mark = {"step": number, "acceptance_length": rounds.acceptance_length}
+        homes = [self.folder / "latest"]
+        if rounds.acceptance_length >= self.best["acceptance_length"]:
+            self.best = mark
+            homes.append(self.folder)
+        for home in homes:
+            save_drafter(home, blueprint, drafter, self.batcher.target, self.record | mark)
+        return rounds.acceptance_length
+
+
 def train(
     target: Target,
     corpus: Corpus,
@@ -80,87 +154,81 @@ def train(
 ) -> Json:
     """Returns the run's settings, and the step and acceptance length of its best drafter."""
     corpus.check_target(target)
-    recipe = find_recipe(training.recipe, training.design)
     examples = Examples(corpus, min(training.max_length, target.config.context), training.held_out)
-    start_from = None
-    if training.init:
-        blueprint, start_from = open_drafter(training.init, target)
-        blueprint = design.inherited_blueprint(blueprint, training)
-    else:
-        blueprint = design.new_blueprint(training, recipe, target, examples)
-    sizes = design.choose_sizes(training, blueprint, examples)
-    settings = dataclasses.asdict(training) | dataclasses.asdict(sizes)
-    settings |= {
-        "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
-        "budget": blueprint.budget,
-        "init": training.init and Path(training.init).name,
-        "target_fingerprint": target.identity.fingerprint,
-        "corpus_digest": digest(corpus.samples),
-        "corpus_answers": len(examples.samples),
-        "corpus_answer_tokens": sum(max(0, len(t) - n) for t, n in examples.samples),
-    }
+    if examples.cut:
+        announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
+    recipe, blueprint, start_from = _choose(training, target, examples)
+    sizes = design.choose_sizes(training, target, examples)
+    passes = design.choose_passes(sizes.batch_size, bookkeeping, target)
+    settings = _settings(training, recipe, sizes, examples, corpus)
+    settings |= {"budget": blueprint.budget, "target_fingerprint": target.identity.fingerprint}
 
-    with exclusive(folder), contextlib.ExitStack() as stack:
-        _open_run(folder, settings)
-        taps = blueprint.block.taps
+    with contextlib.ExitStack() as stack:
+        if hosts.is_chief():
+            stack.enter_context(exclusive(folder))
+            _open_run(folder, settings)
+        where = bookkeeping.checkpoints or str(folder / "checkpoints")
+        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(where)))
+        notes = checkpoints.notes() or {"step": 0, "settings": {}, "best": _NOTHING}
+        _require_same(notes["settings"], settings, where, "--checkpoints")
+        taps, done = blueprint.network.taps, notes["step"]
         cached = _cached_features(corpus, target, taps, bookkeeping.features, progress, announce)
         batcher = Batcher(examples, target, taps, cached)
-        read = (
-            start_from.read
+        drafter = (
+            start_from.build(blueprint, trainable=True)
             if start_from
-            else design.initial_weights(blueprint.block, batcher, training.seed)
+            else build(blueprint, initial_weights(blueprint, batcher, training.seed), target, True)
         )
-        drafter = BlockDrafter(Backbone(Source(read), blueprint.block), target, blueprint.ids, True)
-        if start_from:
-            start_from.require_all_read()
         rate = step.schedule(sizes.learning_rate, sizes.steps)
         transform = step.optimizer(recipe.optimizer, rate)
-        update = step.make_step(recipe, transform)
-        state = step.initial_state(drafter, transform)
-
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder / "checkpoints")))
-        restored = checkpoints.restore(state)
-        done, state, best = restored or (0, state, {"acceptance_length": 0.0})
-        if restored:
+        shapes = step.state_shapes(drafter, transform, target.mesh)
+        lean = not on_cpu() if bookkeeping.rematerialize is None else bookkeeping.rematerialize
+        update = step.make_step(recipe, transform, shapes, lean)
+        state = (
+            checkpoints.state(shapes) if done else step.initial_state(drafter, transform, shapes)
+        )
+        drafter = step.without_parameters(drafter)
+        if done:
             announce(f"Resuming after step {done} of {sizes.steps}.")
-        metrics = stack.enter_context(contextlib.closing(Metrics(folder, done + bool(restored))))
-        record = settings | target.provenance()
 
-        def measure(number: int) -> float:
-            """Stores the current drafter as the latest and, if it is, as the best."""
-            nonlocal best
-            current = step.with_parameters(drafter, state.parameters)
-            length = held_out.acceptance_length(current, batcher)
+        metrics = stack.enter_context(contextlib.closing(Metrics(folder, done + bool(done))))
+        # The checkpoints may have outlived --output, and the best drafter in it.
+        is_lost = hosts.anyone(hosts.is_chief() and not (folder / "config.json").exists())
+        best = _NOTHING if is_lost else notes["best"]
+        judge = _Judge(folder, blueprint, batcher, settings | target.provenance(), best)
+
+        def measure(number: int) -> dict[str, float]:
+            length = judge(number, drafter.with_tensors(state.parameters))
             announce(f"Step {number}: held-out acceptance length {length:.3f}")
-            mark = {"step": number, "acceptance_length": length}
-            homes = [folder / "latest"]
-            if length >= best["acceptance_length"]:
-                best = mark
-                homes.append(folder)
-            for home in homes:
-                save_drafter(home, blueprint, current.backbone, target.identity, record | mark)
-            return length
+            return {"acceptance_length": length}
 
-        if not restored and (start_from or not sizes.steps):  # Training may only make it worse.
-            metrics.write(0, {"acceptance_length": measure(0)})
+        if not done and (start_from or not sizes.steps):  # Training may only make it worse.
+            metrics.write(0, measure(0))
+        elif is_lost and notes["best"] != _NOTHING:
+            measure(done)
         interval = bookkeeping.evaluate_every or max(10, math.ceil(sizes.steps / 10))
-        saved = time.monotonic()
+        saved, terminated = time.monotonic(), stack.enter_context(hosts.deferred_sigterm())
         for number in range(done + 1, sizes.steps + 1):
             progress("Training", number - 1, sizes.steps)
             batch = batcher.draw(training.seed, number - 1, sizes.batch_size, sizes.anchors)
-            state, outputs = update(state, drafter, batch)
+            given = (in_passes(batch, passes, target.mesh), np.float32(number / sizes.steps))
+            state, outputs = update(state, drafter, target.decoder, *given)
             values = {name: float(value) for name, value in outputs.items()}
-            require(
-                all(map(math.isfinite, values.values())),
-                f"The loss or its gradient is not finite at step {number}. What was saved before "
-                "is intact. Train again with a lower --learning_rate.",
-            )
-            values["learning_rate"] = float(rate(number - 1))
+            if not all(map(math.isfinite, values.values())):
+                raise Diverged(
+                    f"The loss or its gradient is not finite at step {number}. What was saved "
+                    "before is intact. Train again with a lower --learning_rate."
+                )
             measuring = number % interval == 0 or number == sizes.steps
-            if measuring:
-                values["acceptance_length"] = measure(number)
-            metrics.write(number, values)
-            if measuring or time.monotonic() - saved >= bookkeeping.save_seconds:
-                checkpoints.save(number, state, best)
+            values["learning_rate"] = float(rate(number - 1))
+            metrics.write(number, values | (measure(number) if measuring else {}))
+            stopping = hosts.anyone(terminated())
+            is_due = hosts.anyone(time.monotonic() - saved >= bookkeeping.save_seconds)
+            if measuring or stopping or is_due:
+                checkpoints.save(
+                    number, state, {"step": number, "settings": settings, "best": judge.best}
+                )
                 saved = time.monotonic()
-    return record | best
+            if stopping and number < sizes.steps:
+                raise Terminated(f"SIGTERM: step {number} is saved. The same command resumes.")
+    return judge.record | judge.best

@@ -1,5 +1,6 @@
 """One update: the recipe's loss on a batch, and the optimiser."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,47 +9,49 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from specjax.drafters.block import BlockDrafter
+from specjax.drafters.learned import Learned
 from specjax.drafters.recipes import Recipe
+from specjax.ops.mesh import Mesh
+from specjax.ops.pieces import MAX_VALUES, piecewise
+from specjax.ops.trees import take
 from specjax.settings import Optimizer
+from specjax.target.decoder import Decoder
 from specjax.train import losses
-from specjax.train.batches import Batch
+from specjax.train.batches import Batch, targets, with_features
 
 _WARM_UP = 0.04
+_TABLES = ("lm_head", "markov_w", "embed_proj.2", "confidence_head", "layer_fusion")
 
 
 class TrainState(NamedTuple):
-    parameters: Any  # The backbone's, in float32.
+    parameters: dict[str, jax.Array]  # By their stored names, in float32.
     optimizer: optax.OptState
 
 
-def targets(batch: Batch, drafts: int) -> tuple[jax.Array, jax.Array]:
-    """The positions [B,A,K] that each block predicts, and which of them are in the answer."""
-    positions = batch.anchors[..., None] + 1 + jnp.arange(drafts)
-    last = batch.length[:, None, None] - 1
-    return jnp.minimum(positions, last), positions <= last
+def batch_loss(
+    drafter: Learned, batch: Batch, recipe: Recipe, progress: jax.Array | float, lean: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """The sums of the weighted losses and of the weights."""
+    unrolled = drafter.unroll(batch.tokens, batch.features[:, :, :-1], batch.anchors, lean)
+    positions, mask = targets(batch, drafter.trained_drafts)
+    ids, hidden = drafter.ids[...], batch.features[:, :, -1].astype(drafter.embedding.dtype)
+    columns = jnp.full(len(drafter.embedding.table), -1).at[ids].set(jnp.arange(len(ids)))
+    # Blocks overlap, so the teacher's logits are made once for each position if they fit.
+    length = hidden.shape[1]
+    is_whole = length < positions[0].size and length * len(ids) <= MAX_VALUES
+    rows = drafter.target_head(hidden) if is_whole else hidden
 
+    def blocks(some: tuple) -> tuple[jax.Array, jax.Array]:
+        unrolled, positions, mask = some
+        teacher = take(rows, positions - 1)  # It predicted each token from the position before.
+        teacher = (teacher if is_whole else drafter.target_head(teacher)).astype(jnp.float32)
+        lesson = losses.Lesson(
+            columns[take(batch.tokens, positions)], teacher / recipe.teacher_temperature
+        )
+        return losses.objective(recipe, drafter.forecast(unrolled), lesson, mask, progress)
 
-def _take(rows: jax.Array, positions: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, where: row[where])(rows, positions)
-
-
-def batch_loss(drafter: BlockDrafter, batch: Batch, recipe: Recipe) -> jax.Array:
-    logits = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
-    positions, mask = targets(batch, logits.shape[2])
-    if recipe.loss == "ce":
-        ids, labels = drafter.ids[...], _take(batch.tokens, positions)
-        columns = jnp.minimum(jnp.searchsorted(ids, labels), len(ids) - 1)
-        terms = losses.cross_entropy(logits, jnp.where(ids[columns] == labels, columns, -1))
-    else:  # The target predicted each token from the position before it.
-        hidden = batch.features[:, :, -1].astype(logits.dtype)
-        if positions[0].size < hidden.shape[1]:  # Run the head on whichever rows are fewer.
-            teacher = drafter.head(_take(hidden, positions - 1))
-        else:
-            teacher = _take(drafter.head(hidden), positions - 1)
-        terms = losses.soft_labels(logits, teacher.astype(jnp.float32) / recipe.teacher_temperature)
-    weights = losses.WEIGHTINGS[recipe.weighting](terms, mask)
-    return losses.total(terms, weights, (recipe.loss, recipe.weighting) == ("ce", "dpace"))
+    loss, weight = piecewise(blocks, (unrolled, positions, mask), mask.shape[-1] * len(ids))
+    return loss.sum(), weight.sum()
 
 
 def schedule(peak: float, steps: int) -> optax.Schedule:
@@ -59,12 +62,10 @@ def schedule(peak: float, steps: int) -> optax.Schedule:
 
 
 def optimizer(name: Optimizer, rate: optax.Schedule) -> optax.GradientTransformation:
-    def matrices(parameters: Any) -> Any:
-        def choose(path: jax.tree_util.KeyPath, _: jax.Array) -> Any:
-            is_matrix = "['weight']" in jax.tree_util.keystr(path)
-            return optax.contrib.MuonDimensionNumbers(1, 0) if is_matrix else None
-
-        return jax.tree.map_with_path(choose, parameters)
+    def choose(path: jax.tree_util.KeyPath, x: jax.Array) -> Any:
+        stored = jax.tree_util.keystr(path)
+        is_matrix = x.ndim == 2 and "weight" in stored and not any(t in stored for t in _TABLES)
+        return optax.contrib.MuonDimensionNumbers(1, 0) if is_matrix else None
 
     # Four preconditioned Newton-Schulz iterations, not five: on a CPU they rival the step itself.
     muon = optax.contrib.muon(
@@ -73,36 +74,64 @@ def optimizer(name: Optimizer, rate: optax.Schedule) -> optax.GradientTransforma
         beta=0.9,
         preconditioning="aol",
         consistent_rms=0.2,  # So that it shares AdamW's learning rate.
-        muon_weight_dimension_numbers=matrices,
+        muon_weight_dimension_numbers=lambda parameters: jax.tree.map_with_path(choose, parameters),
     )
     update = muon if name == "muon" else optax.adamw(rate, weight_decay=0)
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
-def with_parameters(drafter: BlockDrafter, parameters: Any) -> BlockDrafter:
-    copy = nnx.clone(drafter)
-    nnx.update(copy, parameters)
-    return copy
+def state_shapes(
+    drafter: Learned, transform: optax.GradientTransformation, mesh: Mesh | None
+) -> TrainState:
+    """Shapes, types and shardings. The optimiser's moments lie as their parameters do."""
+
+    def placed(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        single = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        sharding = mesh.of_weight(str(getattr(path[-1], "key", "")), x.shape) if mesh else single
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    shapes = jax.eval_shape(lambda p: TrainState(p, transform.init(p)), drafter.tensors(nnx.Param))
+    return jax.tree.map_with_path(placed, shapes)
 
 
-def initial_state(drafter: BlockDrafter, transform: optax.GradientTransformation) -> TrainState:
-    trained = {"backbone": nnx.to_pure_dict(nnx.state(drafter.backbone, nnx.Param))}
-    parameters = jax.tree.map(jnp.copy, trained)  # Steps donate them.
-    return TrainState(parameters, transform.init(parameters))
+def initial_state(
+    drafter: Learned, transform: optax.GradientTransformation, shapes: TrainState
+) -> TrainState:
+    shardings = jax.tree.map(lambda x: x.sharding, shapes)
+    start = jax.jit(lambda p: TrainState(p, transform.init(p)), out_shardings=shardings)
+    return start(drafter.tensors(nnx.Param))
+
+
+def without_parameters(drafter: Learned) -> Learned:
+    """What of a drafter stays frozen. The `TrainState` has the rest, so it is not kept twice."""
+    return drafter.with_tensors(dict.fromkeys(drafter.tensors(nnx.Param)))
 
 
 def make_step(
-    recipe: Recipe, transform: optax.GradientTransformation
-) -> Callable[[TrainState, BlockDrafter, Batch], tuple[TrainState, dict[str, jax.Array]]]:
-    def step(
-        state: TrainState, drafter: BlockDrafter, batch: Batch
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
-        def objective(parameters: Any) -> jax.Array:
-            return batch_loss(with_parameters(drafter, parameters), batch, recipe)
+    recipe: Recipe, transform: optax.GradientTransformation, shapes: TrainState, lean: bool
+) -> Callable:
+    """The update for a batch `in_passes`. It does not depend on how many passes those are."""
+    shardings = jax.tree.map(lambda x: x.sharding, shapes)
 
-        loss, gradients = jax.value_and_grad(objective)(state.parameters)
+    def step(
+        state: TrainState, drafter: Learned, decoder: Decoder, batch: Batch, progress: jax.Array
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        def objective(parameters: dict[str, jax.Array], part: Batch) -> tuple[jax.Array, jax.Array]:
+            return batch_loss(drafter.with_tensors(parameters), part, recipe, progress, lean)
+
+        def add(sums: Any, part: Batch) -> tuple[Any, None]:
+            part = with_features(part, decoder, drafter.taps)
+            values, gradients = jax.value_and_grad(objective, has_aux=True)(state.parameters, part)
+            if decoder.mesh:
+                gradients = jax.lax.with_sharding_constraint(gradients, shardings.parameters)
+            return optax.tree.add(sums, (values, gradients)), None
+
+        zeros = ((jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(state.parameters))
+        ((loss, weight), gradients), _ = jax.lax.scan(add, zeros, batch)
+        divisor = losses.divisor(recipe, weight, math.prod(batch.length.shape))
+        gradients = optax.tree.scale(1 / divisor, gradients)
         updates, moments = transform.update(gradients, state.optimizer, state.parameters)
-        metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients)}
+        metrics = {"loss": loss / divisor, "gradient_norm": optax.tree.norm(gradients)}
         return TrainState(optax.apply_updates(state.parameters, updates), moments), metrics
 
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))

@@ -10,6 +10,8 @@ import scipy.stats
 import specjax
 from specjax.decode import engine, loop
 from specjax.drafters.lookup import Lookup
+from specjax.drafters.tree import Tree
+from specjax.ops import sampling as sample
 from specjax.settings import Sampling
 from specjax.study.ties import next_logits
 from tests import tiny
@@ -31,11 +33,11 @@ def poor_drafter():
     return tiny.Scripted(np.random.default_rng(3).standard_normal((16, V)))
 
 
-def p_value(target, drafter, sampling, min_confidence=0.0):
+def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
     prefixes = (p for n in range(NEW) for p in itertools.product(range(V), repeat=n))
     law = {p: sorted_distribution(next_logits(target, [*PROMPT, *p]), sampling) for p in prefixes}
     answers = specjax.generate_many(
-        target, drafter, [PROMPT] * SAMPLES, budget=3, concurrency=4, max_new_tokens=NEW,
+        target, drafter, [PROMPT] * SAMPLES, budget=budget, concurrency=4, max_new_tokens=NEW,
         sampling=sampling, min_confidence=min_confidence,
     )  # fmt: skip
     rounds = collections.Counter(answer.round_lengths[0] for answer in answers)
@@ -58,12 +60,13 @@ def p_value(target, drafter, sampling, min_confidence=0.0):
         ("poor", Sampling(1, draft_temperature=1)),
         ("lookup", Sampling(1.2, 4, 0.95)),
         ("block", Sampling(1.3, 4, 0.9, draft_temperature=1.5)),
+        ("tree", Sampling(1.1, 4)),
     ],
 )
 def test_answers_follow_the_targets_law(small, name, sampling):
     block = tiny.block_drafter(small, layers=1, taps=(0,))
-    drafter = {"none": None, "poor": poor_drafter(), "lookup": Lookup(), "block": block}[name]
-    assert p_value(small, drafter, sampling) > 1e-3
+    drafters = {"poor": poor_drafter(), "lookup": Lookup(), "block": block, "tree": Tree(block)}
+    assert p_value(small, drafters.get(name), sampling, budget=7 if name == "tree" else 3) > 1e-3
 
 
 def test_the_law_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
@@ -74,9 +77,12 @@ def test_the_law_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
 def test_a_reused_key_is_caught(small, monkeypatch):
     """github.com/vllm-project/vllm/pull/54282: the redraw reused the noise that chose the draft."""
     keys = loop._keys
-    monkeypatch.setattr(
-        loop, "_keys", lambda slots, stream: keys(slots, stream % loop.Stream.REDRAW)
-    )
+
+    def reused(slots, stream):
+        first_drafts = sample.fold(keys(slots, loop.Stream.DRAFTS), 0)
+        return first_drafts if stream == loop.Stream.REDRAW else keys(slots, stream)
+
+    monkeypatch.setattr(loop, "_keys", reused)
     monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
     assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6
 

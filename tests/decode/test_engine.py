@@ -5,6 +5,8 @@ import pytest
 
 import specjax
 from specjax.drafters.lookup import Lookup
+from specjax.drafters.model import ModelDrafter
+from specjax.drafters.tree import Tree
 from specjax.study.ties import margin_at_first_difference
 from tests import tiny
 
@@ -16,15 +18,16 @@ def drafters(target):
     return {
         "none": None,
         "ngram": Lookup(),
-        "block": tiny.block_drafter(target),
         "both": Lookup(block),
+        "tree": Tree(Lookup(tiny.drafter(target, tiny.eagle(target))), 3),
+        "model": ModelDrafter(target.decoder, 260),
     }
 
 
 def knowing(prompt, answer, wrong=()):
     """A drafter that knows the answer, but for the tokens at the `wrong` places."""
     text = [*prompt, *((token + (i in wrong)) % 260 for i, token in enumerate(answer))]
-    return tiny.Scripted(np.eye(260)[text])
+    return tiny.Scripted(20 * np.eye(260)[text])
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def expected(xla_target):
     return [tiny.slow_greedy(xla_target, prompt, 30) for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("name", ["none", "ngram", "block", "both"])
+@pytest.mark.parametrize("name", ["none", "ngram", "both", "tree", "model"])
 @pytest.mark.parametrize("path", ["target", "xla_target"])
 def test_greedy_answers_equal_uncached_decoding(request, expected, path, name):
     target = request.getfixturevalue(path)
@@ -40,6 +43,21 @@ def test_greedy_answers_equal_uncached_decoding(request, expected, path, name):
         target, drafters(target)[name], PROMPTS, max_new_tokens=30, concurrency=4, min_confidence=0
     )
     assert [answer.token_ids for answer in answers] == expected
+    if name == "model":  # It is the target, so with its cache right, every round is whole.
+        assert all(set(answer.round_lengths[:-1]) <= {5} for answer in answers)
+
+
+@pytest.mark.parametrize("path", ["target", "xla_target"])
+def test_a_tree_is_followed_through_second_choices(request, expected, path):
+    """Every other right token is only the runner-up, so the cache has to be compacted."""
+    target, prompt, text = request.getfixturevalue(path), PROMPTS[1], expected[1]
+    right = np.eye(260)[[*prompt, *text]]
+    decoy = np.roll(right, 1, axis=1) * (np.arange(len(right)) % 2)[:, None]
+    drafter = tiny.Scripted(20 * right + 20.2 * decoy)
+    settings = {"max_new_tokens": 29, "min_confidence": 0}
+    answer = specjax.generate(target, Tree(drafter), prompt, budget=12, **settings)
+    assert answer.token_ids == text[:29]
+    assert answer.round_lengths[:6] == [4] * 6
 
 
 def test_rounds_end_where_drafts_are_wrong(target, expected):

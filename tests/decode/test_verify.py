@@ -6,6 +6,7 @@ float32 one (github.com/deepseek-ai/DeepSpec/issues/31).
 """
 
 import collections
+import functools
 import itertools
 
 import jax
@@ -126,3 +127,26 @@ def test_the_greedy_path_equals_the_general_one(length):
     assert accepted.max() == length
     np.testing.assert_array_equal(accepted, verdict.accepted)
     np.testing.assert_array_equal(token, verdict.law.argmax(-1))
+
+
+def test_the_law_holds_for_a_tree():
+    """Every outcome of the coins, for two children of the anchor and two below the second."""
+    tokens, parents, paths = [2, 0, 1, 3], [0, 0, 2, 2], [(), (2,), (0,), (0, 1), (0, 3)]
+    sampling, target = Sampling(1.2, 3), model(0, np.float32)
+    p = {prefix: sorted_distribution(logits, sampling) for prefix, logits in target.items()}
+    # Each coin is compared with one threshold, so it is enough to try each side of that.
+    shares = [p[()][2], p[()][0] / (1 - p[()][2]), p[(0,)][1], p[(0,)][3] / (1 - p[(0,)][1])]
+    sides = np.array(list(itertools.product([-1e-5, 1e-5], repeat=4)))
+    weights = np.where(sides < 0, shares, 1 - np.array(shares)).prod(1)
+    tile = functools.partial(np.tile, reps=(len(sides), 1))
+    proposal = Proposal(tile(tokens), np.full(len(sides), 4), *[None] * 4, tile(parents))
+    logits = np.tile([target[path] for path in paths], (len(sides), 1, 1))
+    accepted, laws = jax.device_get(verify(logits, proposal, sampling, np.float32(shares + sides)))
+    rounds = collections.Counter()
+    for weight, node, law in zip(weights, accepted, laws, strict=True):
+        rounds.update({(*paths[node], t): weight * law[t] / law.sum() for t in range(V)})
+    assert len(set(accepted[weights > 0.001])) >= 4
+    for text in itertools.product(range(V), repeat=K + 1):
+        chances = [p[text[:k]][text[k]] for k in range(K + 1)]
+        ours = sum(rounds[text[:n]] * np.prod(chances[n:]) for n in range(1, K + 2))
+        assert ours == pytest.approx(np.prod(chances), abs=1e-6)

@@ -12,7 +12,9 @@ import specjax
 from specjax.data.corpus import load_corpus
 from specjax.data.features import FeatureCache
 from specjax.drafters.lookup import Lookup
-from specjax.formats.drafter import BUNDLED, default_drafter
+from specjax.drafters.model import ModelDrafter
+from specjax.formats.drafter import default_drafter, split_name
+from specjax.formats.stored import BUNDLED
 from specjax.settings import DEFAULT_TARGET, Bookkeeping, Design, Training
 from specjax.train.run import train
 from tests import tiny
@@ -36,6 +38,14 @@ def test_a_version_1_drafter_proposes_what_it_did(small):
     assert np.isfinite(proposal.logits).sum(-1).tolist() == [12, 12]
 
 
+@pytest.mark.parametrize("recipe", ["eagle3", "dspark"])
+def test_version_1_drafters_of_other_kinds_propose_what_they_did(small, recipe):
+    drafter = specjax.load_drafter(FIXTURES / recipe, small)
+    proposal = specjax.first_proposal(small, drafter, [1, 2, 3, 4])
+    found = [*proposal.logits.max(-1), *proposal.confidence]
+    np.testing.assert_allclose(found, EXPECTED[recipe], atol=1e-4)
+
+
 def test_a_version_1_corpus_opens_and_its_run_resumes(small, tmp_path):
     copy = shutil.copytree(FIXTURES, tmp_path / "copy")
     corpus = load_corpus(copy / "corpus")
@@ -50,7 +60,7 @@ def test_a_version_1_corpus_opens_and_its_run_resumes(small, tmp_path):
 
 def test_a_drafter_for_another_shape_is_refused(target):
     with pytest.raises(
-        specjax.UserError, match=r"made for target, with 3 layers of width 8.*width 32"
+        specjax.UserError, match=r"made for target, not tiny: its hidden_size is 8, not 32"
     ):
         specjax.load_drafter(FIXTURES / "run", target)
 
@@ -68,7 +78,7 @@ def test_a_drafter_for_other_weights_runs_with_a_warning(tmp_path):
     [
         ({"version": 2}, "Upgrade specjax"),
         ({"format": None}, "not a specjax-drafter"),
-        ({"block": {}}, "decoder"),
+        ({"block": {}}, "missing, unknown or mistyped.*decoder"),
     ],
 )
 def test_a_config_that_is_not_ours_is_refused(small, tmp_path, changes, message):
@@ -86,3 +96,25 @@ def test_the_bundled_drafter_is_small_and_only_the_default_targets_default(targe
     assert default_drafter(target) == "ngram"
     identity = dataclasses.replace(target.identity, **stored)
     assert default_drafter(dataclasses.replace(target, identity=identity)) == "bundled"
+
+
+def test_modifiers_follow_a_name_in_any_order(small, tmp_path):
+    assert split_name("a+b+tree12+ngram") == ("a+b", ["tree12", "ngram"])
+    (tmp_path / "run+tree").mkdir()
+    assert split_name(f"{tmp_path}/run+tree+ngram") == (f"{tmp_path}/run+tree", ["ngram"])
+    tree = specjax.load_drafter(f"{FIXTURES / 'run'}+tree3+ngram", small)
+    assert (tree.width, type(tree.inner)) == (3, Lookup)
+    assert not isinstance(tree.inner.learned, Lookup)
+
+
+def test_a_smaller_model_drafts_if_its_tokens_are_the_targets(target, tmp_path):
+    smaller = tiny.write_target(tmp_path / "smaller", seed=3, num_hidden_layers=1)
+    assert isinstance(specjax.load_drafter(smaller, target), ModelDrafter)
+    with pytest.raises(specjax.UserError, match="chains only"):
+        specjax.load_drafter(f"{smaller}+tree", target)
+    tokenizer = json.loads((smaller / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"a": tokenizer["model"]["vocab"]["b"]}
+    (smaller / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for other in (smaller, FIXTURES / "target"):
+        with pytest.raises(specjax.UserError, match="tokenizer or vocab_size differs"):
+            specjax.load_drafter(other, target)

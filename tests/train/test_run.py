@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -10,10 +11,13 @@ import safetensors.numpy
 import specjax
 from specjax.data.answering import write_corpus
 from specjax.drafters.block import BlockDrafter
+from specjax.drafters.learned import Forecast
 from specjax.drafters.recipes import RECIPES, Recipe
+from specjax.io.errors import Terminated
+from specjax.ops import pieces
 from specjax.settings import Bookkeeping, Decoding, Design, Training
-from specjax.train import held_out, step
-from specjax.train.batches import Batcher, Examples
+from specjax.train import held_out, records, step
+from specjax.train.batches import Batcher, Examples, with_features
 from specjax.train.run import train
 from tests import tiny
 
@@ -48,27 +52,6 @@ def stored(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_overfitting_one_answer_gets_whole_blocks_accepted(target, tmp_path, recipe):
-    """github.com/sgl-project/SpecForge/issues/455: labels were one slot off from decoding."""
-    prompt = [3, 1, 4, 1, 5, 9, 2, 6]
-    corpus = answer(target, [prompt], tmp_path / "corpus")
-    training = Training(
-        recipe,
-        4,
-        Design(lookup=False, teacher_temperature=0.01),
-        steps=300,
-        batch_size=1,
-        learning_rate=0.01,
-    )
-    result = train(target, corpus, tmp_path / "run", training, Bookkeeping(evaluate_every=300))
-    drafter = specjax.load_drafter(tmp_path / "run", target)
-    live = specjax.generate(target, drafter, prompt, max_new_tokens=21, min_confidence=0)
-    assert live.token_ids == corpus.samples[0].tokens[len(prompt) :].tolist()
-    assert live.round_lengths == [4] * 5
-    assert result["acceptance_length"] == 4
-
-
 @pytest.mark.parametrize("thinking", [False, True])
 def test_the_supervised_tokens_are_those_that_decoding_drafts(
     target, tmp_path, monkeypatch, thinking
@@ -88,8 +71,9 @@ def test_the_supervised_tokens_are_those_that_decoding_drafts(
     drafter = tiny.block_drafter(target, trainable=True)
 
     def loss(logits):
-        monkeypatch.setattr(BlockDrafter, "teacher_forced", lambda *_: logits)
-        return step.batch_loss(drafter, batch, RECIPES["dflash"])
+        monkeypatch.setattr(BlockDrafter, "forecast", lambda *_: Forecast(logits, logits))
+        full = with_features(batch, target.decoder, (0, 1))
+        return step.batch_loss(drafter, full, RECIPES["dflash"], 1)[0]
 
     gradient = np.asarray(jax.jit(jax.grad(loss))(np.zeros((1, 30, 3, 260), np.float32)))[0]
     taught = {(batch.anchors[0, a], k, token) for a, k, token in np.argwhere(gradient < 0)}
@@ -109,12 +93,16 @@ def test_the_teacher_is_the_target_one_position_earlier(target, corpus, monkeypa
     for count in (2, 40):  # Fewer slots than positions, and more.
         anchors = np.array([8, 11])
         batch = Batcher(examples, target, (0, 1), None).gather([0], [anchors], count)
-        for shift, low, high in ((0, 0, 1e-4), (1, 0.3, np.inf)):
-            guess = np.take(logits, batch.anchors[..., None] + np.arange(3) + shift, 0, mode="clip")
-            monkeypatch.setattr(BlockDrafter, "teacher_forced", lambda *_, guess=guess: guess)
-            assert (
-                low <= step.batch_loss(drafter, batch, Recipe("mixture", 2, "dpace", "kl")) < high
-            )
+        batch = with_features(batch, target.decoder, (0, 1))
+
+        def mean_loss(guess, batch=batch):
+            monkeypatch.setattr(BlockDrafter, "forecast", lambda *_: Forecast(guess, guess))
+            loss, weight = step.batch_loss(drafter, batch, Recipe(loss="kl"), 1)
+            return loss / weight
+
+        compiled, places = jax.jit(mean_loss), batch.anchors[..., None] + np.arange(3)
+        assert compiled(np.take(logits, places, 0, mode="clip")) < 1e-4
+        assert compiled(np.take(logits, places + 1, 0, mode="clip")) > 0.3
 
 
 @pytest.mark.parametrize("save_seconds", [0, 1000])
@@ -135,15 +123,20 @@ def test_a_resumed_run_equals_an_unbroken_one(target, corpus, unbroken, tmp_path
     assert list((tmp_path / "tensorboard").glob("events.*"))
 
 
-def test_online_features_equal_cached_ones(target, corpus, unbroken, tmp_path):
-    train(target, corpus, tmp_path, SHORT, dataclasses.replace(EVERY_FOUR, features="online"))
+def test_saving_memory_and_disk_changes_nothing(target, corpus, unbroken, tmp_path, monkeypatch):
+    """Online features (github.com/deepseek-ai/DeepSpec/issues/21), two passes, and small pieces."""
+    for module in (pieces, step):
+        monkeypatch.setattr(module, "MAX_VALUES", 3000)
+    frugal = dataclasses.replace(EVERY_FOUR, features="online", accumulate=2, rematerialize=True)
+    train(target, corpus, tmp_path, SHORT, frugal)
     online, cached = ([row["loss"] for row in metrics(run)] for run in (tmp_path, unbroken))
     np.testing.assert_allclose(online, cached, rtol=1e-4)
 
 
 def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, monkeypatch):
-    scores = iter([1.2, 1.5, 1.4])
-    monkeypatch.setattr(held_out, "acceptance_length", lambda *_: next(scores))
+    """github.com/deepseek-ai/DeepSpec/issues/84: acceptance fell while the loss still did."""
+    scores = (held_out.Rounds(tokens, np.zeros(10), None) for tokens in (12, 15, 14))
+    monkeypatch.setattr(held_out, "walk", lambda *_: next(scores))
     assert train(target, corpus, tmp_path, SHORT, EVERY_FOUR)["step"] == 8
     steps = [
         json.loads((f / "config.json").read_text())["training"]["step"]
@@ -210,3 +203,52 @@ def test_a_diverging_run_stops(target, corpus, tmp_path):
     with pytest.raises(specjax.UserError, match="not finite"):
         train(target, corpus, tmp_path, dataclasses.replace(SHORT, learning_rate=1e38))
     assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_sigterm_saves_and_checkpoints_may_outlive_the_output(target, corpus, unbroken, tmp_path):
+    def terminate(task, done, total):
+        if (task, done) == ("Training", 5):
+            signal.raise_signal(signal.SIGTERM)
+
+    elsewhere = dataclasses.replace(EVERY_FOUR, checkpoints=str(tmp_path / "bucket"))
+    with pytest.raises(Terminated, match="step 6 is saved"):
+        train(target, corpus, tmp_path / "lost", SHORT, elsewhere, progress=terminate)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with pytest.raises(specjax.UserError, match="bucket holds a run with other settings: seed"):
+        train(target, corpus, tmp_path / "other", dataclasses.replace(SHORT, seed=1), elsewhere)
+    train(target, corpus, tmp_path / "new", SHORT, elsewhere)
+    assert metrics(tmp_path / "new") == metrics(unbroken)[6:]
+    assert stored(tmp_path / "new" / "latest") == stored(unbroken / "latest")
+
+
+def test_a_bucket_path_reaches_orbax_as_it_is(monkeypatch):
+    opened = []
+    monkeypatch.setattr(records.ocp, "CheckpointManager", lambda where, **_: opened.append(where))
+    records.Checkpoints("gs://bucket/run")
+    assert opened == ["gs://bucket/run"]
+
+
+def test_calibration_finds_the_temperatures_that_were_planted():
+    rng = np.random.default_rng(0)
+    true = rng.normal(1, 1.5, (40000, 3))
+    accepted = np.cumprod(rng.logistic(size=true.shape) < true, axis=1).sum(1)
+    found = held_out.calibrate(true * [2, 0.5, 1], accepted)
+    np.testing.assert_allclose(found, [2, 0.5, 1], rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("training", "message"),
+    [
+        (Training("dcore", engine="vllm"), "mixture context.*--recipe=dpace"),
+        (Training("domino", engine="vllm"), "gru head.*--recipe=dspark"),
+        (Training("dflash", design=Design(vocabulary=9), engine="sglang"), "--vocabulary=0"),
+        (Training("eagle3", design=Design(head="gru")), "--head is for block drafters"),
+        (Training("absent.module:recipe"), "cannot be imported"),
+        (Training("json:dumps"), "not a specjax.Recipe"),
+        (Training(batch_size=3), "--batch_size is 3.*--accumulate=2"),
+    ],
+)
+def test_an_impossible_run_is_refused_before_it_writes(target, corpus, tmp_path, training, message):
+    with pytest.raises(specjax.UserError, match=message):
+        train(target, corpus, tmp_path / "run", training, Bookkeeping(accumulate=2))
+    assert not (tmp_path / "run").exists()

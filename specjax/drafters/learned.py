@@ -1,0 +1,103 @@
+"""What trained drafters share: a network between an embedding and an output head."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specjax.drafters.stepwise import Stepwise
+from specjax.ops import weights
+from specjax.ops.linear import Embedding, Linear
+from specjax.ops.weights import Constant, Reader
+from specjax.target.loading import Target
+
+if TYPE_CHECKING:
+    from specjax.drafters.backbone import BlockConfig
+    from specjax.drafters.eagle import EagleConfig
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blueprint:
+    """All that a trained drafter is, but for its weights."""
+
+    network: "BlockConfig | EagleConfig"
+    ids: np.ndarray | None = None  # [W]: the tokens of a pruned head (FR-Spec, arXiv 2502.14856).
+    budget: int = 8
+    lookup: bool = False
+    branches: int = 0  # Unless 0, it drafts trees of this width.
+    own_head: bool = False  # It has an lm_head, and does not use the target's.
+    own_embedding: bool = False
+
+    def with_network(self, **changes: Any) -> "Blueprint":
+        return dataclasses.replace(self, network=dataclasses.replace(self.network, **changes))
+
+
+class Forecast(NamedTuple):
+    logits: jax.Array  # [B,A,K,W]
+    base_logits: jax.Array  # The same before a sequential head corrects them.
+    confidence: jax.Array | None = None  # [B,A,K]: a confidence head's logits.
+
+
+class Learned(Stepwise):
+    network: Any
+
+    def __init__(self, blueprint: Blueprint, read: Reader, target: Target, trainable: bool) -> None:
+        shape, ids = target.config, blueprint.ids
+        source, frozen = target.source(read, trainable), target.source(read)
+        self.taps, self.budget = blueprint.network.taps, blueprint.budget
+        self.trained_drafts = blueprint.network.drafts
+        self.embedding = (
+            Embedding(frozen, shape.vocabulary, shape.width)
+            if blueprint.own_embedding
+            else target.decoder.embedding
+        )
+        rows = np.arange(shape.vocabulary) if ids is None else ids
+        self.ids = Constant(frozen.place("ids", rows, jnp.int32))
+        self.own_head = (
+            Linear(source, {"lm_head": len(rows)}, shape.width) if blueprint.own_head else None
+        )
+        head: Any = None if blueprint.own_head and not trainable else target.decoder.head
+        if head and (ids is not None or (trainable and head.kernels)):  # Kernels have no gradient.
+            pruned = target.source(lambda *_: target.decoder.head.matrix()[rows])
+            pruned = dataclasses.replace(pruned, kernels=source.kernels)
+            head = Linear(pruned, {"lm_head": len(rows)}, shape.width)
+        self.target_head = head  # Over the drafter's vocabulary. In training it is the teacher.
+
+    @property
+    def head(self) -> Linear:
+        return self.own_head or self.target_head
+
+    def tensors(self, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+        """The arrays of a trainable drafter that are its own, by their stored names."""
+        return weights.named((self.network, self.own_head), kind)
+
+    def with_tensors(self, arrays: dict[str, Any]) -> "Learned":
+        copy = jax.tree.map(lambda x: x, self)
+        copy.network, copy.own_head = weights.replaced((self.network, self.own_head), arrays)
+        return copy
+
+    def unroll(
+        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
+    ) -> Any:
+        """Teacher-forces drafts after `anchors` [B,A] in `tokens` [B,T], with `taps` [B,T,F,D].
+
+        Returns narrow arrays [B,A,K,...] for `forecast`. If `lean`, gradients recompute each layer.
+        """
+        raise NotImplementedError
+
+    def forecast(self, unrolled: Any) -> Forecast:
+        """Of any of the anchors that `unroll` was given."""
+        logits = self.head(unrolled)
+        return Forecast(logits, logits)
+
+    def teacher_forced(self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array) -> Forecast:
+        return self.forecast(self.unroll(tokens, taps, anchors))
+
+
+def fed(tokens: jax.Array, anchors: jax.Array, drafts: int) -> jax.Array:
+    """[B,A,K]: the true token before each draft, from the anchor on."""
+    positions = jnp.minimum(anchors[..., None] + jnp.arange(drafts), tokens.shape[1] - 1)
+    return jnp.take_along_axis(tokens[:, None], positions, axis=2)

@@ -1,0 +1,84 @@
+"""Drafters that score the next token of any draft so far. Chains and trees are grown from that."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters.interface import Drafter, Drafting, History, Proposal, State, choose
+from specjax.ops import sampling as sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """N nodes of one depth. Those at depth 0 are copies of the anchor."""
+
+    depth: jax.Array  # []
+    tokens: jax.Array  # [B,N]
+    live: jax.Array  # [B]: the other rows' scores will not be used.
+    # [B,M,M], for the M = depth × N nodes of the whole round, level after level. None in a chain.
+    ancestry: jax.Array | None = None
+
+    @property
+    def count(self) -> jax.Array:
+        return self.live.astype(jnp.int32) * self.tokens.shape[1]
+
+
+class Scores(NamedTuple):
+    """Of the token after each node."""
+
+    logits: jax.Array  # [B,N,W], in float32.
+    ids: jax.Array  # [B,N,W], or broadcast to that: the token that each logit scores.
+    # [B,N]: the chance that the best token is accepted. None: the probability that it is given.
+    confidence: jax.Array | None = None
+
+    @property
+    def trust(self) -> jax.Array:
+        return jax.nn.softmax(self.logits).max(-1) if self.confidence is None else self.confidence
+
+
+class Cursor(NamedTuple):
+    """A round in progress."""
+
+    state: State
+    shared: Any  # What all nodes read.
+    nodes: Any  # Leaves [B,N,...]: what each node inherits from its parent.
+
+
+class Stepwise(Drafter):
+    branches: bool = True  # Whether it can expand several nodes at once.
+
+    def begin(self, state: State, history: History, depth: int, width: int) -> Cursor:
+        """Prepares to expand `depth` levels of `width` nodes."""
+        return Cursor(state, (), ())
+
+    def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
+        raise NotImplementedError
+
+    def propose(
+        self,
+        state: State,
+        history: History,
+        drafting: Drafting,
+        keys: jax.Array,
+        forced: jax.Array | None = None,  # [B,K]: go on from these tokens, not from the drafts.
+    ) -> tuple[Proposal, State]:
+        def advance(carry: tuple, depth: jax.Array) -> tuple[tuple, tuple]:
+            cursor, token, survival = carry
+            live = (survival > 0) & (survival >= drafting.floor)
+            scores, cursor = self.expand(cursor, history, Level(depth, token[:, None], live))
+            logits, ids = (
+                scores.logits[:, 0],
+                jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0],
+            )
+            index, law = choose(logits, drafting.sampling, sample.fold(keys, depth))
+            draft, confidence = ids[jnp.arange(len(ids)), index], scores.trust[:, 0] * live
+            token = draft if forced is None else forced[:, depth]
+            return (cursor, token, survival * confidence), (draft, confidence, logits, ids, law)
+
+        cursor = self.begin(state, history, drafting.drafts, 1)
+        first = (cursor, history.anchor, history.active.astype(jnp.float32))
+        (cursor, *_), drafts = jax.lax.scan(advance, first, jnp.arange(drafting.drafts))
+        tokens, confidence, *rest = jax.tree.map(lambda x: x.swapaxes(0, 1), drafts)
+        return Proposal(tokens, (confidence > 0).sum(1), confidence, *rest), cursor.state

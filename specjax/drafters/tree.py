@@ -1,0 +1,101 @@
+"""The likeliest tree of any stepwise drafter, as in EAGLE-2 (arXiv 2406.16858).
+
+At each depth the `width` likeliest nodes are given their `width` likeliest children, and the K
+likeliest of all are proposed. A node's chance is the product of the chances along its path. For a
+block drafter without a head, and a width of at least K, this is DDTree (arXiv 2604.12989).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters.interface import Commit, Drafter, Drafting, History, Proposal, State
+from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
+from specjax.ops.trees import take
+
+
+def default_width(drafts: int) -> int:
+    """The study's: 4 at a budget of 8, and 10 at 16 and beyond."""
+    return 4 if drafts < 8 else 10
+
+
+class _Nodes(NamedTuple):
+    tokens: jax.Array  # [B,N]
+    chance: jax.Array  # [B,N]
+    number: jax.Array  # [B,N]: among all of the round's candidates, or −1 for the anchor.
+
+
+def _children(scores: Scores, count: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` best tokens after each node [B,N,count], and their chances."""
+    best, index = jax.lax.top_k(scores.logits, min(count, scores.logits.shape[-1]))
+    tokens = jnp.take_along_axis(jnp.broadcast_to(scores.ids, scores.logits.shape), index, axis=-1)
+    chances = jnp.nan_to_num(jnp.exp(best - best[..., :1]) * scores.trust[..., None])
+    chances = jnp.minimum(chances, 1 - 2**-20)  # Less likely than its parent, even after rounding.
+    padding = ((0, 0), (0, 0), (0, count - best.shape[-1]))
+    return jnp.pad(tokens, padding), jnp.pad(chances, padding)
+
+
+class Tree(Drafter):
+    """It goes as deep as its drafter's own chain does."""
+
+    max_budget = None
+
+    def __init__(
+        self, inner: Stepwise, width: int | None = None, budget: int | None = None
+    ) -> None:
+        self.inner, self.width = inner, width
+        self.taps, self.budget = inner.taps, budget or inner.budget
+        self.scratch = max(inner.scratch, inner.budget * (width or default_width(8)))
+
+    def start(self, batch: int, slots: int) -> State:
+        return self.inner.start(batch, slots)
+
+    def observe(self, state: State, commit: Commit) -> State:
+        return self.inner.observe(state, commit)
+
+    def propose(
+        self, state: State, history: History, drafting: Drafting, keys: jax.Array
+    ) -> tuple[Proposal, State]:
+        batch, drafts = len(history.length), drafting.drafts
+        depth = min(drafts, self.inner.budget - 1)
+        width = min(self.width or default_width(drafts), drafts)
+        node = jnp.arange(width)
+
+        def grow(
+            carry: tuple[Cursor, _Nodes, jax.Array], level: jax.Array
+        ) -> tuple[tuple[Cursor, _Nodes, jax.Array], _Nodes]:
+            cursor, nodes, ancestry = carry
+            live = (nodes.chance[:, 0] > 0) & (nodes.chance[:, 0] >= drafting.floor)
+            asked = Level(level, nodes.tokens, live, ancestry)
+            scores, cursor = self.inner.expand(cursor, history, asked)
+            tokens, chances = _children(scores, width)
+            chances *= (nodes.chance * live[:, None])[..., None]
+            tokens, chances = tokens.reshape(batch, -1), chances.reshape(batch, -1)
+            chance, best = jax.lax.top_k(chances, width)
+            parent, children = best // width, (level + 1) * width + node
+            inherited = take(ancestry, level * width + parent)
+            cursor = cursor._replace(nodes=jax.tree.map(lambda x: take(x, parent), cursor.nodes))
+            return (
+                cursor,
+                _Nodes(take(tokens, best), chance, level * width**2 + best),
+                ancestry.at[:, children].max(inherited, mode="drop"),
+            ), _Nodes(tokens, chances, jnp.repeat(nodes.number, width, axis=1))
+
+        roots = _Nodes(
+            jnp.repeat(history.anchor[:, None], width, axis=1),
+            (history.active[:, None] & (node == 0)).astype(jnp.float32),
+            jnp.full((batch, width), -1),
+        )
+        unrelated = jnp.tile(jnp.eye(depth * width, dtype=bool), (batch, 1, 1))
+        first = (self.inner.begin(state, history, depth, width), roots, unrelated)
+        (cursor, *_), found = jax.lax.scan(grow, first, jnp.arange(depth))
+        padding = ((0, 0), (0, max(0, drafts - depth * width**2)))
+        tokens, chances, above = (jnp.pad(jnp.hstack(x), padding) for x in found)
+        chance, chosen = jax.lax.top_k(chances, drafts)  # So parents come first.
+        is_parent = take(above, chosen)[..., None] == chosen[:, None]
+        parents = (is_parent * (1 + jnp.arange(drafts))).sum(-1) * (chance > 0)
+        before = take(jnp.pad(chance, ((0, 0), (1, 0)), constant_values=1), parents)
+        tokens, length = take(tokens, chosen), (chance > 0).sum(1)
+        logits, ids = jnp.log(chance)[..., None], tokens[..., None]
+        return Proposal(tokens, length, chance / before, logits, ids, None, parents), cursor.state

@@ -1,0 +1,87 @@
+"""The Hugging Face keys with which every released layout describes a drafter's layers."""
+
+import dataclasses
+
+from specjax.io.documents import Json
+from specjax.io.errors import require
+from specjax.ops.rotary import Rotary
+from specjax.target.config import DecoderConfig, parse_config
+
+# Keys by which other drafters change the mathematics, and the value that leaves it as ours.
+_NEUTRAL: Json = {
+    "logit_scale": 1,
+    "output_multiplier": 1,
+    "final_logit_softcapping": 0,
+    "is_neox_style": True,
+    "is_causal": False,
+    "use_aux_hidden_state": True,
+    "conv_kernel_size": 0,
+    "selector_rank": 0,
+    "bias": False,
+}
+
+
+def require_neutral(keys: Json) -> None:
+    for key, neutral in _NEUTRAL.items():
+        require(
+            keys.get(key) in (None, neutral), f"{key} is {keys.get(key)}, which is not supported"
+        )
+
+
+def read_decoder(keys: Json, head_norms: bool | None = None) -> DecoderConfig:
+    """Unlike a target's, a drafter's layer_types count without use_sliding_window."""
+    require_neutral(keys)
+    shape = parse_config(keys | {"architectures": None}, "its layers")
+    sliding = [kind == "sliding_attention" for kind in keys.get("layer_types") or []]
+    window = keys.get("sliding_window") or 0
+    require(
+        window > 0 or not any(sliding), "layer_types has sliding_attention but no sliding_window"
+    )
+    return dataclasses.replace(
+        shape,
+        windows=tuple(window * is_sliding for is_sliding in sliding) or shape.windows,
+        head_norms=shape.head_norms if head_norms is None else head_norms,
+        tied_head=False,
+    )
+
+
+def _scaling(rotary: Rotary) -> Json | None:
+    if rotary.kind == "default":
+        return None
+    own: dict[str, Json] = {
+        "linear": {},
+        "llama3": {"low_freq_factor": rotary.slow_turns, "high_freq_factor": rotary.fast_turns},
+        "yarn": {
+            "beta_slow": rotary.slow_turns,
+            "beta_fast": rotary.fast_turns,
+            "truncate": rotary.whole_bands,
+            "attention_factor": rotary.amplitude,
+        },
+    }
+    original = {"original_max_position_embeddings": rotary.original_context}
+    return {"rope_type": rotary.kind, "factor": rotary.factor, **original, **own[rotary.kind]}
+
+
+def write_decoder(shape: DecoderConfig) -> Json:
+    """RoPE is spelt as in transformers 4, which 5 reads too. 4 would ignore 5's spelling."""
+    kinds = ["sliding_attention" if window else "full_attention" for window in shape.windows]
+    return {
+        "model_type": "qwen3" if shape.head_norms else "llama",
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": shape.qkv_bias,
+        "rms_norm_eps": shape.epsilon,
+        "max_position_embeddings": shape.context,
+        "rope_theta": shape.rotary.base,
+        "rope_scaling": _scaling(shape.rotary),
+        "layer_types": kinds,
+        "use_sliding_window": any(shape.windows),
+        "sliding_window": max(shape.windows) or None,
+        "tie_word_embeddings": False,
+    }

@@ -1,0 +1,58 @@
+"""A new drafter's first weights."""
+
+import zlib
+
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.drafters.learned import Blueprint
+from specjax.ops.mesh import to_host
+from specjax.ops.weights import Reader
+from specjax.train.batches import Batcher, anchor_positions, with_features
+
+# Standard deviations by the ending of a tensor's name. A head starts out correcting nothing.
+_SPREADS = {
+    ".bias": 0,
+    "markov_w2.weight": 0,
+    "embed_proj.2.weight": 0,
+    "markov_w1.weight": 1,
+    "slot_offsets": 0.5,
+    "": 0.02,
+}
+
+
+def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
+    """Over answers alone: a sequence's first token has activations a thousand times the rest."""
+    rows = []
+    for index in batcher.examples.training[:32]:
+        positions = anchor_positions(batcher.examples.samples[index])
+        batch = batcher.gather([index], [positions[:1]], 1)
+        features = with_features(batch, batcher.target.decoder, batcher.taps).features
+        rows.append(to_host(features)[0, positions, :-1].astype(np.float32))
+    taps = np.concatenate(rows)
+    deviation = taps.std(0)
+    floor = 0.1 * np.sqrt(np.mean(taps**2, axis=(0, 2)))[:, None]  # For channels that hardly vary.
+    return {"tap_mean": taps.mean(0), "tap_scale": 1 / np.maximum(deviation, floor)}
+
+
+def initial_weights(blueprint: Blueprint, batcher: Batcher, seed: int) -> Reader:
+    statistics = (
+        _tap_statistics(batcher) if getattr(blueprint.network, "standardized", False) else {}
+    )
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name in statistics:  # Rounded now as they will be when stored.
+            return statistics[name].astype(jnp.bfloat16)
+        if name == "lm_head.weight":
+            rows = slice(None) if blueprint.ids is None else blueprint.ids
+            return batcher.target.decoder.head.matrix()[rows]
+        if name.endswith(("norm.weight", "slot_gains")):
+            return np.ones(shape, np.float32)
+        if name == "layer_fusion_weights":  # DFlare starts each layer near one tap.
+            layers, taps = shape
+            return 2 * np.eye(taps, dtype=np.float32)[np.arange(layers) * taps // layers]
+        spread = next(value for ending, value in _SPREADS.items() if name.endswith(ending))
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        return spread * rng.standard_normal(shape, np.float32)
+
+    return read

@@ -1,0 +1,67 @@
+"""A real vLLM on loopback, for the tests that run when VLLM names its executable."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+
+import pytest
+
+# By default vLLM reports usage, and opens a socket to a public address to learn its own.
+OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+}
+SMALL = [
+    "--max-model-len=1024",
+    "--dtype=bfloat16",
+    "--enforce-eager",
+    "--no-enable-prefix-caching",
+]
+needs_vllm = pytest.mark.skipif(not os.environ.get("VLLM"), reason="set VLLM to vLLM's executable")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def ask(url, body=None):
+    data = body and json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return reply.read().decode()
+
+
+@contextlib.contextmanager
+def vllm(arguments, log):
+    """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path."""
+    port = free_port()
+    command = [os.environ["VLLM"], *arguments, *SMALL, "--host=127.0.0.1", f"--port={port}"]
+    kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VLLM")}
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            command, env=kept | OFFLINE, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+            with contextlib.suppress(OSError):
+                ask(f"{url}/health")
+                break
+            time.sleep(1)
+        yield url
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
