@@ -64,10 +64,10 @@ def _mean(values: np.ndarray) -> float | None:
 
 
 def demand(scores: Scores, budget: int) -> list[float]:
-    """Rounds an answer, and tokens verified a round."""
+    """Rounds an answer, and the mean and deviation of the tokens that one verifies."""
     starts = walk(scores, budget) > 0
-    width = _mean(np.minimum(scores.drafted + 1, budget)[starts])
-    return [float(starts.sum(1).mean()), width or 1.0]
+    widths = np.minimum(scores.drafted + 1, budget)[starts] if starts.any() else np.ones(1)
+    return [float(x) for x in (starts.sum(1).mean(), widths.mean(), widths.std())]
 
 
 def explain(scores: Scores, budget: int) -> Json:

@@ -16,7 +16,7 @@ SCORES = Scores(
 def test_rounds_follow_the_accepted_drafts_and_end_with_the_answer():
     assert walk(SCORES, 4).tolist() == [[3, 0, 0, 1, 3, 0, 0, 0], [1, 1, 0, 0, 0, 0, 0, 0]]
     assert walk(SCORES, 2)[0].tolist() == [2, 0, 1, 1, 2, 0, 1, 0]
-    assert demand(SCORES, 4) == [2.5, (4 + 2 + 4 + 1 + 1) / 5]
+    assert demand(SCORES, 4) == pytest.approx([2.5, 2.4, np.std([4, 2, 4, 1, 1])])
 
 
 def test_the_reasons_worked_by_hand():

@@ -1,0 +1,120 @@
+"""Replay against live decoding, its oracle."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+
+import specjax
+from specjax.decode import replay
+from specjax.decode.engine import Engine, Request
+from specjax.drafters.lookup import Lookup
+from specjax.drafters.tree import Tree
+from specjax.settings import Decoding, Sampling
+from specjax.study.acceptance import Scores, walk
+from tests import tiny
+
+TAPS = (0, 1)
+
+
+def requests(*sizes):
+    rng = np.random.default_rng(0)
+    return [Request(n, rng.integers(6, size=size).tolist()) for n, size in enumerate(sizes)]
+
+
+def recorded(target, asked, decoding, taps=TAPS):
+    return sorted(replay.record(target, asked, decoding, taps), key=lambda own: own.number)
+
+
+def replayed(target, drafter, records, decoding, budget, cut=None):
+    """Each answer's rounds: their lengths and their widths."""
+    rounds = []
+    for record, own in zip(
+        records, replay.replay(target, drafter, records, decoding, budget), strict=True
+    ):
+        accepted, drafted = (np.append(x, 0)[None] for x in own)
+        lengths = walk(
+            Scores(accepted, drafted, None, np.array([len(record.answer)]), None, None),
+            cut or budget,
+        )
+        rounds.append(
+            (
+                lengths[lengths > 0].tolist(),
+                np.minimum(drafted + 1, cut or budget)[lengths > 0].tolist(),
+            )
+        )
+    return rounds
+
+
+def live(target, drafter, asked, decoding, budget):
+    engine = Engine(target, drafter, decoding, longest_prompt=100, budget=budget, concurrency=8)
+    return [(answer.round_lengths, answer.round_widths) for answer in engine.answer(asked)]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """So few tokens that random drafts are often right, and answers often end."""
+    folder = tmp_path_factory.mktemp("small")
+    return specjax.load_target(tiny.write_target(folder, vocab_size=8, eos_token_id=7), "float32")
+
+
+def drafters(target):
+    block = tiny.block_drafter(target, np.arange(6), layers=1)
+    return {
+        "chain": Lookup(block),
+        "tree": Tree(Lookup(tiny.drafter(target, tiny.eagle(target))), 3),
+    }
+
+
+@pytest.mark.parametrize(("name", "floor"), [("chain", 0.2), ("tree", 0)])
+def test_greedy_replay_has_the_very_rounds_of_live_decoding(small, name, floor):
+    asked, decoding = (
+        requests(1, 5, 64, 65, 100, 7, 8, 9, 10, 3),
+        Decoding(80, min_confidence=floor),
+    )
+    drafter, records = drafters(small)[name], recorded(small, asked, decoding)
+    expected = live(small, drafter, asked, decoding, 6)
+    assert replayed(small, drafter, records, decoding, 6) == expected
+    assert len({n for lengths, _ in expected for n in lengths}) > 2
+    assert min(sizes := [len(own.answer) for own in records]) < max(sizes) == 80
+    if name == "chain":
+        cut = replayed(small, drafter, records, decoding, 6, cut=3)
+        assert cut == live(small, drafter, asked, decoding, 3)
+
+
+def test_sampled_replay_accepts_as_live_decoding_does(small):
+    def acceptance(rounds):
+        """With its variance: answers are independent."""
+        tokens, counts = np.transpose([(sum(lengths), len(lengths)) for lengths, _ in rounds])
+        mean = tokens.sum() / counts.sum()
+        return mean, ((tokens - mean * counts) ** 2).sum() / counts.sum() ** 2
+
+    def errors_apart(one, other):
+        return abs(one[0] - other[0]) / np.sqrt(one[1] + other[1])
+
+    small = dataclasses.replace(small, end_tokens=())
+    asked, drafter, found = requests(*[6] * 64), drafters(small)["chain"], []
+    records = recorded(small, asked, Decoding(80, Sampling(1.0)))
+    for draft in (0.0, 1.0):
+        decoding = Decoding(80, Sampling(1.0, draft_temperature=draft), min_confidence=0.2)
+        ours = acceptance(replayed(small, drafter, records, decoding, 6))
+        found.append(
+            acceptance(live(small, drafter, asked, dataclasses.replace(decoding, seed=1), 6))
+        )
+        assert errors_apart(ours, found[-1]) < 2.6
+    assert errors_apart(ours, found[0]) > 5  # The test can tell the two rules apart.
+
+
+def test_a_record_holds_what_one_pass_of_the_target_gives(small):
+    own = max(
+        recorded(small, requests(*[70] * 8), Decoding(80, Sampling(1.0))),
+        key=lambda r: len(r.answer),
+    )
+    logits, taps = tiny.forward(small, own.tokens[:-1], (0, 2))
+    laws = scipy.special.softmax(logits[69:], axis=-1)
+    assert own.chance == pytest.approx(laws[range(len(laws)), own.answer], abs=1e-5)
+    assert own.entropy == pytest.approx(scipy.stats.entropy(laws, axis=-1), abs=1e-5)
+    found = replay.with_taps(small, own, [2]).taps
+    assert np.stack([found[0], found[2]], 1) == pytest.approx(taps, abs=1e-4)
