@@ -47,10 +47,16 @@ def _cells(row: "Row") -> list[str]:
         str(row.budget),
         str(row.concurrency),
         f"{row.acceptance_length:.2f}",
-        f"{row.tokens_per_second:.1f}",
+        f"{row.tokens_per_second:.1f} ({row.predicted_tokens_per_second:.0f})",
         f"{row.speedup:.2f}×" + (f" ({interval[0]:.2f}–{interval[1]:.2f})" if interval else ""),
         "" if row.same_as_plain is None else f"{row.same_as_plain}/{row.prompts}{margin}",
     ]
+
+
+def _times(row: "Row") -> list[str]:
+    waits = (row.first_token_seconds, row.seconds_per_token or 0)
+    times = (*(1e3 * wait for wait in waits), row.draft_ms, row.verify_ms, row.other_ms)
+    return [*_cells(row)[1:4], *(f"{ms:.1f}" for ms in times)]
 
 
 def run(options: Options) -> None:
@@ -66,7 +72,7 @@ def run(options: Options) -> None:
     for messages, task, where in prompts:
         sets.setdefault(task, []).append(to_tokens(messages, target, decoding.thinking, where))
     with console.progress() as progress:
-        rows, pooled = evaluate(
+        rows, pooled, timings = evaluate(
             target,
             drafters,
             sets,
@@ -78,6 +84,7 @@ def run(options: Options) -> None:
     result = {
         "results": [dataclasses.asdict(row) for row in rows],
         "pooled": [dataclasses.asdict(row) for row in pooled],
+        "timings": timings.to_json(),
         "settings": dataclasses.asdict(decoding),
         **target.provenance(),
     }
@@ -85,12 +92,17 @@ def run(options: Options) -> None:
         console.print_json(FORMAT.stamp(result))
     else:
         rows.sort(key=lambda row: (row.concurrency, list(sets).index(row.prompt_set)))
-        columns = ("Prompts", "Drafter", "Budget", "At once", "Tokens a round", "Tokens/s")
+        shape, speed = ("Drafter", "Budget", "At once"), ("Tokens/s (predicted)", "Speed-up (95%)")
         console.print_table(
-            (*columns, "Speed-up (95%)", "Same text"),
+            ("Prompts", *shape, "Tokens a round", *speed, "Same text"),
             map(_cells, rows + pooled if len(sets) > 1 else rows),
             title=f"{target.identity.name}, {target.dtype}, prefill included",
             labels=2,
+        )
+        console.print_table(
+            (*shape, "First token", "Each later", "Draft", "Verify", "Other"),
+            map(_times, pooled),
+            title="Milliseconds that a request waits, and that a round takes",
         )
     if options.output:
         FORMAT.write(options.output, result)

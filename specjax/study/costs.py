@@ -95,6 +95,7 @@ class Work(NamedTuple):
     tokens: float
     rounds: float
     width: float
+    spread: float  # The width's standard deviation between rounds.
     context: float
 
 
@@ -176,9 +177,15 @@ class CostModel:
             tokens = np.multiply(rows, budget)
         return self.verify_ms(rows, tokens, context) + self.overhead_ms(drafter, budget, rows)
 
+    def mean_round_ms(self, drafter: str, budget: int, load: ArrayLike, work: Work) -> np.ndarray:
+        """Cost is not linear in tokens, so it is taken a deviation to each side of their mean."""
+        mean, deviation = np.multiply(load, work.width), np.sqrt(load) * work.spread
+        sides = (mean - deviation, mean + deviation)
+        return np.mean([self.round_ms(drafter, budget, load, x, work.context) for x in sides], 0)
+
     def throughput(self, drafter: str, budget: int, load: ArrayLike, work: Work) -> np.ndarray:
         """Tokens a second, with `load` requests running at all times."""
-        ms = self.round_ms(drafter, budget, load, np.multiply(load, work.width), work.context)
+        ms = self.mean_round_ms(drafter, budget, load, work)
         return 1e3 * work.tokens / (self.prefill_ms(work.prompt) + work.rounds * ms / load)
 
     def seconds(self, drafter: str, budget: int, slots: int, traces: Sequence[Trace]) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from specjax.drafters.interface import Drafter
 from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
+from specjax.study.costs import PLAIN, CostModel, Step, Timings, Trace, join
+from specjax.study.profiling import Profiler
 from specjax.study.ties import margin_at_first_difference
 from specjax.study.timing import Lap, interleave, speedup
 from specjax.target.loading import Target
@@ -37,9 +40,46 @@ class Row:
     # Where answers first differ from plain decoding's, the widest gap between the target's logits
     # for the two tokens. Rounding makes it about the precision's step; a fault makes it large.
     largest_margin: float | None
+    predicted_tokens_per_second: (
+        float  # From the rounds' sizes and a profile, not from this timing.
+    )
+    first_token_seconds: float  # The mean, from when a slot was free.
+    seconds_per_token: float | None  # After the first, as one request sees it.
+    # A round with every slot full, by the profile.
+    draft_ms: float
+    verify_ms: float
+    other_ms: float
 
 
-def _row(name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps) -> Row:
+class Evaluation(NamedTuple):
+    rows: list[Row]  # For each drafter, prompt set, budget and concurrency.
+    pooled: list[Row]  # The same over all sets.
+    timings: Timings  # The profile, with the steps as they were in this run.
+
+
+def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: CostModel) -> Step:
+    rows, budget = engine.concurrency, engine.budget
+    widths = [width for answer in answers for width in answer.round_widths] or [1]
+    tokens = rows * (budget if model.timings.padded else float(np.mean(widths)))
+    context = float(np.mean([len(a.request.prompt) + len(a.token_ids) / 2 for a in answers]))
+    timed = next(
+        s
+        for s in model.timings.steps
+        if (s.drafter, s.budget, s.concurrency) == (name, budget, rows)
+    )
+    return dataclasses.replace(
+        timed,
+        round_ms=float(model.round_ms(name, budget, rows, tokens, context)),
+        verify_ms=float(model.verify_ms(rows, tokens, context)),
+        context=context,
+        tokens=tokens,
+        acceptance_length=acceptance_length([n for a in answers for n in a.round_lengths]),
+    )
+
+
+def _row(
+    name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps, model: CostModel
+) -> tuple[Row, Step]:
     def costs(some: Laps) -> np.ndarray:
         return np.array([(sum(len(a.token_ids) for a in lap.result), lap.seconds) for lap in some])
 
@@ -51,24 +91,49 @@ def _row(name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps) ->
         for a, b in zip(answers, expected, strict=True)
         if greedy and a.token_ids != b.token_ids
     ]
-    return Row(
+    step = _typical_step(name if engine.budget > 1 else PLAIN, engine, answers, model)
+    predicted = sum(
+        model.seconds(
+            step.drafter,
+            engine.budget,
+            engine.concurrency,
+            [Trace(len(a.request.prompt), a.round_lengths, a.round_widths) for a in lap.result],
+        )
+        for lap in laps
+    )
+    decoding = sum(answer.seconds - answer.first_token_seconds for answer in answers)
+    draft, verify = step.draft_ms or 0.0, step.verify_ms or 0.0
+    row = Row(
         name,
         prompt_set,
         engine.budget,
         engine.concurrency,
         len(answers),
         int(tokens),
-        acceptance_length([length for answer in answers for length in answer.round_lengths]),
+        step.acceptance_length or 1.0,
         float(tokens / seconds),
         *speedup(costs(laps), costs(plain)),
         len(answers) - len(margins) if greedy else None,
         max(margins, default=None),
+        float(tokens / predicted),
+        float(np.mean([answer.first_token_seconds for answer in answers])),
+        float(decoding / (tokens - len(answers))) if tokens > len(answers) else None,
+        draft,
+        verify,
+        max(0.0, step.round_ms - draft - verify),
     )
+    return row, step
 
 
 def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
     count = len(requests) if concurrency == 1 else max(1, len(requests) // (_REFILLS * concurrency))
     return [requests[index::count] for index in range(count)]
+
+
+def _profile(engines: Sequence[tuple[str, Engine]], prompts: Sequence[int]) -> Timings:
+    budgets = [engine.budget for _, engine in engines]
+    profiler = Profiler(engines[0][1], max(budgets), prompts)
+    return join([profiler.target(budgets), profiler.rounds(engines)])
 
 
 def evaluate(
@@ -79,14 +144,15 @@ def evaluate(
     *,
     budgets: Sequence[int] = (),
     concurrencies: Sequence[int] = (1,),
+    timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
-) -> tuple[list[Row], list[Row]]:
-    """A row for each drafter, prompt set, budget and concurrency; and the same over all sets."""
+) -> Evaluation:
     numbers = itertools.count()
     requests = {
         name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
     }
-    longest = max(len(prompt) for some in prompt_sets.values() for prompt in some)
+    lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
+    longest = max(lengths)
     entries = list(
         dict.fromkeys(
             (name, choose_budget(drafter, budget))
@@ -105,7 +171,7 @@ def evaluate(
         done += len(lap)
         progress("Decoding", done, total)
 
-    rows, pooled = [], []
+    rows, pooled, profiles = [], [], []
     for concurrency in concurrencies:
         engines = [
             Engine(target, d, decoding, longest_prompt=longest, budget=b, concurrency=concurrency)
@@ -116,14 +182,24 @@ def evaluate(
             engine.warm_up()
         progress("Compiling", len(engines), len(engines))
         advance([])
+        names = [PLAIN, *(name for name, _ in speculative)]
+        profile = timings or _profile(list(zip(names, engines, strict=True)), lengths)
+        model = CostModel(profile)
         runners = [engine.answer for engine in engines]
         timed = {
             s: interleave(runners, _laps(r, concurrency), advance) for s, r in requests.items()
         }
+        everything = [
+            [lap for laps in timed.values() for lap in laps[i]] for i in range(len(engines))
+        ]
+        totals = [
+            _row(name, "all", engine, laps, everything[0], model)
+            for name, engine, laps in zip(names, engines, everything, strict=True)
+        ]
+        profiles.append(dataclasses.replace(profile, steps=tuple(step for _, step in totals)))
         for entry in entries:
             index = 1 + speculative.index(entry) if entry in speculative else 0
             name, engine = entry[0], engines[index]
-            rows += [_row(name, s, engine, laps[index], laps[0]) for s, laps in timed.items()]
-            ours, plain = ([lap for laps in timed.values() for lap in laps[i]] for i in (index, 0))
-            pooled.append(_row(name, "all", engine, ours, plain))
-    return rows, pooled
+            rows += [_row(name, s, engine, t[index], t[0], model)[0] for s, t in timed.items()]
+            pooled.append(dataclasses.replace(totals[index][0], drafter=name))
+    return Evaluation(rows, pooled, join(profiles))

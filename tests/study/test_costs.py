@@ -56,9 +56,14 @@ def test_a_schedule_costs_what_stepping_through_it_does(model):
 def test_steady_throughput_is_that_of_full_slots(model, padded):
     model = CostModel(dataclasses.replace(model.timings, padded=padded))
     seconds = model.seconds("mine", 8, 4, [Trace(100, [2] * 10, [5] * 10)] * 8)
-    speed = model.throughput("mine", 8, 4, Work(100, 21, 10, 5, 109))
+    speed = model.throughput("mine", 8, 4, Work(100, 21, 10, 5, 0, 109))
     assert speed == pytest.approx(8 * 21 / seconds)
-    assert (speed == model.throughput("mine", 8, 4, Work(100, 21, 10, 8, 109))) == padded
+    assert (speed == model.throughput("mine", 8, 4, Work(100, 21, 10, 8, 0, 109))) == padded
+
+
+def test_rounds_that_are_narrow_or_wide_cost_more_than_their_mean(model):
+    ms = model.mean_round_ms("mine", 8, 1, Work(0, 0, 0, 4.5, 3.5, 0))
+    assert ms == pytest.approx((true_round("mine", 1, 1, 0) + true_round("mine", 1, 8, 0)) / 2)
 
 
 def test_an_engines_few_steps_are_reproduced_and_interpolated():
