@@ -20,6 +20,7 @@ demo: install
 	$(BIN)/specjax generate --prompt='Write a Python function that checks whether a number is prime.'
 	$(BIN)/specjax eval --prompts=examples --limit=3 --max_new_tokens=128
 	$(BIN)/retention optimize
+	$(BIN)/specjax study --flagfile=study_demo --output=runs/demo
 
 test: install
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .. import cli
 
-VERBS = ("generate", "data", "train", "eval")
+VERBS = ("generate", "data", "train", "eval", "check", "export", "study", "plan", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,259 @@
+"""A study as a graph of cells.
+
+corpus → train → drafter ─┬→ replay ← record
+                          └→ profile → live
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specjax.data.prompts import Prompt
+from specjax.drafters.recipes import find_recipe
+from specjax.formats.stored import BUNDLED
+from specjax.io.documents import Json
+from specjax.settings import Training
+from specjax.study import protocol
+from specjax.study.cells import Cell, digest, in_order
+from specjax.study.estimates import Estimator, Text
+from specjax.study.lab import Lab, Weights
+from specjax.study.settings import Entry, Temperatures
+
+_CHARACTERS_A_TOKEN = 3.5
+_EAGLE_BUDGET = 8  # Its steps recur, so the weights of this budget serve any.
+
+
+class Contender(NamedTuple):
+    entry: Entry
+    budget: int
+    weights: list[Weights]  # One for each seed.
+    drafters: list[Cell]
+    replays: dict[tuple[Temperatures, str], list[Cell]]  # By task too, and again for each seed.
+    profile: Cell
+    live: list[Cell]
+
+    @property
+    def name(self) -> str:
+        """Of the weights. A server loads one set, so those trained for each budget stay apart."""
+        alone = len({_trained_for(self.entry, budget) for budget in self.entry.budgets}) == 1
+        return self.entry.name if alone else f"{self.entry.name}@{self.budget}"
+
+
+def _trained_for(entry: Entry, budget: int) -> int | None:
+    if entry.training is None or entry.training.init:
+        return None
+    return _EAGLE_BUDGET if find_recipe(entry.training.recipe_name).backbone == "eagle" else budget
+
+
+def _given(settings: Any) -> Json:
+    """What departs from the defaults, so that a release which adds a setting changes no key."""
+    values: Json = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            values |= _given(value)
+        elif value != field.default:
+            values[field.name] = value
+    return values
+
+
+def _content(name: str) -> str:
+    """A digest of a folder's files. Any other name stands for itself."""
+    folder = BUNDLED if name == "bundled" else Path(name).expanduser()
+    if name in ("", "ngram") or not folder.is_dir():
+        return name
+    digests = []
+    for path in sorted([*folder.glob("config.json"), *folder.glob("*.safetensors")]):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(digests)
+
+
+def _prompts(prompts: Sequence[Prompt]) -> str:
+    return digest([(p.messages, getattr(p.messages, "__dict__", None)) for p in prompts])
+
+
+def _text(prompts: Sequence[Prompt], cap: int, count: int = 0) -> Text:
+    characters = sum(len(str(prompt.messages)) for prompt in prompts)
+    tokens = characters / _CHARACTERS_A_TOKEN / len(prompts) if prompts else 150
+    return Text(count or len(prompts), tokens, cap)
+
+
+class Experiment:
+    def __init__(
+        self, lab: Lab, entries: Sequence[Entry], subject: Json, machine: Json, estimator: Estimator
+    ) -> None:
+        """`subject` identifies the target and its arithmetic, and `machine` what times it."""
+        self.lab, self._subject, self._machine, self._estimator = lab, subject, machine, estimator
+        study = self.study = lab.study
+        self._texts = {task: _text(own, study.max_new_tokens) for task, own in lab.tasks.items()}
+        self._asked = {"max_new_tokens": study.max_new_tokens, "thinking": study.thinking}
+        self._drafters: list[Cell] = []
+        self.records = {
+            (temperature, task): self._cell(
+                "record",
+                f"{task} at temperature {temperature:g}",
+                self._asked
+                | {"task": task, "prompts": _prompts(own), "temperature": temperature}
+                | ({"seed": study.seed} if temperature else {}),
+                (),
+                functools.partial(lab.record, task, temperature, self._drafters),
+                estimator.record(self._texts[task]),
+            )
+            for temperature in dict.fromkeys(pair.target for pair in study.pairs)
+            for task, own in lab.tasks.items()
+        }
+        self._corpus_text = _text(
+            lab.training, study.train_new_tokens, len(lab.training) or study.train_limit or 0
+        )
+        self.corpus = self._corpus() if any(entry.training for entry in entries) else None
+        self._mix = protocol.specmix(lab.tasks)
+        budgets = sorted({budget for entry in entries for budget in entry.budgets})
+        self.profile = self._profile("plain decoding", None, (), budgets, study.pairs[0])
+        self.contenders = [self._contender(e, budget) for e in entries for budget in e.budgets]
+
+    def _cell(
+        self,
+        kind: str,
+        label: str,
+        settings: Json,
+        needs: Sequence[Cell],
+        work: Callable[[Path], Json],
+        cost: tuple[float, float] = (0, 0),
+    ) -> Cell:
+        return Cell(kind, label, self._subject | settings, tuple(needs), work, *cost)
+
+    def _corpus(self) -> Cell:
+        study, lab = self.study, self.lab
+        if study.data:
+            settings: Json = {"data": _content(study.data), "dropped": lab.overlapping}
+            return self._cell("corpus", study.data, settings, (), lab.count_corpus)
+        settings = {
+            "prompts": _prompts(lab.training),
+            "max_new_tokens": study.train_new_tokens,
+            "thinking": study.thinking,
+        }
+        label, cost = (
+            f"{self._corpus_text.rows} prompts",
+            self._estimator.corpus(self._corpus_text),
+        )
+        return self._cell("corpus", label, settings, (), lab.write_corpus, cost)
+
+    def _train(self, name: str, training: Training, sweep: Sequence[Cell] = ()) -> Cell:
+        """With a `sweep`, the run takes the learning rate of its best."""
+        assert self.corpus
+        settings = _given(training) | ({"init": _content(training.init)} if training.init else {})
+        rate = f", rate {training.learning_rate:g}" if training.learning_rate else ""
+        return self._cell(
+            "train",
+            f"{name} at budget {training.budget or 'its own'}, seed {training.seed}{rate}",
+            settings,
+            (self.corpus, *sweep),
+            functools.partial(self.lab.train, self.corpus, training, sweep),
+            self._estimator.train(training, self._corpus_text),
+        )
+
+    def _weights(self, entry: Entry, budget: int) -> Iterator[Weights]:
+        if entry.training is None:
+            yield Weights(entry.source, (), entry.suffix)
+            return
+        trained_for = _trained_for(entry, budget)
+        first, *others = (
+            dataclasses.replace(entry.training, budget=trained_for, seed=s) for s in entry.seeds
+        )
+        rates = (first.learning_rate,) if first.learning_rate else self.study.learning_rates
+        sweep = tuple(
+            self._train(entry.name, dataclasses.replace(first, learning_rate=rate))
+            for rate in rates or (None,)
+        )
+        yield Weights("", sweep, entry.suffix)
+        for training in others:
+            cell = self._train(entry.name, training, sweep if len(rates) > 1 else ())
+            yield Weights("", (cell,), entry.suffix)
+
+    def _rules(self, pair: Temperatures) -> Json:
+        return {"temperatures": str(pair), "min_confidence": self.study.min_confidence}
+
+    def _profile(
+        self,
+        label: str,
+        weights: Weights | None,
+        needs: Sequence[Cell],
+        budgets: list[int],
+        pair: Temperatures,
+    ) -> Cell:
+        loads = sorted(self.study.concurrency)
+        work = {"budgets": budgets, "concurrency": loads, "prompts": _prompts(self._mix)}
+        return self._cell(
+            "profile",
+            label,
+            work | self._rules(pair) | self._asked | self._machine,
+            needs,
+            functools.partial(self.lab.profile, weights, budgets, pair),
+            self._estimator.profile(sum(loads), max(budgets)),
+        )
+
+    def _contender(self, entry: Entry, budget: int) -> Contender:
+        study, lab, estimator = self.study, self.lab, self._estimator
+        label = f"{entry.name} at budget {budget}"
+        weights = list(self._weights(entry, budget))
+        source = {"source": _content(entry.source), "suffix": entry.suffix}
+        drafters = [
+            self._cell("drafter", entry.name, source, w.runs, functools.partial(lab.describe, w))
+            for w in weights
+        ]
+
+        self._drafters += drafters
+        never_samples = entry.is_tree or entry.source == "ngram"
+        pairs = {p: p._replace(draft=0.0) if never_samples else p for p in study.pairs}
+        replays = {
+            (asked, task): [
+                self._cell(
+                    "replay",
+                    f"{label}, {pair}, {task}",
+                    self._rules(pair) | {"budget": budget, "seed": study.seed if pair.draft else 0},
+                    (drafter, record),
+                    functools.partial(lab.replay, own, budget, pair, record),
+                    estimator.replay(self._texts[task], budget),
+                )
+                for own, drafter in zip(weights, drafters, strict=True)
+            ]
+            for asked, pair in pairs.items()
+            for task in lab.tasks
+            for record in [self.records[pair.target, task]]
+        }
+        timed = pairs[study.pairs[0]]
+        profile = self._profile(label, weights[0], drafters[:1], [budget], timed)
+        profiles = (self.profile, profile)
+        is_live = study.live_prompts and entry.name in (study.live or [entry.name])
+        live = [
+            self._cell(
+                "live",
+                f"{label}, {slots} at a time",
+                {"concurrency": slots, "prompts": study.live_prompts, "seed": study.seed},
+                profiles,
+                functools.partial(lab.live, weights[0], budget, timed, profiles, slots),
+                estimator.live(
+                    _text(self._mix[: slots * study.live_prompts], study.max_new_tokens), budget
+                ),
+            )
+            for slots in (study.concurrency if is_live else ())
+        ]
+        return Contender(entry, budget, weights, drafters, replays, profile, live)
+
+    @functools.cached_property
+    def cells(self) -> list[Cell]:
+        """Drafters come first, so that answers are recorded with the taps that they read."""
+        contenders = self.contenders
+        return in_order(
+            [
+                *self._drafters,
+                *self.records.values(),
+                *(cell for c in contenders for seeds in c.replays.values() for cell in seeds),
+                self.profile,
+                *(cell for c in contenders for cell in (c.profile, *c.live)),
+            ]
+        )

@@ -1,0 +1,218 @@
+"""What each kind of cell does. Its last argument is its folder."""
+
+import dataclasses
+import functools
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from specjax.data import features
+from specjax.data.answering import write_corpus
+from specjax.data.corpus import Corpus, load_corpus
+from specjax.data.prompts import Prompt
+from specjax.decode import replay
+from specjax.decode.engine import Engine, Request
+from specjax.decode.generation import to_tokens
+from specjax.drafters.interface import Drafter
+from specjax.drafters.recipes import recipe_taps
+from specjax.formats.drafter import load_drafter
+from specjax.io.documents import Json
+from specjax.io.errors import UserError, require
+from specjax.io.progress import Progress
+from specjax.settings import Decoding, Training
+from specjax.study import costs, facts, protocol, records
+from specjax.study.acceptance import Scores
+from specjax.study.cells import Cell, Store
+from specjax.study.evaluation import evaluate
+from specjax.study.profiling import Profiler
+from specjax.study.settings import Study, Temperatures
+from specjax.study.timing_files import parse_timings
+from specjax.target.loading import Target
+from specjax.train.run import Diverged, train
+
+TIMED = "drafter"  # A cell does not know its drafter's name, so that renaming recomputes nothing.
+
+
+class Weights(NamedTuple):
+    source: str
+    runs: tuple[Cell, ...]  # Instead of a source: the one of these that did best in training.
+    suffix: str
+
+
+@dataclasses.dataclass
+class Lab:
+    study: Study
+    store: Store
+    tasks: dict[str, list[Prompt]]
+    training: list[Prompt]
+    overlapping: list[int]  # The training prompts, or rows of --data, that were dropped.
+    loaded: Target | None  # None in a dry run, where no cell is computed.
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._load = functools.lru_cache(1)(lambda name: load_drafter(name, self.target))
+        self._answers = functools.cache(records.describe_answers)
+
+    @property
+    def target(self) -> Target:
+        assert self.loaded
+        return self.loaded
+
+    def _encode(self, prompts: Sequence[Prompt], name: str) -> tuple[list[Request], list[str]]:
+        """Those that the target can take, and why it cannot take each of the others."""
+        requests, skipped = [], []
+        for number, prompt in enumerate(prompts):
+            where = f"Prompt {number + 1} of {name}"
+            try:
+                tokens = to_tokens(prompt.messages, self.target, self.study.thinking, where)
+                requests.append(Request(number, tokens))
+            except UserError as error:
+                skipped.append(str(error))
+        return requests, skipped
+
+    def _decoding(self, pair: Temperatures, task: str) -> Decoding:
+        seed = self.study.seed ^ zlib.crc32(task.encode())  # Each task draws its own numbers.
+        return dataclasses.replace(self.study.decoding(pair), seed=seed)
+
+    def write_corpus(self, home: Path) -> Json:
+        requests, skipped = self._encode(self.training, "the training set")
+        require(bool(requests), f"No training prompt is left. {' '.join(skipped[:1])}")
+        prompts, taps = [r.prompt for r in requests], recipe_taps(self.target.config.layers)
+        most = sum(map(len, prompts)) + len(prompts) * self.study.train_new_tokens
+        caching = features.worth_caching(
+            "auto", features.cache_bytes(most, taps, self.target), home
+        )
+        decoding = Decoding(self.study.train_new_tokens, thinking=self.study.thinking)
+        taps = taps if caching else ()
+        write_corpus(self.target, prompts, home, decoding, taps=taps, progress=self.progress)
+        return self.count_corpus(home) | {"skipped": len(skipped)}
+
+    def _corpus(self, home: Path) -> Corpus:
+        if not self.study.data:
+            return load_corpus(home)
+        corpus, dropped = load_corpus(self.study.data), set(self.overlapping)
+        kept = [row not in dropped for row in range(len(corpus.samples))]
+        require(any(kept), f"Every prompt of {self.study.data} overlaps a test prompt.")
+        marks = iter(kept)
+        shards = ([sample for sample in shard if next(marks)] for shard in corpus.shards)
+        groups = list(itertools.compress(corpus.groups, kept))
+        tasks = list(itertools.compress(corpus.tasks, kept))
+        return Corpus(corpus.folder, corpus.target, [*filter(None, shards)], groups, tasks)
+
+    def count_corpus(self, home: Path) -> Json:
+        return {"answers": len(self._corpus(home).samples), "skipped": 0}
+
+    def _best(self, runs: Sequence[Cell]) -> Cell:
+        best = max(runs, key=lambda run: self.store.result(run)["acceptance_length"])
+        require(self.store.result(best)["acceptance_length"] > 0, "Its training diverged.")
+        return best
+
+    def train(self, corpus: Cell, training: Training, sweep: Sequence[Cell], home: Path) -> Json:
+        if sweep:
+            rate = self.store.result(self._best(sweep))["learning_rate"]
+            training = dataclasses.replace(training, learning_rate=rate)
+        data = self._corpus(self.store.home(corpus))
+        try:
+            return train(self.target, data, home, training, progress=self.progress)
+        except Diverged:  # In a sweep this is a result, and the other rates go on.
+            return {"acceptance_length": 0.0}
+
+    def path(self, weights: Weights) -> str:
+        return str(self.store.home(self._best(weights.runs))) if weights.runs else weights.source
+
+    def _drafter(self, weights: Weights) -> Drafter:
+        return self._load(self.path(weights) + weights.suffix)
+
+    def describe(self, weights: Weights, home: Path) -> Json:
+        return facts.describe(self.path(weights), weights.suffix, self.target)
+
+    def record(self, task: str, temperature: float, readers: Sequence[Cell], home: Path) -> Json:
+        """With the taps of the drafter cells `readers`; for an unfinished one, every recipe's."""
+        store, usual = self.store, recipe_taps(self.target.config.layers)
+        read = (store.result(cell)["taps"] if store.is_done(cell) else usual for cell in readers)
+        taps = sorted({tap for own in read for tap in own})
+        requests, skipped = self._encode(self.tasks[task], task)
+        pending = [r for r in requests if not records.record_path(home, r.number).exists()]
+        decoding = self._decoding(Temperatures(temperature, 0), task)
+        written = replay.record(self.target, pending, decoding, taps) if pending else ()
+        for count, record in enumerate(written, 1):
+            records.write_record(home, record)
+            self.progress("Recording", count, len(pending))
+        return {"answers": len(requests), "skipped": skipped}
+
+    def records(self, cell: Cell, taps: Sequence[int] = ()) -> Iterator[replay.Record]:
+        home = self.store.home(cell)
+        for record in records.read_records(home, taps):
+            if missing := [tap for tap in taps if tap not in record.taps]:
+                whole = records.read_record(home, record.number, None)
+                record = replay.with_taps(self.target, whole, missing)
+                records.write_record(home, record)
+            yield record
+
+    def replay(
+        self, weights: Weights, budget: int, pair: Temperatures, record: Cell, home: Path
+    ) -> Json:
+        drafter, decoding = self._drafter(weights), self._decoding(pair, record.settings["task"])
+        answers = self.records(record, drafter.taps)
+        if replays := list(replay.replay(self.target, drafter, answers, decoding, budget)):
+            records.write_replays(home, replays, self.study.max_new_tokens)
+        return {}
+
+    def scores(self, cell: Cell, record: Cell) -> Scores:
+        answers = self._answers(self.store.home(record), self.study.max_new_tokens)
+        return records.read_scores(self.store.home(cell), answers)
+
+    @functools.cached_property
+    def _mix(self) -> list[Sequence[int]]:
+        requests, _ = self._encode(protocol.specmix(self.tasks), "the mix")
+        require(bool(requests), "No test prompt fits the target.")
+        return [request.prompt for request in requests]
+
+    def profile(
+        self, weights: Weights | None, budgets: Sequence[int], pair: Temperatures, home: Path
+    ) -> Json:
+        """A drafter's rounds at the one budget given; without weights, the target's up to all."""
+        sizes = np.array([len(prompt) for prompt in self._mix])
+        prompts = sizes.clip(max=int(np.quantile(sizes, 0.9))).tolist()  # The rest would pad all.
+        parts = []
+        for slots in self.study.concurrency:
+            build = functools.partial(
+                Engine, self.target, decoding=self.study.decoding(pair),
+                longest_prompt=max(prompts), concurrency=slots,
+            )  # fmt: skip
+            profiler = Profiler(plain := build(Drafter()), max(budgets), prompts)
+            if weights:
+                parts.append(
+                    profiler.rounds([(TIMED, build(self._drafter(weights), budget=budgets[0]))])
+                )
+            else:
+                parts += [profiler.target(budgets), profiler.rounds([(costs.PLAIN, plain)])]
+        return costs.join(parts).to_json()
+
+    def timings(self, profiles: Sequence[Cell]) -> costs.Timings:
+        return costs.join([parse_timings(self.store.result(cell), cell.name) for cell in profiles])
+
+    def live(
+        self,
+        weights: Weights,
+        budget: int,
+        pair: Temperatures,
+        profiles: Sequence[Cell],
+        slots: int,
+        home: Path,
+    ) -> Json:
+        evaluation = evaluate(
+            self.target,
+            {costs.PLAIN: Drafter(), TIMED: self._drafter(weights)},
+            {"SpecMix": self._mix[: slots * self.study.live_prompts]},
+            self.study.decoding(pair),
+            budgets=[budget],
+            concurrencies=[slots],
+            timings=self.timings(profiles),
+            progress=self.progress,
+        )
+        return {"rows": [dataclasses.asdict(row) for row in evaluation.rows]}

@@ -1,0 +1,174 @@
+"""The study's figures. Users' names are drawn as text, never as mathematics."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from specjax.io.documents import Json
+from specjax.io.figures import new_figure
+from specjax.study.costs import PLAIN
+from specjax.study.planner import Planner
+from specjax.study.protocol import ALL
+
+_COLOURS = (
+    "#1b6ca8", "#d9782d", "#2f9e6e", "#c23b4b", "#8e5bb5", "#8a6240",
+    "#d667b0", "#9a9a1f", "#1fb0c4", "#1f2937",
+)  # fmt: skip
+_MARKERS, _GREY = "osD^vPX", "#8b93a1"
+_LONGEST_NAME = 32
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+
+
+class Plots:
+    def __init__(self, results: Json, plan: Json, planner: Planner) -> None:
+        self._results, self._plan, self._planner, self._task = results, plan, planner, plan["task"]
+        self._rows = [r for r in results["acceptance"] if r["temperatures"] == plan["temperatures"]]
+        self._entries = {name: own["entry"] for name, own in results["drafters"].items()}
+        looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS), strict=False)
+        self._looks: dict[str, Json] = {
+            entry: {"color": colour, "marker": marker}
+            for entry, (colour, marker) in zip(
+                dict.fromkeys(self._entries.values()), looks, strict=False
+            )
+        }
+
+    def _look(self, drafter: str, **more: object) -> Json:
+        return self._looks[self._entries[drafter]] | more
+
+    def _legend(self, figure: Figure, drafters: Iterable[str]) -> Figure:
+        entries = dict.fromkeys(self._entries[name] for name in drafters)
+        marks = [Line2D([], [], linestyle="", **self._looks[entry]) for entry in entries]
+        figure.legend(marks, [*map(_short, entries)], loc="outside right upper", frameon=False)
+        return figure
+
+    def _own_rows(self) -> list[Json]:
+        return [row for row in self._rows if row["task"] == self._task]
+
+    def _equal_speed(self, panel: Axes, plain: float) -> None:
+        """A speed-up s needs an acceptance length of s × round / plain step."""
+        x, (low, high) = np.array([0, panel.get_xlim()[1] * 1.08]), panel.get_ylim()
+        needs = 1 + x / plain
+        for speed in MaxNLocator(7).tick_values(low / needs[1], high / needs[0]):
+            if speed > 0:
+                panel.plot(
+                    x, speed * needs, color=_GREY, lw=0.8, ls="-" if speed == 1 else ":", zorder=1
+                )
+                if low < speed * needs[1] < high:
+                    panel.text(x[1], speed * needs[1], f" {speed:.3g}×", color=_GREY, va="center")
+        panel.set(xlim=x, ylim=(low, high))
+
+    def acceptance_against_cost(self) -> Figure | None:
+        costs = {
+            (r["drafter"], r["budget"]): r for r in self._plan["break_even"][::-1]
+        }  # At load 1.
+        rows = [row for row in self._own_rows() if (row["drafter"], row["budget"]) in costs]
+        work = self._planner.candidates[0].work[self._task]
+        plain = float(self._planner.model.mean_round_ms(PLAIN, 1, 1, work))
+        budgets = sorted({row["budget"] for row in rows})[-3:]
+        if not budgets:
+            return None
+        figure, panels = new_figure(len(budgets), 4)
+        for panel, budget in zip(panels, budgets, strict=True):
+            for row in (row for row in rows if row["budget"] == budget):
+                cost, length = costs[row["drafter"], budget]["round_ms"], row["acceptance_length"]
+                spread = np.abs(np.subtract(row["interval"] or [length] * 2, length))[:, None]
+                look = self._look(row["drafter"], elinewidth=0.8)
+                panel.errorbar(max(cost - plain, 0), length, spread, **look)
+            self._equal_speed(panel, plain)
+            panel.grid(False)
+            panel.set(title=f"Budget {budget}, one request at a time", ylabel="Tokens a round")
+            panel.set_xlabel(f"Drafting and verifying drafts, ms (a step is {plain:.3g})")
+        return self._legend(figure, (row["drafter"] for row in rows))
+
+    def throughput_against_load(self) -> Figure:
+        planner, task = self._planner, self._task
+        figure, (speed, gain) = new_figure(2)
+        plain, names = planner.speeds[task][0], list(planner.rank(task))
+        at_marks = [load - 1 for load in planner.marks]
+        for name in reversed(names):
+            own = [candidate.drafter == name for candidate in planner.candidates]
+            best = planner.speeds[task][own].max(0)
+            look = self._look(name, markevery=at_marks, lw=1.2, markersize=4)
+            speed.plot(planner.loads, best, **look)
+            gain.plot(planner.loads, best / plain, **look)
+        speed.plot(planner.loads, plain, color=_GREY, lw=2, ls="--", label="plain decoding")
+        gain.axhline(1, color=_GREY, lw=2, ls="--")
+        speed.legend(frameon=False, loc="upper left")
+        speed.set(ylabel="Tokens a second", ylim=(0, None))
+        gain.set_ylabel("Over plain decoding")
+        gain.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}×"))
+        for panel in (speed, gain):
+            _logarithmic(panel, planner.marks)
+            panel.set_xlabel("Requests at a time")
+        return self._legend(figure, names)
+
+    def entropy_against_gain(self) -> Figure | None:
+        """From half the largest budget to it: weights trained for that half, or else cut to it."""
+        planner, tasks = self._planner, self._results["tasks"]
+        large = max(candidate.budget for candidate in planner.candidates)
+        indices: dict[tuple[str | None, int], int] = {}
+        for index, candidate in enumerate(planner.candidates):
+            indices.setdefault((self._entries.get(candidate.drafter), candidate.budget), index)
+        pairs = [(indices.get((e, large // 2)), i) for (e, b), i in indices.items() if b == large]
+        # A single task is its own pool.
+        pools = {t if len(tasks) > 1 else ALL: own["entropy"] for t, own in tasks.items()}
+        entropies = {task: value for task, value in pools.items() if task in planner.speeds}
+        if not (entropies and any(small for small, _ in pairs)):
+            return None
+        figure, panels = new_figure(2, 4)
+        for (small, big), (task, entropy) in itertools.product(pairs, entropies.items()):
+            if small:
+                before, after = (planner.candidates[index] for index in (small, big))
+                gains = (
+                    after.acceptance_length(task) / before.acceptance_length(task),
+                    planner.speeds[task][big, 0] / planner.speeds[task][small, 0],
+                )
+                for panel, gain in zip(panels, gains, strict=True):
+                    panel.plot(entropy, gain - 1, markersize=4, **self._look(after.drafter))
+        for panel, name in zip(panels, ("acceptance", "speed, one request"), strict=True):
+            panel.axhline(0, color=_GREY, lw=0.8)
+            panel.set(xlabel="Task entropy, nats", ylabel=f"Gain in {name}")
+            panel.set_title(f"From budget {large // 2} to {large}")
+            panel.yaxis.set_major_formatter(PercentFormatter(1))
+        return self._legend(figure, (planner.candidates[i].drafter for small, i in pairs if small))
+
+    def survival_and_context(self) -> Figure:
+        figure, (survival, context) = new_figure(2)
+        rows = {self._entries[row["drafter"]]: row for row in self._own_rows()}.values()
+        for row in rows:  # Each at its largest budget.
+            look = self._look(row["drafter"], lw=1.2, markersize=4)
+            survival.plot(range(1, row["budget"]), row["survival"], **look)
+            bins = row["by_context"]
+            context.plot([b["up_to"] for b in bins], [b["acceptance_length"] for b in bins], **look)
+        survival.set(xlabel="Draft position", ylabel="Rounds that accept it", ylim=(0, None))
+        survival.xaxis.set_major_locator(MaxNLocator(integer=True))
+        survival.yaxis.set_major_formatter(PercentFormatter(1))
+        _logarithmic(context, sorted({b["up_to"] for row in rows for b in row["by_context"]}))
+        context.set(xlabel="Tokens of context, up to", ylabel="Tokens a round")
+        return self._legend(figure, (row["drafter"] for row in rows))
+
+    def all(self) -> dict[str, Figure]:
+        with matplotlib.rc_context({"text.parse_math": False}):
+            figures = {
+                "cost": self.acceptance_against_cost(),
+                "load": self.throughput_against_load(),
+                "entropy": self.entropy_against_gain(),
+                "survival": self.survival_and_context(),
+            }
+        return {name: figure for name, figure in figures.items() if figure}
+
+
+def _logarithmic(panel: Axes, ticks: Sequence[int]) -> None:
+    panel.set_xscale("log")
+    panel.set_xticks(ticks, map(str, ticks))
+    panel.xaxis.set_minor_formatter(NullFormatter())
+    panel.tick_params(axis="x", which="minor", bottom=False)

@@ -1,0 +1,91 @@
+"""What a study is asked. Each field of `Study` is also a flag. Imports no JAX."""
+
+import dataclasses
+import re
+from typing import Literal, NamedTuple
+
+from specjax.io.errors import UserError, require
+from specjax.io.options import option
+from specjax.settings import Decoding, Sampling, Training, at_least
+
+Engine = Literal["vllm", "sglang"]
+Kind = Literal["corpus", "train", "drafter", "record", "replay", "profile", "live"]
+
+
+class Entry(NamedTuple):
+    """One contender: a recipe to train, or a drafter that exists."""
+
+    name: str
+    stage: Literal["retrained", "released"]
+    source: str  # Without `training`: the drafter, less its suffix.
+    suffix: str
+    recipe: str | None
+    training: Training | None
+    budgets: tuple[int, ...]
+    seeds: tuple[int, ...]
+
+    @property
+    def is_tree(self) -> bool:
+        return "+tree" in self.suffix or bool(self.training and self.training.design.branches)
+
+
+class Temperatures(NamedTuple):
+    target: float
+    draft: float
+
+    def __str__(self) -> str:
+        return f"{self.target:g}|{self.draft:g}"
+
+
+def parse_temperatures(pair: str) -> Temperatures:
+    try:
+        parsed = Temperatures(*map(float, re.split("[|/]", pair)))
+    except (TypeError, ValueError):
+        raise UserError(f"--temperatures has {pair!r}. Write TARGET/DRAFT, such as 1/0.") from None
+    Sampling(parsed.target, draft_temperature=parsed.draft)
+    return parsed
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    budgets: tuple[int, ...] = option((8, 16), "Tokens verified in a round, with the anchor.")
+    temperatures: tuple[str, ...] = option(
+        ("0/0", "1/0", "1/1"), "Pairs of TARGET/DRAFT temperatures. The first is also timed."
+    )
+    max_new_tokens: int = option(256, "The longest answer to a test prompt.")
+    min_confidence: float = option(0.0, "Cuts unlikely drafts. The protocol verifies them all.")
+    thinking: bool = option(False, "Let a model whose chat template has the switch think first.")
+    seed: int = option(0, "Seeds the sampled answers.")
+    train_prompts: str | None = option(None, "What the target answers to make the corpus.")
+    train_limit: int | None = option(None, "Take only so many of them, drawn evenly.")
+    train_new_tokens: int = option(256, "The longest answer in the corpus.")
+    data: str | None = option(None, "A corpus from `specjax data`, instead of --train_prompts.")
+    seeds: tuple[int, ...] = option((0,), "Each recipe is trained with each of these.")
+    learning_rates: tuple[float, ...] = option(
+        (), "Each recipe tries each, and keeps its best on held-out training answers."
+    )
+    concurrency: tuple[int, ...] = option((1, 4, 16), "The loads at which rounds are timed.")
+    live_prompts: int = option(
+        0, "Check the cost model by decoding this many of the mixed test prompts for each slot."
+    )
+    live: tuple[str, ...] = option((), "The contenders to check so. Default: all.")
+    engine: Engine | None = option(None, "Keep only what this engine can serve.")
+
+    def __post_init__(self) -> None:
+        at_least(2, self, "budgets")
+        at_least(1, self, "concurrency", "train_limit", "train_new_tokens")
+        at_least(0, self, "seeds", "learning_rates", "live_prompts")
+        for name in ("budgets", "temperatures", "seeds", "concurrency"):
+            require(bool(getattr(self, name)), f"--{name} needs at least one value.")
+        require(not (self.data and self.train_prompts), "Give --data or --train_prompts, not both.")
+        self.decoding(self.pairs[0])
+
+    @property
+    def pairs(self) -> list[Temperatures]:
+        return list(dict.fromkeys(map(parse_temperatures, self.temperatures)))
+
+    def decoding(self, pair: Temperatures) -> Decoding:
+        sampling = Sampling(pair.target, draft_temperature=pair.draft)
+        return Decoding(
+            self.max_new_tokens, sampling, self.seed, self.thinking, self.min_confidence
+        )
