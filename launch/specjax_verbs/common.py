@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from specjax.data.shapes import Conversation
     from specjax.data.tally import Tally
     from specjax.target.loading import Target
+    from specjax.target.outline import Outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Devices:
 @dataclasses.dataclass(frozen=True)
 class Common:
     target: str = option(DEFAULT_TARGET, "The model to speed up: a hub id or a folder.")
+    adapter: str | None = option(
+        None, "A PEFT LoRA adapter to merge into the target. --target may also be the adapter."
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "The arithmetic. auto is float32 on a CPU and bfloat16 on an accelerator."
     )
@@ -42,6 +46,11 @@ class Common:
         None, "Your own recipe, as package.module:name, if a drafter needs its code."
     )
     json: bool = option(False, "Print the result as one JSON document.")
+
+    def outline(self) -> "Outline":
+        from specjax.target.outline import open_outline
+
+        return open_outline(self.target, self.adapter)
 
     def load_target(self, every_device: bool = False) -> "Target":
         import jax
@@ -58,6 +67,7 @@ class Common:
         return load_target(
             self.target,
             self.dtype,
+            adapter=self.adapter,
             kernels=self.kernels,
             mesh=devices.mesh or (jax.device_count() if spread else 1, 1),
             fully_sharded=devices.fully_sharded,

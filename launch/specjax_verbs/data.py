@@ -97,6 +97,8 @@ def _marked(sample: "Sample", target: "Outline") -> str:
 
 
 def _report(options: Options, corpus: "Corpus", target: "Outline", tally: "Tally") -> None:
+    from specjax.target.chat import has_tokenizer
+
     samples, tasks = corpus.samples, collections.Counter(corpus.tasks)
     unended = sum(int(tokens[-1]) not in target.end_tokens for tokens, _ in samples)
     longest = max(samples[:32], key=lambda sample: sample.prompt_length)
@@ -109,7 +111,7 @@ def _report(options: Options, corpus: "Corpus", target: "Outline", tally: "Tally
         "shapes": tally.shapes,
         "tasks": tasks,
         "dropped": tally.counts(),
-        "sample": _marked(longest, target) if target.has_tokenizer else None,
+        "sample": _marked(longest, target) if has_tokenizer(target.tokenizer_folder) else None,
     }
     if options.common.json:
         return console.print_json(result)
@@ -136,9 +138,8 @@ def run(options: Options) -> None:
     from specjax.data.rewriting import served
     from specjax.data.turns import Renderer
     from specjax.data.writing import LOGGED, is_writer, write_turns
-    from specjax.target.outline import open_outline
 
-    target, decoding = open_outline(options.common.target), options.decoding
+    target, decoding = options.common.outline(), options.decoding
     folder, keeps = Path(options.output).expanduser(), options.answers == "logged"
     endpoint = next(iter(options.server.connect(target)), None)
     context = endpoint.context if endpoint else target.config.context

@@ -9,6 +9,7 @@ from specjax.io.options import option
 from specjax.settings import Decoding, at_least
 
 from .. import console
+from . import served
 from .common import Common, PromptFlags
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Options:
     common: Common
     source: PromptFlags
     decoding: Decoding
+    served: served.ServedFlags
     drafters: tuple[str, ...] = option(
         (),
         "Each is none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. "
@@ -60,6 +62,8 @@ def _times(row: "Row") -> list[str]:
 
 
 def run(options: Options) -> None:
+    if options.served.server.endpoint:
+        return served.run(options)
     prompts = options.source.read()
     from specjax.decode.generation import to_tokens
     from specjax.formats.drafter import default_drafter, load_drafter

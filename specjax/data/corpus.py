@@ -15,7 +15,8 @@ import safetensors.numpy
 from specjax.io.documents import Format
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, replacing
-from specjax.target.loading import Identity, Target
+from specjax.target.loading import Target
+from specjax.target.outline import Identity
 
 FORMAT = Format("specjax-corpus", 1)
 MANIFEST = "corpus.json"

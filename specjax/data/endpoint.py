@@ -14,6 +14,7 @@ from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.io.http import Refused, Server, Transient
 from specjax.settings import Decoding
+from specjax.target.checkpoint import stem
 from specjax.target.outline import Outline
 
 _NO_SUCH_ROUTE = (400, 404, 405, 422, 501)
@@ -58,12 +59,6 @@ class Reply:
         }
 
 
-def _stem(name: object) -> str:
-    """A hub id, its folder in the hub's cache and a folder of the same name are one model."""
-    path = str(name).rstrip("/").partition("/snapshots/")[0]
-    return path.rpartition("/")[2].rpartition("--")[2].lower()
-
-
 def _on_the_wire(message: Json) -> Json:
     """The API takes a call's arguments as text."""
     calls = []
@@ -94,9 +89,9 @@ def _find_model(server: Server, target: Outline, name: str | None) -> Served:
         cards = {name: {}}
     except (KeyError, TypeError):
         raise UserError(f"{server.url}/v1/models lists no models. Check --endpoint.") from None
-    ours = _stem(target.identity.name)
-    matches = [key for key in cards if _stem(key) == ours]
-    matches += [key for key, card in cards.items() if _stem(card.get("root")) == ours]
+    ours = stem(target.identity.name)
+    matches = [key for key in cards if stem(key) == ours]
+    matches += [key for key, card in cards.items() if stem(card.get("root")) == ours]
     chosen = name or next(iter(matches), "")
     require(
         chosen in cards,
@@ -109,7 +104,7 @@ def _find_model(server: Server, target: Outline, name: str | None) -> Served:
     )
     names = (chosen, card.get("root") or chosen)
     return Served(
-        chosen, frozenset(map(_stem, names)), context if isinstance(context, int) else None
+        chosen, frozenset(map(stem, names)), context if isinstance(context, int) else None
     )
 
 
@@ -170,7 +165,7 @@ class Endpoint:
         if reply.finish_reason in ("", "abort", "error"):
             raise Transient("cut a stream short, before the answer was finished")
         require(
-            not reply.model or _stem(reply.model) in self.model.aliases,
+            not reply.model or stem(reply.model) in self.model.aliases,
             f"The endpoint {self.server.url} serves another model: a request for "
             f"{self.model.name} was answered by {self.server.quote(reply.model)}.",
         )

@@ -18,6 +18,8 @@ EXACT = jax.lax.Precision.HIGHEST
 
 def pack(matrix: np.ndarray, kernels: native.Kernels) -> np.ndarray:
     """Lays [outputs, inputs] out as kernels/linear.h describes, in words. Rounds nothing."""
+    if matrix.ndim > 2:  # One for each expert.
+        return np.stack([pack(one, kernels) for one in matrix])
     bf16 = matrix.dtype == jnp.bfloat16
     bits = matrix.view(np.uint16) if bf16 else matrix.astype(np.float32).view(np.uint32)
     outputs, inputs = bits.shape
@@ -62,7 +64,7 @@ class Linear(nnx.Module):
         shapes = {name + suffix: (size, inputs) for name, size in outputs.items()}
         self.weights: nnx.List[nnx.Variable]
         if source.kernels:
-            matrix = np.concatenate([source.tensor(name, *shape) for name, shape in shapes.items()])
+            matrix = np.concatenate([source.tensor(n, *shape) for n, shape in shapes.items()], -2)
             self.weights = nnx.List([Constant(jax.device_put(pack(matrix, source.kernels)))])
         else:
             self.weights = nnx.List(source.variable(name, *shape) for name, shape in shapes.items())

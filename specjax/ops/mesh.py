@@ -21,6 +21,7 @@ Axes = Sequence[Any]  # For each axis of an array: DATA, MODEL or None.
 # split over DATA only when fully sharded. Each block widens by columns and narrows by rows, so that
 # tensor parallelism costs it one sum (arXiv 1909.08053).
 RULES: dict[str, Axes] = {
+    r"\.experts\.": (MODEL, DATA),  # Stacked, so that each device has whole experts.
     r"(q|k|v|gate|up)_proj(_target)?\.": (MODEL, DATA),
     r"(o|down)_proj\.weight": (DATA, MODEL),
     r"lm_head|embed_tokens|markov_w|embed_proj\.2": (MODEL, DATA),

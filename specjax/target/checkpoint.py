@@ -76,6 +76,18 @@ def locate(name: str, patterns: Sequence[str], role: str) -> Path:
         ) from None
 
 
+def origin(name: str) -> str:
+    """The hub id, or the folder's absolute path."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else name
+
+
+def stem(name: object) -> str:
+    """A hub id, its folder in the hub's cache and a folder of the same name are one model."""
+    path = str(name).rstrip("/").partition("/snapshots/")[0]
+    return path.rpartition("/")[2].rpartition("--")[2].lower()
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]

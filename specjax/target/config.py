@@ -7,6 +7,7 @@ from typing import Any
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.ops.rotary import Rotary
+from specjax.target.fp8 import scale_block
 
 # What transformers assumes for each family where the file is silent.
 _COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "hidden_act": "silu"}
@@ -20,6 +21,14 @@ _FAMILIES: dict[str, Json] = {
     },
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
+    "qwen3_moe": {
+        **_QWEN,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "decoder_sparse_step": 1,
+    },
 }
 
 
@@ -40,6 +49,14 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     tied_head: bool = False
+    sparse_layers: tuple[int, ...] = ()  # These have a mixture of experts for an MLP.
+    experts: int = 0
+    active_experts: int = 0  # For each token.
+    expert_width: int = 0
+    normalized_routing: bool = False  # The active experts' shares add up to 1.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sparse_layers", tuple(self.sparse_layers))  # JSON gives a list.
 
     @property
     def layers(self) -> int:
@@ -94,6 +111,8 @@ def _windows(keys: Json, family: str) -> tuple[int, ...]:
     layers, window = _positive(keys, "num_hidden_layers"), keys.get("sliding_window") or 0
     if family == "mistral":
         return (window,) * layers
+    if family == "qwen3_moe":
+        return (window if keys.get("use_sliding_window") else 0,) * layers
     if family == "llama" or not keys.get("use_sliding_window"):
         window = 0
     kinds = keys.get("layer_types") or [
@@ -107,19 +126,37 @@ def _windows(keys: Json, family: str) -> tuple[int, ...]:
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
+def _experts(keys: Json, family: str) -> Json:
+    count = keys.get("num_local_experts", keys.get("num_experts"))  # transformers 5's name first.
+    if family != "qwen3_moe" or count == 0:
+        return {}
+    count, active = (
+        _positive({"num_experts": count}, "num_experts"),
+        _positive(keys, "num_experts_per_tok"),
+    )
+    require(active <= count, "num_experts_per_tok exceeds num_experts")
+    step, dense = _positive(keys, "decoder_sparse_step"), keys.get("mlp_only_layers") or ()
+    layers = range(step - 1, keys["num_hidden_layers"], step)
+    return {
+        "sparse_layers": tuple(index for index in layers if index not in dense),
+        "experts": count,
+        "active_experts": active,
+        "expert_width": _positive(keys, "moe_intermediate_size"),
+        "normalized_routing": bool(keys.get("norm_topk_prob")),
+    }
+
+
 def _parse(document: Json) -> DecoderConfig:
     family = str(document.get("model_type"))
     architectures = document.get("architectures") or []
+    causal = f"{family.replace('_', '')}forcausallm"
     require(
-        family in _FAMILIES and all(a.lower() == f"{family}forcausallm" for a in architectures),
+        family in _FAMILIES and all(a.lower() == causal for a in architectures),
         f"the architecture {', '.join(architectures) or family} (model_type {family}) is not "
         f"supported. Choose a causal language model of these types: {', '.join(_FAMILIES)}",
     )
     keys: Json = _COMMON | _FAMILIES[family] | document
-    require(
-        not keys.get("quantization_config"),
-        "quantization_config is not supported. Use the model's unquantised weights",
-    )
+    scale_block(keys)  # Refuses other quantisations than FP8.
     require(keys["hidden_act"] in ("silu", "swish"), f"hidden_act {keys['hidden_act']} is not silu")
     width, heads = _positive(keys, "hidden_size"), _positive(keys, "num_attention_heads")
     kv_heads = keys.get("num_key_value_heads") or heads
@@ -128,7 +165,7 @@ def _parse(document: Json) -> DecoderConfig:
     # Qwen's instructions add the scaling and leave the context as it was.
     if rotary.kind == "yarn":
         context = max(context, int(rotary.original_context * rotary.factor))
-    attention_bias = family in ("llama", "qwen3") and bool(keys.get("attention_bias"))
+    attention_bias = family not in ("mistral", "qwen2") and bool(keys.get("attention_bias"))
     return DecoderConfig(
         vocabulary=_positive(keys, "vocab_size"),
         width=width,
@@ -140,11 +177,12 @@ def _parse(document: Json) -> DecoderConfig:
         context=context,
         epsilon=_positive(keys, "rms_norm_eps", float),
         rotary=rotary,
-        head_norms=family == "qwen3",
+        head_norms=family.startswith("qwen3"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(keys.get("mlp_bias")),
         tied_head=bool(keys.get("tie_word_embeddings")),
+        **_experts(keys, family),
     )
 
 

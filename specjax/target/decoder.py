@@ -1,4 +1,4 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3."""
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3, dense or with experts."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,19 @@ from specjax.ops.linear import Embedding, Linear
 from specjax.ops.norm import Norm
 from specjax.ops.weights import Source
 from specjax.target.config import DecoderConfig
+from specjax.target.experts import Experts
 
 
 class Layer(nnx.Module):
     """A pre-norm block, in two halves so that drafters can attend in their own way between them."""
 
     def __init__(
-        self, source: Source, config: DecoderConfig, window: int = 0, inputs: int | None = None
+        self,
+        source: Source,
+        config: DecoderConfig,
+        window: int = 0,
+        inputs: int | None = None,
+        sparse: bool = False,
     ) -> None:
         """`inputs` is the width that attention reads, if that is not the residual stream's."""
         width, inner = config.width, config.mlp_width
@@ -32,14 +38,19 @@ class Layer(nnx.Module):
         )
         self.output = Linear(attention, {"o_proj": width}, queries, config.output_bias)
         self.mlp_norm = Norm(source, "post_attention_layernorm", width, config.epsilon)
-        self.gate_up = Linear(mlp, {"gate_proj": inner, "up_proj": inner}, width, config.mlp_bias)
-        self.down = Linear(mlp, {"down_proj": width}, inner, config.mlp_bias)
+        self.experts = Experts(mlp, config) if sparse else None
+        if not sparse:
+            halves = {"gate_proj": inner, "up_proj": inner}
+            self.gate_up = Linear(mlp, halves, width, config.mlp_bias)
+            self.down = Linear(mlp, {"down_proj": width}, inner, config.mlp_bias)
 
     def project(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
         return self.qkv(x, count, norm=self.attention_norm)
 
     def finish(self, x: jax.Array, mixed: jax.Array, count: jax.Array | None = None) -> jax.Array:
         x = self.output(mixed, count, residual=x)
+        if self.experts is not None:
+            return x + self.experts(self.mlp_norm(x), count)
         return self.down(self.gate_up(x, count, norm=self.mlp_norm, gated=True), count, residual=x)
 
 
@@ -55,7 +66,9 @@ class Decoder(nnx.Module):
         body = source.scope("model")
         self.embedding = Embedding(body, config.vocabulary, config.width)
         self.layers = nnx.List(
-            Layer(body.scope(f"layers.{index}"), config, window)
+            Layer(
+                body.scope(f"layers.{index}"), config, window, sparse=index in config.sparse_layers
+            )
             for index, window in enumerate(config.windows)
         )
         self.norm = Norm(body, "norm", config.width, config.epsilon)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,21 +15,12 @@ from specjax.ops import platform
 from specjax.ops.mesh import MODEL, Mesh, make_mesh
 from specjax.ops.native import Kernels
 from specjax.ops.weights import Reader, Source, shapes_only
-from specjax.target.chat import TOKENIZER_FILES, Chat
-from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
-from specjax.target.config import DecoderConfig, parse_config
+from specjax.target import fp8
+from specjax.target.chat import Chat
+from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint
+from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
-
-
-@dataclasses.dataclass(frozen=True)
-class Identity:
-    """What corpora and drafters record of the target that they were made for."""
-
-    name: str  # The hub id, or the folder's last component.
-    fingerprint: str
-    vocabulary: int
-    width: int
-    layers: int
+from specjax.target.outline import Identity, open_outline
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,11 +28,13 @@ class Target:
     decoder: Decoder = dataclasses.field(repr=False)
     identity: Identity
     end_tokens: tuple[int, ...]
-    folder: Path
+    folder: Path  # The base's, if there is an adapter. So is `origin`.
     dtype: jnp.dtype
     kernels: Kernels | None
     origin: str = ""  # The hub id, or the folder's absolute path.
     abstract: bool = False  # It has shapes and no weights.
+    adapter: str = ""  # The hub id or absolute path of an adapter that was merged.
+    tokenizer_folder: Path | None = None  # If it is not `folder`.
 
     @property
     def config(self) -> DecoderConfig:
@@ -54,7 +46,7 @@ class Target:
 
     @functools.cached_property
     def chat(self) -> Chat:
-        return Chat(self.folder)
+        return Chat(self.tokenizer_folder or self.folder)
 
     def provenance(self) -> Json:
         """The model, its arithmetic and the machine, to store beside a result."""
@@ -79,7 +71,7 @@ def _source(
     if mesh is None:
         return Source(read, dtype, platform.choose_kernels(dtype) if kernels else None)
     sizes = {"num_key_value_heads": config.kv_heads, "intermediate_size": config.mlp_width}
-    for key, size in sizes.items():
+    for key, size in (sizes | {"num_experts": config.experts}).items():
         require(
             size % mesh.size(MODEL) == 0,
             f"--mesh has {mesh.size(MODEL)} devices on its model axis, which does not divide the "
@@ -103,39 +95,44 @@ def load_target(
     path: PathLike,
     dtype: str = "auto",
     *,
+    adapter: PathLike | None = None,
     kernels: bool = True,
     mesh: Sequence[int] = (1, 1),
     fully_sharded: bool = False,
 ) -> Target:
     """Loads a Llama, Mistral, Qwen2 or Qwen3 model from a folder or a hub id.
 
+    `adapter` is a PEFT LoRA adapter to merge. `path` may be one too, and then names its base.
     `dtype` is the arithmetic: "auto" is float32 on a CPU and bfloat16 on an accelerator.
     `kernels=False` leaves the CPU to XLA. The tokenizer is loaded when text is first used.
     `mesh` is (data, model): devices that share out the batch, and devices that share out each
     layer. `fully_sharded` splits the weights over the first too.
     """
     devices = make_mesh(mesh, fully_sharded)
-    name, precision = os.fspath(path), platform.choose_dtype(dtype)
-    folder = locate(
-        name, ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES), "target"
+    precision, outline = platform.choose_dtype(dtype), open_outline(path, adapter, WEIGHT_FILES)
+    folder, config, lora = outline.folder, outline.config, outline.adapter
+    checkpoint = Checkpoint(folder, scale_block=fp8.scale_block(read_json(folder / "config.json")))
+    # A stored head wins over tying, as in transformers.
+    tied = config.tied_head and "lm_head.weight" not in checkpoint
+    config = dataclasses.replace(config, tied_head=tied and not (lora and lora.unties))
+    read = (
+        functools.partial(lora.read, checkpoint, tied, config.experts) if lora else checkpoint.read
     )
-    require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
-    document = read_json(folder / "config.json")
-    config = parse_config(document, f"{name}/config.json")
-    checkpoint = Checkpoint(folder)
-    if "lm_head.weight" in checkpoint:  # A stored head wins over tying, as in transformers.
-        config = dataclasses.replace(config, tied_head=False)
-    source = _source(checkpoint.read, config, precision, kernels, devices)
+    source = _source(read, config, precision, kernels, devices)
     decoder = Decoder(source, config)
     checkpoint.require_all_read()
-
-    generation = folder / "generation_config.json"
-    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
-    ends = document.get("eos_token_id") if ends is None else ends
-    end_tokens = (ends,) if isinstance(ends, int) else tuple(ends or ())
-    is_local = Path(name).expanduser().is_dir()
-    label, origin = (folder.resolve().name, str(folder.resolve())) if is_local else (name, name)
-    identity = Identity(
-        label, checkpoint.fingerprint(), config.vocabulary, config.width, config.layers
+    fingerprint = checkpoint.fingerprint()
+    if lora:
+        lora.require_all_read()
+        fingerprint = lora.fingerprint(fingerprint)
+    return Target(
+        decoder,
+        dataclasses.replace(outline.identity, fingerprint=fingerprint),
+        outline.end_tokens,
+        folder,
+        precision,
+        source.kernels,
+        outline.origin,
+        adapter=lora.origin if lora else "",
+        tokenizer_folder=outline.tokenizer_folder,
     )
-    return Target(decoder, identity, end_tokens, folder, precision, source.kernels, origin)
