@@ -1,8 +1,9 @@
 """Mixes the prompts that the bundled drafter is trained on.
 
-    python benchmarks/bundled_prompts.py FOLDER > prompts.jsonl
+    python benchmarks/bundled_prompts.py FOLDER [START END] > prompts.jsonl
 
-FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line.
+FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. START and
+END pick another stretch of the shuffled mixture.
 """
 
 import json
@@ -26,7 +27,7 @@ COUNT = 1312  # How many of the shuffled mixture the shipped drafter saw.
 STEP_BY_STEP = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, start: int = 0, end: int = COUNT) -> None:
     rng = random.Random(0)
     mixture = []
     for (task, source), count in SHARES.items():
@@ -37,9 +38,9 @@ def main(folder: Path) -> None:
             suffix = STEP_BY_STEP if task == "math" and rng.random() < 0.7 else ""
             mixture.append({"prompt": row["prompt"] + suffix, "task": task, "source": source})
     rng.shuffle(mixture)
-    for row in mixture[:COUNT]:
+    for row in mixture[start:end]:
         print(json.dumps(row))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -49,10 +49,10 @@ def _prompts(options: Options, target: "Target") -> list[list[int]]:
     import numpy as np
 
     from specjax.decode.generation import to_tokens
-    from specjax.target.chat import TOKENIZER_FILES
+    from specjax.target.chat import has_tokenizer
 
-    has_tokenizer = any(any(target.folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-    if options.source.prompts == PromptFlags.prompts and not has_tokenizer:
+    takes_text = has_tokenizer(target.tokenizer_folder or target.folder)
+    if options.source.prompts == PromptFlags.prompts and not takes_text:
         console.note("The target has no tokenizer, so the prompts are random token ids.")
         rng = np.random.default_rng(options.decoding.seed)
         return rng.integers(target.config.vocabulary, size=(_RANDOM_PROMPTS, 16)).tolist()

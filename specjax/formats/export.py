@@ -161,6 +161,9 @@ def _command(engine: str, network: Network, folder: Path, target: Target) -> lis
     # SGLang runs all of a shifted Domino's slots, and drops the last draft.
     drafts = network.drafts - (method(network) == "dflash" and getattr(network, "shifted", False))
     command = launch_command(engine, method(network), target.origin, str(folder.resolve()), drafts)
+    if target.adapter:
+        flag = "--lora-modules" if engine == "vllm" else "--lora-paths"
+        command += ["--enable-lora", flag, f"{target.identity.name}={target.adapter}"]
     if engine == "sglang" and (folder / CALIBRATION).exists():
         command += ["--speculative-dspark-confidence-sts-path", str(folder.resolve() / CALIBRATION)]
     return command

@@ -48,7 +48,7 @@ def save_drafter(
         tensors[_IDS] = blueprint.ids.astype(np.int32)
     document = {
         "target": dataclasses.asdict(target.identity),
-        "target_origin": target.origin,
+        "target_origin": target.adapter or target.origin,
         **{name: getattr(blueprint, name) for name in _SWITCHES},
         "draft_vocabulary": None if blueprint.ids is None else len(blueprint.ids),
         backbone_of(blueprint): dataclasses.asdict(blueprint.network),

@@ -59,13 +59,16 @@ def single(tmp_path_factory):
     """A target, prompts, and what one device makes of them."""
     home = tmp_path_factory.mktemp("single")
     tiny.write_target(home / "target", num_key_value_heads=2)
-    (home / "prompts.txt").write_text("\n".join(f"Question {n}" for n in range(12)))
+    for file in (home / "target").glob("tokenizer*"):  # Each process would take seconds to load it.
+        file.unlink()
+    rows = (json.dumps({"input_ids": [n, *range(n % 5)]}) for n in range(12))
+    (home / "prompts.jsonl").write_text("\n".join(rows))
     target = f"--target={home / 'target'}"
     assert not main(
         [
             "data",
             target,
-            f"--prompts={home / 'prompts.txt'}",
+            f"--prompts={home / 'prompts.jsonl'}",
             f"--output={home / 'corpus'}",
             *DATA.split(),
         ]
@@ -98,7 +101,7 @@ def assert_same(single, corpus, trained):
 
 def test_four_devices_match_one_and_resume_on_another_mesh(single, tmp_path):
     """With validation on: github.com/vllm-project/speculators/pull/411 crashed on such a resume."""
-    arguments = [single / "target", f"{DATA} --prompts={single / 'prompts.txt'}", TRAIN]
+    arguments = [single / "target", f"{DATA} --prompts={single / 'prompts.jsonl'}", TRAIN]
     done = run([sys.executable, "-c", ON_FOUR_DEVICES, *arguments], tmp_path, JAX_NUM_CPU_DEVICES=4)
     assert "Resuming after step 4 of 6" in done.stderr
     assert_same(single, tmp_path / "corpus", tmp_path / "run")
@@ -109,7 +112,7 @@ def test_four_devices_match_one_and_resume_on_another_mesh(single, tmp_path):
 def job_variables(single, work, train_flags):
     return {
         "TARGET": single / "target",
-        "PROMPTS": single / "prompts.txt",
+        "PROMPTS": single / "prompts.jsonl",
         "WORK": work,
         "PORT": engines.free_port(),
         "DATA_FLAGS": DATA,
