@@ -59,6 +59,7 @@ def publish_study(results: Json, folder: Path, as_json: bool) -> None:
     except UserError as error:
         plan = None
         write_csv(folder / "results.csv", views.flat(results))
+        (folder / "report.html").unlink(missing_ok=True)  # It is of other results.
         console.note(f"There is no plan or page yet. {error}")
     for task, own in results["tasks"].items():
         if own["skipped"]:

@@ -42,6 +42,10 @@ class Options:
 
     def __post_init__(self) -> None:
         at_least(1e-6, self, "teraflops")
+        require(
+            not self.common.devices.coordinator,
+            "A study takes no --coordinator. Start it on each host with the same --output.",
+        )
 
 
 def _training_prompts(options: Options) -> list["Prompt"]:

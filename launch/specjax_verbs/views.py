@@ -152,8 +152,7 @@ def _live(results: Json) -> Table:
 def _stages(results: Json, temperatures: str) -> Table:
     from specjax.study.reported import REPORTED, TARGET
 
-    # The papers' common ground is MT-Bench. A study of it alone has it as "all".
-    task = "mt-bench" if _rows(results, "mt-bench") else "all"
+    task = "mt-bench" if _rows(results, "mt-bench") else "all"  # The papers' common ground.
     cells: dict[str, dict[str, list[str]]] = {}
     for row in _rows(results, task, temperatures):
         drafter = results["drafters"][row["drafter"]]

@@ -14,7 +14,6 @@ from specjax.io.documents import Json
 from specjax.io.figures import new_figure
 from specjax.study.costs import PLAIN
 from specjax.study.planner import Planner
-from specjax.study.protocol import ALL
 
 _COLOURS = (
     "#1b6ca8", "#d9782d", "#2f9e6e", "#c23b4b", "#8e5bb5", "#8a6240",
@@ -119,9 +118,7 @@ class Plots:
         for index, candidate in enumerate(planner.candidates):
             indices.setdefault((self._entries.get(candidate.drafter), candidate.budget), index)
         pairs = [(indices.get((e, large // 2)), i) for (e, b), i in indices.items() if b == large]
-        # A single task is its own pool.
-        pools = {t if len(tasks) > 1 else ALL: own["entropy"] for t, own in tasks.items()}
-        entropies = {task: value for task, value in pools.items() if task in planner.speeds}
+        entropies = {task: own["entropy"] for task, own in tasks.items() if task in planner.speeds}
         if not (entropies and any(small for small, _ in pairs)):
             return None
         figure, panels = new_figure(2, 4)

@@ -35,7 +35,7 @@ def pools(tasks: Sequence[str]) -> dict[str, list[str]]:
     """The tasks that each result is over: all, the paper's two groups, and each alone."""
     groups = {name: [task for task in tasks if task in own] for name, own in GROUPS.items()}
     both = groups if all(groups.values()) else {}
-    return {ALL: [*tasks], **both, **{task: [task] for task in tasks if len(tasks) > 1}}
+    return {ALL: [*tasks], **both, **{task: [task] for task in tasks}}
 
 
 def specmix(tasks: Mapping[str, Sequence[Item]]) -> list[Item]:

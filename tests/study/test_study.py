@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +46,7 @@ def flags(tmp_path_factory, target_folder):
     home = tmp_path_factory.mktemp("study")
     tests = [{"prompt": f"{HOSTILE} {n}", "task": (HOSTILE, "plain")[n % 2]} for n in range(8)]
     tests.append({"prompt": "long " * 90, "task": "plain"})
-    training = [f"Question {n}" for n in range(10)] + [tests[0]["prompt"].upper()]
+    training = [f"Question {n}" for n in range(10)] + [f"{HOSTILE.upper()} 0."]
     for name, rows in (("test", tests), ("train", training)):
         (home / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return [
@@ -134,6 +135,14 @@ def test_only_what_changed_is_computed(again, finished):
     assert computed(err) == ["record"] * 2 + ["replay"] * 6
 
 
+def test_a_ready_corpus_loses_its_overlap_too(again, flags, finished, tmp_path):
+    prompts = flags[3].replace("train_", "")
+    run("data", flags[1], prompts, "--max_new_tokens=20", f"--output={tmp_path / 'corpus'}")
+    _, results, _ = again("--train_prompts=", f"--data={tmp_path / 'corpus'}", UNTIMED)
+    assert results["corpus"] == finished[1]["corpus"]
+    assert results["acceptance"] == finished[1]["acceptance"]
+
+
 def test_a_sweep_keeps_the_best_rate_and_a_failed_drafter_stops_no_other(again, tmp_path):
     (tmp_path / "empty").mkdir()
     rates = "--learning_rates=1e30,0.003"
@@ -182,7 +191,7 @@ def test_released_layouts_are_measured_on_token_ids(reference_data, tmp_path):
         f"--output={tmp_path}",
     )
     assert status == 0, err
-    (row,), theirs = results["acceptance"], results["drafters"]["theirs"]
+    (row, _), theirs = results["acceptance"], results["drafters"]["theirs"]
     assert (theirs["stage"], theirs["recipe"], theirs["training_flops"]) == (
         "released",
         "dspark",
@@ -223,3 +232,16 @@ def test_the_papers_experiment_has_a_dry_run(reference_data, tmp_path):
     work = {row["kind"]: row for row in found["work"]}
     assert (work["train"]["cells"], work["record"]["cells"]) == (6 * 2 + 1, 2 * 10)
     assert 100 < work["train"]["hours"] / 13 < 400 and not (tmp_path / "out").exists()
+
+
+def test_a_study_in_the_first_format_is_resumed_and_planned(tmp_path):
+    home = Path(__file__).parents[1] / "formats" / "version_1"
+    stored = shutil.copytree(home / "study", tmp_path / "study")
+    assert run("plan", f"--study={stored}")[1]["break_even"][0]["drafter"] == "ngram"
+    _, results, err = run(
+        "study", f"--target={home / 'target'}", f"--prompts={stored / 'ids.jsonl'}", UNTIMED,
+        f"--flagfile={stored / 'study.flags'}", f"--output={stored}",
+    )  # fmt: skip
+    before = json.loads((home / "study" / "results.json").read_text())
+    assert not computed(err)
+    assert results["acceptance"][0]["demand"] == before["acceptance"][0]["demand"]
