@@ -1,0 +1,176 @@
+"""Holds the cost model and the plan against live decoding.
+
+    python benchmarks/predictions.py --folder=runs/predictions --output=predictions.json \
+        --equal_cost=runs/dflash,runs/dcore
+
+Its parts are a study's cells, so it resumes. Run it on an idle machine.
+"""
+
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from specjax_launch import console, flags, specjax_verbs
+from specjax_launch.specjax_verbs.common import PromptFlags
+from specjax_launch.specjax_verbs.plan import Question
+
+import specjax
+from specjax.decode.engine import Engine, Request
+from specjax.decode.generation import to_tokens
+from specjax.io.documents import Format, Json
+from specjax.io.options import option, required
+from specjax.settings import DEFAULT_TARGET, Decoding
+from specjax.study import protocol
+from specjax.study.cells import Cell, Store
+from specjax.study.evaluation import evaluate
+from specjax.study.planner import Planner
+from specjax.study.profiling import Profiler
+from specjax.study.timing import interleave
+from specjax.target.loading import Target
+
+SOURCE = PromptFlags("gsm8k,mbpp,mt-bench", limit=16)
+DRAFTERS, LOADS, TOKENS = ("ngram", "bundled"), (1, 4, 16), 96
+Prompts = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    folder: str = required("Where the study and the finished parts are kept.")
+    equal_cost: tuple[str, ...] = option((), "Two drafters whose draft times are compared.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+
+def enough(prompts: Prompts, load: int) -> Prompts:
+    return prompts[: max(8, 3 * load)]
+
+
+def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
+    """What `specjax eval` predicts and measures, with its default confidence floor."""
+    drafters = {name: specjax.load_drafter(name, target) for name in ("none", *DRAFTERS)}
+    sets = {"mix": enough(prompts, load)}
+    rows = evaluate(target, drafters, sets, Decoding(TOKENS), concurrencies=[load]).rows
+    return {
+        row.drafter: {
+            "tokens_per_second": row.tokens_per_second,
+            "predicted_over_measured": row.predicted_tokens_per_second / row.tokens_per_second,
+        }
+        for row in rows
+    }
+
+
+def plain_scaling(target: Target, prompts: Prompts, _: Path) -> Json:
+    """The same prompts and up to 160 new tokens, one at a time and 16 at a time."""
+    requests = [*map(Request, range(16), prompts)]
+    drafter, longest = specjax.load_drafter("none", target), max(map(len, prompts))
+    engines = [
+        Engine(target, drafter, Decoding(160), longest_prompt=longest, concurrency=load)
+        for load in (1, 16)
+    ]
+    for engine in engines:
+        engine.warm_up()
+    (one,), (many,) = interleave([engine.answer for engine in engines], [requests])
+    return {"sixteen_over_one": one.seconds / many.seconds}
+
+
+def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Path) -> Json:
+    """The plan's choice, beside plain decoding and every choice predicted within 15% of it."""
+    speeds = planner.speeds["all"][:, load - 1]
+    chosen = next(r[2:] for r in planner.schedule("all") if r.first <= load <= r.last)
+    rivals = {
+        candidate[:2]: speed
+        for candidate, speed in zip(planner.candidates, speeds, strict=True)
+        if candidate.budget == 1 or speed > 0.85 * speeds.max()
+    }
+    decoding, longest = Decoding(TOKENS, min_confidence=0), max(map(len, prompts))
+    engines = [
+        Engine(
+            target,
+            specjax.load_drafter(name, target),
+            decoding,
+            longest_prompt=longest,
+            budget=budget,
+            concurrency=load,
+        )
+        for name, budget in rivals
+    ]
+    for engine in engines:
+        engine.warm_up()
+    requests = [*map(Request, range(len(prompts)), enough(prompts, load))]
+    count = len(requests) if load == 1 else len(requests) // (3 * load)
+    timed = interleave([e.answer for e in engines], [requests[i::count] for i in range(count)])
+    tokens = sum(len(answer.token_ids) for lap in timed[0] for answer in lap.result)
+    measured = {
+        k: tokens / sum(lap.seconds for lap in laps) for k, laps in zip(rivals, timed, strict=True)
+    }
+    return {
+        "choice": chosen,
+        "share_of_best": measured[chosen] / max(measured.values()),
+        "predicted_and_measured": {
+            f"{n} at {b}": [rivals[n, b], s] for (n, b), s in measured.items()
+        },
+    }
+
+
+def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
+    plain, *engines = (
+        Engine(
+            target,
+            specjax.load_drafter(name, target),
+            Decoding(TOKENS, min_confidence=0),
+            longest_prompt=128,
+        )
+        for name in ("none", *names)
+    )
+    profiler, named = (
+        Profiler(plain, engines[0].budget, [128]),
+        list(zip(names, engines, strict=True)),
+    )
+    ms = np.array([[step.draft_ms for step in profiler.rounds(named).steps] for _ in range(9)])
+    ratios = np.quantile(ms[:, 1] / ms[:, 0], [0.25, 0.5, 0.75]).tolist()
+    medians = dict(zip((Path(name).name for name in names), np.median(ms, 0).tolist(), strict=True))
+    return {"draft_ms": medians, "quartiles_of_ratio": ratios}
+
+
+def main(options: Options) -> None:
+    asked = {
+        "output": options.folder, "prompts": SOURCE.prompts, "limit": SOURCE.limit, "budgets": 8,
+        "drafters": ",".join(DRAFTERS), "temperatures": "0/0", "max_new_tokens": TOKENS,
+    }  # fmt: skip
+    if specjax_verbs.main(["study", *(f"--{name}={value}" for name, value in asked.items())]):
+        sys.exit(1)
+    *_, planner = Question(options.folder).answer()
+    target = specjax.load_target(DEFAULT_TARGET)
+    mix = protocol.specmix(protocol.by_task(SOURCE.read(), None))
+    prompts, schedule = [to_tokens(p.messages, target, False) for p in mix], planner.schedule("all")
+    sides = {load for entry in schedule[1:] for load in (entry.first - 1, entry.first)}
+    parts = {
+        **{f"eval at {n}": functools.partial(predictions, target, prompts, n) for n in LOADS},
+        "plain decoding": functools.partial(plain_scaling, target, prompts),
+        **{
+            f"plan at {n}": functools.partial(regret, target, prompts, planner, n)
+            for n in sorted({1, *sides})
+        },
+    }
+    if options.equal_cost:
+        parts["draft times"] = functools.partial(draft_times, target, options.equal_cost)
+    cells = [
+        Cell(
+            "benchmark", name, {"part": name, "plan": schedule * name.startswith("plan")}, (), work
+        )
+        for name, work in parts.items()
+    ]
+    store = Store(Path(options.folder))
+    if store.run(cells, ["benchmark"], console.note):
+        sys.exit(1)
+    result = {"schedule": schedule, **{cell.label: store.result(cell) for cell in cells}}
+    print(json.dumps(result, indent=1))
+    if options.output:
+        Format("specjax-predictions", 1).write(options.output, result | target.provenance())
+
+
+if __name__ == "__main__":
+    main(flags.parse(Options, sys.argv[1:]))
