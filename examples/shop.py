@@ -48,8 +48,8 @@ def conversation(rng: random.Random) -> dict[str, Any]:
 
 def main() -> None:
     rng = random.Random(0)
-    rows = [conversation(rng) for _ in range(64)]
-    for name, some in {"traffic.jsonl": rows[:60], "held_out.jsonl": rows[60:]}.items():
+    rows = [conversation(rng) for _ in range(42)]
+    for name, some in {"traffic.jsonl": rows[:40], "held_out.jsonl": rows[40:]}.items():
         Path(name).write_text("".join(json.dumps(row) + "\n" for row in some))
 
     torch.manual_seed(0)

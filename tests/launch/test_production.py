@@ -1,0 +1,50 @@
+"""The walk-through of docs/production.md, against a real vLLM."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from tests import engines
+
+ROOT = Path(__file__).parents[2]
+
+
+def commands():
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs" / "production.md").read_text(), re.DOTALL
+    )
+    return "".join(blocks).replace("\\\n", "").splitlines()
+
+
+@engines.needs_vllm
+def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    url = ""
+    with contextlib.ExitStack() as server:
+        for number, line in enumerate(commands()):
+            print("$", line, flush=True)
+            if line.startswith("vllm "):
+                server.close()
+                words = [
+                    Path(word[6:-1]).read_text() if word.startswith("$(cat ") else word
+                    for word in shlex.split(line)[1:]
+                ]
+                url = server.enter_context(engines.vllm(words, tmp_path / f"vllm{number}.log"))
+            else:
+                subprocess.run(shlex.split(line.replace("http://localhost:8000", url)), check=True)
+        request = {
+            "model": "shop",
+            "messages": [{"role": "user", "content": "Hi"}],
+            "max_tokens": 8,
+        }
+        engines.ask(f"{url}/v1/chat/completions", request)
+        assert re.search(r"spec_decode_num_drafts_total\S* [1-9]", engines.ask(f"{url}/metrics"))
+    for row in json.loads(Path("drafted.json").read_text())["results"]:
+        assert row["acceptance_length"] > 0.95 * row["own_acceptance_length"] > 1.5
