@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from shapes import SHAPES
 from specjax_launch import flags
 from specjax_launch.specjax_verbs import train as train_verb
 
@@ -25,18 +26,13 @@ from specjax.formats.engines import served_recipe
 from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
 from specjax.ops.mesh import DATA, make_mesh
-from specjax.ops.rotary import Rotary
 from specjax.ops.weights import shapes_only
 from specjax.settings import Sampling
-from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
 from specjax.train.batches import Batch
 
 DEVICES = 8
-QWEN3_8B = DecoderConfig(
-    151936, 4096, 12288, 32, 8, 128, (0,) * 36, 40960, 1e-6, Rotary(1e6), head_norms=True
-)
 PAPER = "--flagfile=qwen3_8b_budget16"
 Program = tuple[Callable, tuple]  # A jitted function and the shapes of its arguments.
 
@@ -45,7 +41,7 @@ def _setup(arguments: list[str]) -> tuple[train_verb.Options, Target]:
     options = flags.parse(train_verb.Options, ["--data=", "--output=", *arguments])
     devices = options.common.devices
     mesh = make_mesh(devices.mesh or (DEVICES, 1), devices.fully_sharded)
-    return options, synthetic_target(QWEN3_8B, dtype=options.common.dtype, mesh=mesh)
+    return options, synthetic_target(SHAPES["qwen3_8b"], dtype=options.common.dtype, mesh=mesh)
 
 
 def training(*arguments: str) -> Program:
@@ -78,7 +74,7 @@ def decoding(*arguments: str, tree: bool = False) -> Program:
     rules = loop.Rules(15, Sampling(1.0, draft_temperature=1.0), (151645,))
     slots = jax.jit(loop.empty, static_argnums=(1, 2)).eval_shape(models, 64, 4096)
     run = jax.jit(functools.partial(loop.run, rules=rules), donate_argnums=1)
-    return run, (models, slots, jnp.int32(64))
+    return run, (models, slots, jnp.int32(64), None)
 
 
 CASES: dict[str, Callable[[], Program]] = {

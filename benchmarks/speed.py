@@ -1,32 +1,37 @@
-"""Our decoding beside transformers' `generate`, in one interleaved run. Needs `make oracle`.
+"""Our decoding beside the peers', in one interleaved run. docs/speed.md says how to install them.
 
     python benchmarks/speed.py --flagfile=benchmarks/protocol.flags --output=speed.json
 
-Exits with an error if any greedy answer differs from that of transformers in float32.
+Exits with an error if any greedy answer of ours differs from that of transformers in float32.
 """
 
 import dataclasses
+import functools
 import json
-import resource
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from pathlib import Path
 
+import jax
 import numpy as np
+import peers
+from peers import Contender, Reply
 from specjax_launch import console, flags
 from specjax_launch.specjax_verbs.common import Common, PromptFlags
 
 import specjax
 from specjax.decode.engine import Engine, Request
 from specjax.decode.generation import acceptance_length, to_tokens
-from specjax.io.documents import Format, provenance
+from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
 from specjax.settings import Decoding
 from specjax.study.timing import Lap, interleave, speedup
 from specjax.target.loading import Target
 
-Answer = tuple[list[int], list[int]]  # The new tokens, and the length of each round.
-Contender = Callable[[list[int]], Answer]
+Laps = dict[int, Lap[Reply]]  # By the prompt's number.
+ORACLE = "transformers"
+SLOW = ("transformers lookup", "vLLM")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,94 +40,106 @@ class Options:
     source: PromptFlags
     max_new_tokens: int = option(160, "The longest answer.")
     drafters: tuple[str, ...] = option(("ngram", "bundled"), "Timed beside plain decoding.")
+    llama_cpp: bool = option(True, "Whether llama.cpp takes part.")
+    assistant: str | None = option(None, "A smaller model for transformers' assisted generation.")
+    vllm: str | None = option(None, "The URL of a vLLM that serves the target on this machine.")
+    slow_every: int = option(1, f"{' and '.join(SLOW)} answer only one prompt in so many.")
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 
-def transformers_generate(target: Target, max_new_tokens: int) -> Contender:
-    import torch
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(target.folder, dtype=torch.float32)
-
-    def answer(prompt: list[int], limit: int = max_new_tokens) -> Answer:
-        ids = torch.tensor([prompt])
-        with torch.inference_mode():
-            text = model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, do_sample=False
-            )
-        return text[0, len(prompt) :].tolist(), []
-
-    answer([1, 2, 3], limit=4)
-    return answer
-
-
-def ours(target: Target, name: str, max_new_tokens: int, longest: int) -> Contender:
+def ours(target: Target, name: str, longest: int) -> Contender:
     drafter = specjax.load_drafter(name, target)
-    engine = Engine(target, drafter, Decoding(max_new_tokens), longest_prompt=longest)
-    engine.warm_up()
 
-    def answer(prompt: list[int]) -> Answer:
+    def answer(prompt: list[int], limit: int) -> Reply:
+        engine = engines(limit)
         (result,) = engine.answer([Request(0, prompt)])
-        return result.token_ids, result.round_lengths
+        return Reply(result.token_ids, result.first_token_seconds, result.round_lengths)
 
+    engines = functools.cache(
+        lambda n: Engine(target, drafter, Decoding(n), longest_prompt=longest)
+    )
     return answer
 
 
-def peak_memory(options: Options, prompt: str) -> float:
-    """GB at the peak of a whole `specjax generate`. Call it first: a child inherits our peak."""
-    arguments = [
-        "generate",
-        f"--target={options.common.target}",
-        f"--drafter={options.drafters[-1]}",
-        f"--max_new_tokens={options.max_new_tokens}",
-        f"--prompt={prompt}",
-    ]
-    script = "import sys, specjax_launch.specjax_verbs as s; sys.exit(s.main())"
-    subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e9
+def read_bandwidth() -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, program = Path(__file__).with_name("bandwidth.cc"), f"{scratch}/bandwidth"
+        build = ["c++", "-std=c++17", "-O2", "-march=native", "-pthread", str(source)]
+        subprocess.run([*build, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(peers.THREADS)]))
 
 
-def summary(laps: list[Lap[Answer]], plain: list[Lap[Answer]], peer: list[Lap[Answer]]) -> dict:
-    def costs(some: list[Lap[Answer]]) -> np.ndarray:
-        return np.array([(len(lap.result[0]), lap.seconds) for lap in some])
+def summary(laps: Laps, bases: dict[str, Laps], prompts: list[list[int]]) -> Json:
+    def costs(some: Laps) -> np.ndarray:
+        return np.array([(len(some[i].result.tokens), some[i].seconds) for i in laps])
 
-    tokens, seconds = costs(laps).sum(0)
+    replies = [lap.result for lap in laps.values()]
+    (tokens, seconds), prefill = costs(laps).sum(0), sum(r.prefill_seconds for r in replies)
+    rounds = [length for reply in replies for length in reply.round_lengths or ()]
     return {
-        "acceptance_length": acceptance_length([n for lap in laps for n in lap.result[1]]),
-        "tokens_per_second": tokens / seconds,
-        "over_plain": speedup(costs(laps), costs(plain)),
-        "over_transformers": speedup(costs(laps), costs(peer)),
         "prompts": len(laps),
+        "acceptance_length": acceptance_length(rounds) if rounds else None,
+        "tokens_per_second": tokens / seconds,
+        "prefill_tokens_per_second": sum(len(prompts[i]) for i in laps) / prefill,
+        "decoding_tokens_per_second": (tokens - len(laps)) / (seconds - prefill),
+        "over": {name: speedup(costs(laps), costs(base)) for name, base in bases.items()},
         "same_as_transformers": sum(
-            a.result[0] == b.result[0] for a, b in zip(laps, peer, strict=True)
+            lap.result.tokens == bases[ORACLE][i].result.tokens for i, lap in laps.items()
         ),
     }
 
 
-def main(options: Options) -> None:
-    prompts = options.source.read()
-    memory = peak_memory(options, max((p.messages[-1]["content"] for p in prompts), key=len))
-    target = options.common.load_target()
-    tokens = [to_tokens(prompt.messages, target, thinking=False) for prompt in prompts]
-    contenders = {"transformers": transformers_generate(target, options.max_new_tokens)}
-    for name in ("none", *options.drafters):
-        contenders[name] = ours(target, name, options.max_new_tokens, max(map(len, tokens)))
-    timed = interleave(list(contenders.values()), tokens, lambda _: console.note("Timed a prompt."))
+def gather(options: Options, target: Target, longest: int) -> dict[str, Contender]:
+    contenders = {name: ours(target, name, longest) for name in ("none", *options.drafters)}
+    contenders |= peers.transformers_modes(target, options.assistant)
+    if options.llama_cpp:
+        contenders |= peers.llama_cpp_modes(target, longest + options.max_new_tokens + 64)
+    if options.vllm:
+        contenders["vLLM"] = peers.vllm_server(target, options.vllm)
+    for name, contender in contenders.items():  # Ours compile for the length that is asked for.
+        contender([1, 2, 3], options.max_new_tokens if name in ("none", *options.drafters) else 4)
+    return contenders
 
-    rows = []
-    for task in [*dict.fromkeys(prompt.task for prompt in prompts), "all"]:
-        chosen = [i for i, prompt in enumerate(prompts) if task in (prompt.task, "all")]
-        laps = [[own[i] for i in chosen] for own in timed]
-        for name, own in zip(contenders, laps, strict=True):
-            rows.append({"prompt_set": task, "decoder": name, **summary(own, laps[1], laps[0])})
-    result = {"results": rows, "peak_memory_gb": memory, "max_new_tokens": options.max_new_tokens}
-    result |= target.provenance()
-    result["versions"] |= provenance("torch")["versions"]
+
+def main(options: Options) -> None:
+    prompts, target = options.source.read(), options.common.load_target()
+    tokens = [to_tokens(prompt.messages, target, thinking=False) for prompt in prompts]
+    contenders, limit = gather(options, target, max(map(len, tokens))), read_bandwidth()
+
+    def turn(name: str, number: int) -> Reply | None:
+        sits_out = name in SLOW and number % options.slow_every
+        return None if sits_out else contenders[name](tokens[number], options.max_new_tokens)
+
+    turns = [functools.partial(turn, name) for name in contenders]
+    timed = interleave(turns, range(len(tokens)), lambda n: console.note(f"Timed prompt {n + 1}."))
+    laps = {
+        name: {i: Lap(lap.result, lap.seconds) for i, lap in enumerate(own) if lap.result}
+        for name, own in zip(contenders, timed, strict=True)
+    }
+    bases = {name: own for name, own in laps.items() if name not in SLOW}
+    rows = [
+        {"prompt_set": task, "decoder": name, **summary(some, bases, tokens)}
+        for task in [*dict.fromkeys(prompt.task for prompt in prompts), "all"]
+        for name, own in laps.items()
+        if (some := {i: lap for i, lap in own.items() if task in (prompts[i].task, "all")})
+    ]
+    for row in rows:
+        row["over"] = row["over"] if row["prompt_set"] == "all" else {"none": row["over"]["none"]}
+    plain = next(row for row in rows if (row["prompt_set"], row["decoder"]) == ("all", "none"))
+    weights = sum(x.nbytes for x in jax.tree.leaves((target.decoder.layers, target.decoder.head)))
+    result = {
+        "results": rows,
+        "weights_gb_per_second": plain["decoding_tokens_per_second"] * weights / 1e9,
+        "limit_gb_per_second": limit,
+        "max_new_tokens": options.max_new_tokens,
+        **target.provenance(),
+    }
+    result["versions"] |= provenance("torch", "llama-cpp-python")["versions"]
     print(json.dumps(result, indent=1))
     if options.output:
         Format("specjax-speed", 1).write(options.output, result)
-    if any(row["same_as_transformers"] < row["prompts"] for row in rows):
+    own = (row for row in rows if row["decoder"] in ("none", *options.drafters))
+    if any(row["same_as_transformers"] < row["prompts"] for row in own):
         sys.exit("Some answers differ from those of transformers.")
 
 

@@ -10,9 +10,9 @@ from specjax.io.options import option
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Context = Literal["concatenate", "mixture"]
-Head = Literal["none", "gru", "markov", "gated_markov", "recurrent_markov"]
-Weighting = Literal["exponential", "geometric", "dpace"]
-Loss = Literal["ce", "kl", "ce_l1", "kl_l1", "lk"]
+Head = Literal["none", "gru", "markov", "gated_markov", "recurrent_markov", "selector"]
+Weighting = Literal["exponential", "geometric", "dpace", "end_to_end"]
+Loss = Literal["ce", "kl", "ce_l1", "kl_l1", "lk", "overlap"]
 Optimizer = Literal["adamw", "muon"]
 
 
@@ -34,6 +34,9 @@ class Sampling:
     top_p: float = option(1.0, "Sample among the most likely tokens that hold this much mass.")
     draft_temperature: float = option(
         0.0, "The drafter's temperature. It changes the speed, never the output's distribution."
+    )
+    block_verification: bool = option(
+        False, "Judge a sampled chain as a whole. It is as exact, and accepts at least as much."
     )
 
     def __post_init__(self) -> None:
@@ -85,7 +88,7 @@ class Design:
     loss: Loss | None = option(
         None,
         "Cross-entropy on the answer; KL to the target's logits; a tenth of either and nine tenths "
-        "L1; or LK, which moves from KL to total variation as acceptance rises.",
+        "L1; LK, which moves from KL to total variation as acceptance rises; or −log acceptance.",
     )
     head: Head | None = option(None, "What makes a block's draft depend on the one before it.")
     head_rank: int | None = option(None, "Its width. Default: 256, or less for a narrow target.")
@@ -95,10 +98,13 @@ class Design:
     teacher_temperature: float | None = option(None, "Below 1, sharpens the KL loss's labels.")
     optimizer: Optimizer | None = option(None, "Muon takes the matrices, and AdamW the rest.")
     shifted: bool | None = option(None, "Whether the anchor's own slot makes the first draft.")
-    primed: bool | None = option(None, "Whether slots start from the newest context and anchor.")
+    primed: bool | None = option(None, "Whether a draft starts from the token before it.")
     standardized: bool | None = option(None, "Whether each tapped channel is centred and scaled.")
+    convolved: bool | None = option(None, "Whether DFlash2's convolutions wrap each sublayer.")
+    own_head: bool | None = option(None, "Whether it trains a copy of the target's output head.")
     lookup: bool | None = option(None, "Whether the drafter is combined with prompt lookup.")
     branches: int | None = option(None, "Unless 0, the drafter drafts trees of this width.")
+    int8: bool | None = option(None, "Whether the CPU kernels round its weights to int8.")
     drafts: int | None = option(
         None,
         "Drafts in a block, after which lookup goes on; or steps that EAGLE-3 unrolls. Default: "
@@ -116,7 +122,7 @@ class Design:
 class Training:
     recipe: str | None = option(
         None,
-        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, primed, or your own as "
+        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, dflash2, primed, or your own as "
         "package.module:name. Default: primed, or dspark for an --engine.",
     )
     budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")

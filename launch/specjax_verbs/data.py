@@ -39,7 +39,8 @@ class Options:
         "target", "Have the target write each answer anew, or keep the answers in the log."
     )
     decoding: Decoding = dataclasses.field(
-        metadata={"without": ("draft_temperature", "min_confidence")}  # Nothing is drafted.
+        # Nothing is drafted.
+        metadata={"without": ("draft_temperature", "block_verification", "min_confidence")}
     )
     concurrency: int | None = option(
         None,

@@ -29,19 +29,26 @@ class Options:
         "Each is none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. "
         "Default: none, ngram and, for the target that it was trained for, bundled.",
     )
-    budgets: tuple[int, ...] = option(
-        (), "Tokens verified in a round. Default: each drafter's own."
+    budgets: tuple[str, ...] = option(
+        (),
+        "Tokens verified in a round; or adaptive, which follows confidence and load. Default: each "
+        "drafter's own.",
     )
     concurrency: tuple[int, ...] = option((1,), "How many requests are decoded at a time.")
     output: str | None = option(None, "Also write the result to this JSON file.")
 
     def __post_init__(self) -> None:
-        at_least(1, self, "budgets", "concurrency")
+        at_least(1, self, "concurrency")
+        for budget in self.budgets:
+            require(
+                budget == "adaptive" or (budget.isdecimal() and int(budget) > 0),
+                f"--budgets has {budget}, but takes numbers of at least 1, or adaptive.",
+            )
         require(bool(self.concurrency), "--concurrency needs at least one number.")
 
 
 def _cells(row: "Row") -> list[str]:
-    interval = row.speedup_interval if row.budget > 1 else None
+    interval = row.speedup_interval if row.budget != 1 else None
     margin = "" if row.largest_margin is None else f" (logits within {row.largest_margin:.2g})"
     return [
         row.prompt_set,
@@ -81,7 +88,7 @@ def run(options: Options) -> None:
             drafters,
             sets,
             decoding,
-            budgets=options.budgets,
+            budgets=[int(b) if b.isdecimal() else b for b in options.budgets],
             concurrencies=options.concurrency,
             progress=progress,
         )

@@ -85,7 +85,7 @@ def run(options: "Options") -> None:
         "the plain server, ngram, or the drafter's folder.",
     )
     require(
-        len(options.budgets) in (0, len(urls)),
+        len(options.budgets) in (0, len(urls)) and "adaptive" not in options.budgets,
         "With --endpoint the server sets the budget. Give --budgets only to label each server.",
     )
     tally = Tally(options.source.skip_bad_rows)

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.json
 
 from retention.traces.formats import Layout
+from specjax.io import limits
 
 
 class Batch(NamedTuple):
@@ -70,6 +71,7 @@ def _batch(table: Any, layout: Layout, block_size: int | None) -> Batch:
     _expect(isinstance(lists, pyarrow.ListArray | pyarrow.LargeListArray) and not lists.null_count)
     ids = _numbers(lists.flatten()).astype(np.uint64)
     counts = np.diff(_numbers(lists.offsets)).astype(np.int64)
+    _expect((counts <= limits.REQUEST_IDS).all())
     if layout.length and block_size:
         lengths = _numbers(table[layout.length]).astype(np.int64)
         _expect((lengths >= 0).all() and layout.fits(counts, lengths, block_size).all())

@@ -15,6 +15,7 @@ from retention.traces.formats import Layout, infer_block_size, named
 from retention.traces.ids import key_of
 from retention.traces.rows import Row
 from retention.traces.trace import Label
+from specjax.io import limits
 from specjax.io.errors import UserError
 
 
@@ -70,6 +71,8 @@ class Collector:
         if type(ids) is not list:
             ids = items(ids, layout.ids)
         full = count = len(ids)
+        if count > limits.REQUEST_IDS:
+            raise ValueError(f"the request has over {limits.REQUEST_IDS} {layout.ids}")
         if layout.length is not None and self.block_size is not None:
             length = request[layout.length]
             if type(length) is not int or length < 0:

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import orjson
 
+from specjax.io import limits
 from specjax.io.errors import UserError, UserNotice
 from specjax.io.files import text_encoding
 
@@ -62,17 +63,17 @@ def read_rows(
         return _parquet(name, stream, take_all), True
     # Bytes that are not text spoil only their own line.
     text = io.TextIOWrapper(stream, text_encoding(stream), errors="surrogateescape")
-    head = list(itertools.islice(text, _HEAD_LINES))
-    lines = itertools.chain(head, text)
+    head = list(itertools.islice(limits.lines(name, text), _HEAD_LINES))
+    lines = itertools.chain(head, limits.lines(name, text))
     filled = [line.strip() for line in head if line.strip()]
     if (
         filled
         and _OPENS_DOCUMENT.match(filled[0])
         and not all(map(_is_object, filled[1:3] or [""]))
     ):
-        return _documents(name, "".join(lines)), False
+        return _documents(name, limits.joined(name, lines)), False
     if not filled or any(line.startswith("{") for line in filled):
-        return _json_lines(name, _untaken(head, text, take_all), bad), False
+        return _json_lines(name, _untaken(name, head, text, take_all), bad), False
     for number, line in enumerate(head):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter), [])
@@ -92,10 +93,12 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _untaken(head: list[str], text: IO[str], take_all: Taker) -> Iterator[tuple[int, str]]:
+def _untaken(
+    name: str, head: list[str], text: IO[str], take_all: Taker
+) -> Iterator[tuple[int, str]]:
     yield from enumerate(head, 1)
     number = len(head) + 1
-    while stretch := text.read(_STRETCH_CHARACTERS) + text.readline():
+    while stretch := text.read(_STRETCH_CHARACTERS) + limits.line(name, text):
         if not take_all(stretch, number):
             yield from enumerate(io.StringIO(stretch), number)
         number += stretch.count("\n")
@@ -130,6 +133,10 @@ def _documents(name: str, text: str) -> Rows:
             row, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        except (RecursionError, ValueError):
+            raise UserError(
+                f"{name}, line {line}: nested too deeply, or too long a number."
+            ) from None
         if not isinstance(row, dict):
             raise UserError(f"{name}, line {line}: expected a JSON object.")
         yield line, row

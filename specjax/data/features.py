@@ -4,6 +4,7 @@ Features are [n − 1, F + 1, D] for n tokens: the F taps, then the final hidden
 token but the last. A cached shard is keyed by the target's weights, the taps and its own tokens.
 """
 
+import dataclasses
 import functools
 import os
 import shutil
@@ -38,7 +39,7 @@ def compute(
 ) -> jax.Array:
     """Features [B,T,F+1,D] of `tokens` [B,T], rounded to bf16 as the cache's are."""
     batch, size = tokens.shape
-    span = chain(jnp.zeros(batch, jnp.int32), length, size)
+    span = dataclasses.replace(chain(jnp.zeros(batch, jnp.int32), length, size), whole=True)
     decoded = decoder(tokens, span, decoder.new_caches(batch, size), (*taps, decoder.config.layers))
     return decoded.taps.astype(jnp.bfloat16)
 

@@ -10,11 +10,11 @@ from pathlib import PurePath
 from typing import IO, Any
 
 from specjax.data.tally import Tally
+from specjax.io import limits
 from specjax.io.errors import UserError, require
 from specjax.io.files import open_bytes, text_encoding
 
 Rows = Iterator[tuple[str, Any]]
-MAX_CHARACTERS = 2**29  # Of a line, or of JSON that is not JSON Lines: what is parsed at once.
 _HEAD_LINES = 20  # How far down a header may stand, under a title.
 _SPACE = re.compile(r"[\s\x1a]*")
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -27,11 +27,7 @@ def column_name(header: str) -> str:
 
 
 def _lines(name: str, text: IO[str]) -> Iterator[str]:
-    while line := text.readline(MAX_CHARACTERS + 1):
-        require(
-            len(line) <= MAX_CHARACTERS,
-            f"{name} has a line of over {MAX_CHARACTERS} characters. Save it as JSON Lines.",
-        )
+    for line in limits.lines(name, text):
         require("\0" not in line, f"{name} is not text. Save it as JSON Lines or CSV, in UTF-8.")
         yield line.lstrip("\ufeff")  # Files that were joined keep their marks.
 
@@ -80,14 +76,7 @@ def _json_lines(name: str, lines: Iterable[str], tally: Tally) -> Rows:
 
 def _json_document(name: str, lines: Iterable[str]) -> Rows:
     """Values on however many lines each, or one array of them."""
-    buffer = io.StringIO()
-    for text in lines:
-        buffer.write(text)
-        require(
-            buffer.tell() <= MAX_CHARACTERS,
-            f"{name} has over {MAX_CHARACTERS} characters. Save it as JSON Lines, or in shards.",
-        )
-    text = buffer.getvalue()
+    text = limits.joined(name, lines)
     try:
         values = list(_values(text))
     except json.JSONDecodeError as error:
@@ -116,7 +105,7 @@ def _csv_rows(
     ]
     require(bool(headers), f"{name} has no column named {', '.join(columns)}. Add a header row.")
     skipped, _, delimiter = min(headers, key=lambda found: found[:2])
-    csv.field_size_limit(MAX_CHARACTERS)
+    csv.field_size_limit(limits.TEXT_CHARACTERS)
     lines = itertools.chain(head[skipped:], rest)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:

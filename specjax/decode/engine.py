@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from specjax.decode import loop
+from specjax.decode.adaptive import AdaptiveBudget, Controller
 from specjax.drafters.interface import Drafter, Proposal, State
 from specjax.io.errors import UserNotice, require
 from specjax.ops.mesh import to_host
@@ -108,11 +109,26 @@ class Engine:
         decoding: Decoding,
         *,
         longest_prompt: int,
-        budget: int | None = None,
+        budget: int | AdaptiveBudget | None = None,
         concurrency: int = 1,
     ) -> None:
+        self.controller = None
+        if isinstance(budget, AdaptiveBudget):
+            require(
+                concurrency <= budget.concurrency,
+                f"The adaptive budget is for {budget.concurrency} requests at a time, not "
+                f"{concurrency}. Measure it at that concurrency.",
+            )
+            concurrency = budget.concurrency
+            self.controller, budget = Controller(budget), max(budget.overhead_ms)
         self.target, self.decoding, self.concurrency = target, decoding, concurrency
         self.drafter, self.budget = drafter, choose_budget(drafter, budget)
+        if drafter.reach and longest_prompt > 2 * drafter.reach:
+            message = (
+                f"A prompt has {longest_prompt} tokens, and the drafter was trained on at most "
+                f"{drafter.reach}. It may draft poorly there, unless trained with a --window."
+            )
+            warnings.warn(message, UserNotice, stacklevel=2)
         floor = decoding.min_confidence
         if floor is None:
             floor = _MIN_CONFIDENCE[target.kernels.lanes] if target.kernels else 0.0
@@ -130,7 +146,6 @@ class Engine:
         self.new_slots = self.bind(loop.empty, concurrency, self.capacity, donate=False)
         self._reset, self.place = self.bind(loop.reset), self.bind(loop.place)
         self._prefill = self.bind(loop.prefill, self.rules, self._chunk)
-        self.advance = self.bind(loop.run, self.rules)
         self.draft = self.bind(loop.draft, self.rules, donate=False)
 
     def bind(self, function: Callable, *static: Any, donate: bool = True) -> Callable:
@@ -139,12 +154,28 @@ class Engine:
             _compiled(function, self._structure, donate, *static), self._weights
         )
 
+    def _run(self, size: int) -> Callable:
+        return self.bind(loop.run, dataclasses.replace(self.rules, drafts=size - 1))
+
+    def advance(self, slots: loop.Slots, rounds: int | np.integer) -> loop.Slots:
+        """Up to so many rounds, or until a request finishes. It consumes `slots`."""
+        if self.controller is None:
+            return self._run(self.budget)(slots, np.int32(rounds), None)[0]
+        size, most, prices = self.controller.choose(int(np.sum(np.array(slots.history.active))))
+        slots, tally = self._run(size)(slots, np.int32(min(int(rounds), most)), prices)
+        self.controller.learn(size, tally)
+        return slots
+
     def warm_up(self) -> None:
         """Compiles everything that `run` calls, so that it can be timed."""
         slots = self.admit(Request(0, [0]))
         if self.concurrency > 1:
             slots = self.place(self.new_slots(), slots, np.int32(0))
-        jax.block_until_ready(self.advance(slots, np.int32(1)))
+        for size in self.controller.sizes if self.controller else [self.budget]:
+            prices = (
+                np.zeros(self.concurrency * (size - 1), np.float32) if self.controller else None
+            )
+            slots, _ = jax.block_until_ready(self._run(size)(slots, np.int32(1), prices))
 
     def propose(self, tokens: Sequence[int]) -> Proposal:
         """What the drafter proposes if the target's choice after the others is the last token."""
@@ -206,7 +237,7 @@ class Engine:
                         finished = True
                         yield self._collect(slots, row, running.pop(row), new, keep_drafter_state)
                 if not finished:
-                    slots = self.advance(slots, np.int32(2 if on_tokens else _ROUNDS))
+                    slots = self.advance(slots, 2 if on_tokens else _ROUNDS)
 
     def answer(
         self, requests: Iterable[Request], on_tokens: OnTokens | None = None

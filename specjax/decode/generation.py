@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.engine import Engine, Request, check_prompt
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
@@ -53,7 +54,7 @@ def to_tokens(prompt: Any, target: Target, thinking: bool, where: str = "The pro
     return tokens
 
 
-def _decoding(settings: dict[str, Any]) -> Decoding:
+def to_decoding(settings: dict[str, Any]) -> Decoding:
     names = [field.name for field in dataclasses.fields(Sampling) if field.name in settings]
     given = {name: settings.pop(name) for name in names}
     sampling = dataclasses.replace(settings.pop("sampling", Sampling()), **given)
@@ -80,7 +81,7 @@ def _decode(
     target: Target,
     drafter: Drafter | None,
     prompts: Sequence[Prompt],
-    budget: int | None,
+    budget: int | AdaptiveBudget | None,
     concurrency: int,
     decoding: Decoding,
     stream: _TextStream | None = None,
@@ -106,17 +107,18 @@ def generate(
     drafter: Drafter | None,
     prompt: Prompt,
     *,
-    budget: int | None = None,
+    budget: int | AdaptiveBudget | None = None,
     on_text: Callable[[str], None] | None = None,
     **settings: Any,
 ) -> Generation:
     """Answers one user turn, a list of messages, or token ids.
 
     `on_text` is given the answer piece by piece. `settings` are named like the flags:
-    max_new_tokens, temperature, top_k, top_p, draft_temperature, seed, thinking, min_confidence.
+    max_new_tokens, temperature, top_k, top_p, draft_temperature, block_verification, seed,
+    thinking, min_confidence.
     """
     stream = _TextStream(target, on_text) if on_text else None
-    (generation,) = _decode(target, drafter, [prompt], budget, 1, _decoding(settings), stream)
+    (generation,) = _decode(target, drafter, [prompt], budget, 1, to_decoding(settings), stream)
     if stream:
         stream.send(generation.text)
     return generation
@@ -127,14 +129,14 @@ def generate_many(
     drafter: Drafter | None,
     prompts: Sequence[Prompt],
     *,
-    budget: int | None = None,
+    budget: int | AdaptiveBudget | None = None,
     concurrency: int = 16,
     **settings: Any,
 ) -> list[Generation]:
     """Like `generate`, for `concurrency` prompts at a time. Answers come in the prompts' order."""
     require(not isinstance(prompts, str), "generate_many takes a list of prompts, not one text.")
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
-    decoding = _decoding(settings)
+    decoding = to_decoding(settings)
     return _decode(target, drafter, prompts, budget, concurrency, decoding) if len(prompts) else []
 
 

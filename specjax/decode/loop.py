@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from specjax.decode.adaptive import Tally, affordable
 from specjax.decode.verify import verify, verify_greedy
 from specjax.drafters.interface import Commit, Drafter, Drafting, History, Proposal, State
 from specjax.ops import sampling as sample
-from specjax.ops import trees
+from specjax.ops import top, trees
 from specjax.ops.attention import Cache, chain, compact, tree
 from specjax.ops.mesh import DATA, MODEL, constrain, replicate
 from specjax.settings import Sampling
@@ -143,13 +144,21 @@ def place(models: Models, slots: Slots, slot: Slots, row: jax.Array) -> Slots:
 
 
 def draft(
-    models: Models, slots: Slots, rules: Rules, forced: jax.Array | None = None
+    models: Models,
+    slots: Slots,
+    rules: Rules,
+    forced: jax.Array | None = None,
+    prices: jax.Array | None = None,
 ) -> tuple[Proposal, State]:
     """The drafter's proposal, less the drafts that are too unlikely or would pass the limit.
 
-    A stepwise drafter's chain can be made to go on from the `forced` tokens [B,K].
+    A stepwise drafter's chain can be made to go on from the `forced` tokens [B,K]. `prices`
+    [B·K] are an adaptive budget's.
     """
-    drafting = Drafting(rules.drafts, rules.sampling.for_drafts(), rules.min_confidence)
+    floor: jax.Array | float = rules.min_confidence
+    if prices is not None and rules.drafts:
+        floor = jnp.maximum(floor, prices[0])
+    drafting = Drafting(rules.drafts, rules.sampling.for_drafts(), floor)
     # With no drafts to make, the drafter only observes.
     propose = type(models.drafter).propose if rules.drafts else Drafter.propose
     given: tuple = (drafting, _keys(slots, Stream.DRAFTS), *(() if forced is None else (forced,)))
@@ -157,24 +166,30 @@ def draft(
     likely = (proposal.survival >= rules.min_confidence).sum(1)
     room = slots.limit - slots.history.length - 1
     length = jnp.clip(jnp.minimum(proposal.length, likely), 0, jnp.maximum(room, 0))
+    if prices is not None and rules.drafts:
+        length = affordable(proposal.survival, length * slots.history.active, prices)
     return proposal._replace(length=length), state
 
 
 def _judge(
-    logits: jax.Array, proposal: Proposal, slots: Slots, sampling: Sampling
+    decoder: Decoder, hidden: jax.Array, proposal: Proposal, slots: Slots, sampling: Sampling
 ) -> tuple[jax.Array, jax.Array]:
+    width = jnp.where(slots.history.active, proposal.length + 1, 0)
+    logits = decoder.head(hidden, width)
     if sampling.greedy:
-        return verify_greedy(logits, proposal)
+        return verify_greedy(top.best(logits, width, decoder.kernels), proposal)
     toss = jax.vmap(lambda key: jax.random.uniform(key, proposal.tokens.shape[1:]))
     verdict = verify(logits, proposal, sampling, toss(_keys(slots, Stream.COINS)))
     return verdict.accepted, sample.draw(_keys(slots, Stream.REDRAW), verdict.law)
 
 
-def step(models: Models, slots: Slots, rules: Rules) -> Slots:
+def step(
+    models: Models, slots: Slots, prices: jax.Array | None, rules: Rules
+) -> tuple[Slots, Tally]:
     """One round: every active slot gains between 1 and K + 1 tokens."""
     decoder, drafter = models
     tokens, length, active = slots.history
-    proposal, state = draft(models, slots, rules)
+    proposal, state = draft(models, slots, rules, prices=prices)
 
     block = jnp.concatenate([slots.history.anchor[:, None], proposal.tokens], axis=1)
     width = jnp.where(active, proposal.length + 1, 0)
@@ -182,20 +197,23 @@ def step(models: Models, slots: Slots, rules: Rules) -> Slots:
     start = length - 1
     span = chain(start, width, rules.drafts + 1) if lines is None else tree(start, width, lines)
     hidden, taps, caches = decoder(block, span, slots.caches, drafter.taps)
-    accepted, token = _judge(decoder.head(hidden, width), proposal, slots, rules.sampling)
+    accepted, token = _judge(decoder, hidden, proposal, slots, rules.sampling)
+    k = jnp.arange(rules.drafts + 1)
+    stand = k <= accepted[:, None] if lines is None else trees.take(lines, accepted)
+    verified = k < width[:, None]
+    tally = Tally(active.sum(), verified[:, 1:].sum(0), (verified & stand)[:, 1:].sum(0))
     if lines is not None:  # From here on, the accepted path is a chain.
         path, accepted = trees.path_to(lines, accepted)
         block, taps = trees.take(block, path), trees.take(taps, path)
-        caches = [compact(cache, start, path) for cache in caches]
+        caches = [compact(cache, start, path, accepted, decoder.kernels) for cache in caches]
 
-    k = jnp.arange(rules.drafts + 1)
     new = jnp.where(k == accepted[:, None], token[:, None], jnp.roll(block, -1, axis=1))
     ends = _is_end(new, rules) & (k <= accepted[:, None])
     count = jnp.where(active, jnp.where(ends, k, accepted[:, None]).min(1) + 1, 0)
     # Rejected drafts stay in the cache, beyond the row's length, until they are overwritten.
     rows, void = jnp.arange(len(tokens)), tokens.shape[1]
     where = jnp.where(k < count[:, None], length[:, None] + k, void)
-    return slots._replace(
+    slots = slots._replace(
         history=History(
             tokens.at[rows[:, None], where].set(new, mode="drop"),
             length + count,
@@ -206,16 +224,23 @@ def step(models: Models, slots: Slots, rules: Rules) -> Slots:
         caches=caches,
         drafter=drafter.observe(state, Commit(taps, start, count, jnp.hstack([block[:, :1], new]))),
     )
+    return slots, tally
 
 
-def run(models: Models, slots: Slots, rounds: jax.Array, rules: Rules) -> Slots:
+def run(
+    models: Models, slots: Slots, rounds: jax.Array, prices: jax.Array | None, rules: Rules
+) -> tuple[Slots, Tally]:
     """Up to `rounds` rounds, stopping when a request finishes so that its slot is refilled."""
     began = slots.history.active
+    Carry = tuple[jax.Array, Slots, Tally]
 
-    def going(carry: tuple[jax.Array, Slots]) -> jax.Array:
+    def going(carry: Carry) -> jax.Array:
         return (carry[0] < rounds) & began.any() & (carry[1].history.active == began).all()
 
-    def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
-        return carry[0] + 1, _arranged(models, step(models, carry[1], rules))
+    def body(carry: Carry) -> Carry:
+        slots, tally = step(models, carry[1], prices, rules)
+        return carry[0] + 1, _arranged(models, slots), jax.tree.map(jnp.add, carry[2], tally)
 
-    return _arranged(models, jax.lax.while_loop(going, body, (jnp.int32(0), slots))[1])
+    nothing = Tally(jnp.int32(0), *jnp.zeros((2, rules.drafts), jnp.int32))
+    _, slots, tally = jax.lax.while_loop(going, body, (jnp.int32(0), slots, nothing))
+    return _arranged(models, slots), replicate(models.decoder.mesh, tally)

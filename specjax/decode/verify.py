@@ -6,6 +6,11 @@ draft that was not sampled has a one-hot q.
 
 In a tree, siblings are tried in order, each against p without the ones before it. That is the
 same as sampling the target at every node and following the child that matches.
+
+Block verification (arXiv 2403.10444) lets a likely draft make up for an unlikely one before it.
+With ω₀ = 1 and ω_k = min(1, ω_{k−1} p(y_k)/q(y_k)), the residual after k drafts is
+r_k = (ω_k p − q)₊, of mass R_k. The longest prefix whose coin falls below R_k/(R_k + 1 − ω_k)
+stands, and the next token follows its residual. Where a chain ends, q is 0.
 """
 
 from typing import NamedTuple
@@ -34,9 +39,8 @@ def follow(proposal: Proposal, passed: jax.Array) -> jax.Array:
     return jnp.where(blocked, 0, drafts + 1).max(1)
 
 
-def verify_greedy(logits: jax.Array, proposal: Proposal) -> tuple[jax.Array, jax.Array]:
-    """`verify` at temperature 0, without its distributions: accepted [B] and the next token [B]."""
-    best = sample.argmax(logits)
+def verify_greedy(best: jax.Array, proposal: Proposal) -> tuple[jax.Array, jax.Array]:
+    """`verify` at temperature 0, from the `best` tokens [B,K+1]: accepted [B] and the next [B]."""
     wanted = best[:, :-1] if proposal.parents is None else take(best, proposal.parents)
     accepted = follow(proposal, proposal.tokens == wanted)
     return accepted, take(best, accepted)
@@ -55,9 +59,25 @@ def _verify_tree(p: jax.Array, proposal: Proposal, parents: jax.Array, coins: ja
     return Verdict(accepted, jnp.where(residual.sum(-1, keepdims=True) > 0, residual, p_next))
 
 
+def _verify_block(
+    p: jax.Array, q: jax.Array, ratios: jax.Array, length: jax.Array, coins: jax.Array
+) -> Verdict:
+    node = jnp.arange(p.shape[1])
+    weights = [jnp.ones(len(p))]
+    for ratio in ratios.T:
+        weights.append(jnp.minimum(1, weights[-1] * ratio))
+    omega = jnp.stack(weights, axis=1)
+    residuals = jnp.maximum(omega[..., None] * p - q * (node < length[:, None])[..., None], 0)
+    mass = residuals.sum(-1)
+    wins = jnp.pad(coins, ((0, 0), (1, 0))) * (mass + (1 - omega)) < mass
+    accepted = jnp.where(wins & (node <= length[:, None]), node, 0).max(1)
+    law = jnp.where(take(mass, accepted)[:, None] > 0, take(residuals, accepted), take(p, accepted))
+    return Verdict(accepted, law)
+
+
 def verify(logits: jax.Array, proposal: Proposal, sampling: Sampling, coins: jax.Array) -> Verdict:
     """Judges K drafts by the target's `logits` [B,K+1,V] and `coins` [B,K], uniform on [0, 1)."""
-    batch, _, vocabulary = logits.shape
+    vocabulary = logits.shape[-1]
     p = sample.distribution(logits, sampling)
     if proposal.parents is not None:
         return _verify_tree(p, proposal, proposal.parents, coins)
@@ -70,9 +90,12 @@ def verify(logits: jax.Array, proposal: Proposal, sampling: Sampling, coins: jax
         jnp.take_along_axis(law, proposal.tokens[..., None], axis=-1)[..., 0]
         for law in (p[:, :-1], q)
     )
+    q = jnp.pad(q, ((0, 0), (0, 1), (0, 0)))
+    if sampling.block_verification:
+        ratios = p_draft / jnp.maximum(q_draft, 1e-30)
+        return _verify_block(p, q, ratios, proposal.length, coins)
     accepted = follow(proposal, coins * q_draft < p_draft)
-    rows = jnp.arange(batch)
-    p_next, q_next = p[rows, accepted], jnp.pad(q, ((0, 0), (0, 1), (0, 0)))[rows, accepted]
+    p_next, q_next = take(p, accepted), take(q, accepted)
     residual = jnp.maximum(p_next - q_next, 0)
     # Rounding can reject a draft although p equals q, and leave no residual. Then p is right.
     rejected = (accepted < proposal.length) & (residual.sum(-1) > 0)

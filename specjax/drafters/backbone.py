@@ -15,17 +15,20 @@ A layer with a sliding window sees only the context in that window, and is causa
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from specjax.drafters.convolutions import Convolutions, Map
 from specjax.drafters.heads import HEADS, Confidence, Head, HeadConfig
+from specjax.drafters.learned import Standardizer
 from specjax.drafters.recipes import resolve
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm, unit_rms
 from specjax.ops.trees import take
-from specjax.ops.weights import Constant, Source
+from specjax.ops.weights import Source
 from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Layer
 
@@ -40,6 +43,7 @@ class BlockConfig:
     shifted: bool = False  # Slot k predicts the token after its position, not the one at it.
     primed: bool = False
     standardized: bool = False
+    convolved: bool = False
     head: HeadConfig = HeadConfig()
     causal_windows: bool = True
     anchored_windows: bool = False  # As in speculators: one window, from the anchor, for all slots.
@@ -103,17 +107,18 @@ class Backbone(nnx.Module):
 
     def __init__(self, source: Source, config: BlockConfig, outputs: int) -> None:
         self.config, shape = config, config.decoder
-        self.tap_mean, self.tap_scale = (
-            source.variable(name, len(config.taps), shape.width, kind=Constant)
-            if config.standardized
-            else None
-            for name in ("tap_mean", "tap_scale")
+        self.standardize = (
+            Standardizer(source, len(config.taps), shape.width) if config.standardized else None
         )
         self.context = resolve("context", config.context, CONTEXTS, nnx.Module)(source, config)
         self.primer = Primer(source.scope("primer"), config) if config.primed else None
         self.layers = nnx.List(
             Layer(source.scope(f"layers.{index}"), shape, window)
             for index, window in enumerate(shape.windows)
+        )
+        self.convolutions = nnx.List(
+            Convolutions(source.scope(f"layers.{index}"), shape.width)
+            for index in range(shape.layers * config.convolved)
         )
         self.norm = Norm(source, "norm", shape.width, shape.epsilon)
         kind = config.head.kind
@@ -128,8 +133,7 @@ class Backbone(nnx.Module):
         self, taps: jax.Array, count: jax.Array | None = None
     ) -> tuple[jax.Array, list[jax.Array]]:
         """From taps [B,T,F,D], the context [B,T,D] and each layer's keys and values of it."""
-        if self.tap_mean is not None and self.tap_scale is not None:
-            taps = ((taps - self.tap_mean[...]) * self.tap_scale[...]).astype(taps.dtype)
+        taps = self.standardize(taps) if self.standardize else taps
         return self.context(taps, self.layers, count)
 
     def enter(self, anchor: jax.Array, mask: jax.Array, context: jax.Array) -> jax.Array:
@@ -137,6 +141,15 @@ class Backbone(nnx.Module):
         is_anchor = (jnp.arange(self.config.slots) == 0)[:, None]
         x = jnp.where(is_anchor, anchor[:, :, None], mask)
         return x if self.primer is None else x + self.primer(context, anchor)
+
+    def run(
+        self, index: int, x: jax.Array, attend: Map, count: jax.Array | None = None
+    ) -> jax.Array:
+        """Layer `index` on slots [...,slots,D]. `attend` mixes their queries, keys and values."""
+        layer = self.layers[index]
+        if self.convolutions:
+            return self.convolutions[index](layer, x, attend)
+        return layer.finish(x, attend(layer.project(x, count)), count)
 
     def leave(self, x: jax.Array) -> jax.Array:
         """From slots [...,slots,D], the states [...,K,D] that predict the drafts."""
@@ -163,15 +176,19 @@ class Backbone(nnx.Module):
         x = self.enter(embedded, mask, take(context, anchors - 1))
         angles = self.angles(anchors[..., None] + jnp.arange(self.config.slots))
 
-        def run(layer: Layer, x: jax.Array, kv: jax.Array) -> jax.Array:
-            _, keys, values = layer.attention.split(kv, self.angles(jnp.arange(taps.shape[1])))
-            queries, own_keys, own_values = layer.attention.split(layer.project(x), angles)
-            sees, positions = self.reach(layer, anchors)
-            mixed = layer.attention.over_blocks(
-                queries, (own_keys, own_values), sees, (keys, values), anchors, positions
-            )
-            return layer.finish(x, mixed)
+        def run(index: int, network: Backbone, x: jax.Array, kv: jax.Array) -> jax.Array:
+            attention = network.layers[index].attention
+            _, keys, values = attention.split(kv, self.angles(jnp.arange(taps.shape[1])))
+            sees, positions = self.reach(network.layers[index], anchors)
 
-        for layer, kv in zip(self.layers, keys_and_values, strict=True):
-            x = keep(run)(layer, x, kv)
+            def attend(qkv: jax.Array) -> jax.Array:
+                queries, own_keys, own_values = attention.split(qkv, angles)
+                return attention.over_blocks(
+                    queries, (own_keys, own_values), sees, (keys, values), anchors, positions
+                )
+
+            return network.run(index, x, attend)
+
+        for index, kv in enumerate(keys_and_values):
+            x = keep(functools.partial(run, index))(self, x, kv)
         return self.leave(x)

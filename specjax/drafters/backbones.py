@@ -1,5 +1,6 @@
 """The kinds of trained network, by the name that recipes and stored drafters give them."""
 
+import dataclasses
 from typing import Any
 
 from specjax.drafters.backbone import BlockConfig
@@ -23,13 +24,22 @@ def backbone_of(blueprint: Blueprint) -> str:
 def recipe_of(blueprint: Blueprint) -> Recipe:
     """The columns that a drafter's shape shows. The others are DFlash's."""
     network = blueprint.network
-    if not isinstance(network, BlockConfig):
-        return Recipe(backbone_of(blueprint), tap_count=len(network.taps))
-    return Recipe(
+    recipe = Recipe(
+        backbone_of(blueprint),
         tap_count=len(network.taps),
+        primed=network.primed,
+        standardized=network.standardized,
+        own_head=blueprint.own_head,
+    )
+    if not isinstance(network, BlockConfig):
+        return recipe
+    return dataclasses.replace(
+        recipe,
+        context=network.context,
         head=network.head.kind,
         confidence=network.head.confidence,
-        **{c: getattr(network, c) for c in ("context", "shifted", "primed", "standardized")},
+        shifted=network.shifted,
+        convolved=network.convolved,
     )
 
 

@@ -1,5 +1,6 @@
 """A block backbone, with or without a sequential head, as a drafter."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -66,13 +67,17 @@ class BlockDrafter(Learned):
         # The block's keys land after the context, where the next `observe` overwrites them.
         start, count = history.length - 1, history.active * slots
         angles = network.angles(start[:, None] + jnp.arange(slots))
-        caches = []
-        for layer, cache in zip(network.layers, state.caches, strict=True):
+        caches = list(state.caches)
+
+        def attend(index: int, qkv: jax.Array) -> jax.Array:
+            layer = network.layers[index]
             sees, positions = network.reach(layer, start)
             span = Span(start, count, positions, jnp.broadcast_to(sees, (batch, slots, slots)))
-            mixed, cache = layer.attention(layer.project(x, count), cache, span, angles)
-            x = layer.finish(x, mixed, count)
-            caches.append(cache)
+            mixed, caches[index] = layer.attention(qkv, caches[index], span, angles)
+            return mixed
+
+        for index in range(len(caches)):
+            x = network.run(index, x, functools.partial(attend, index), count)
         states = network.leave(x)[:, :depth]
         logits = self.head(states, history.active * depth).astype(jnp.float32)
         return Cursor(state._replace(caches=caches), (states, logits), self._memory(batch, width))
@@ -92,7 +97,7 @@ class BlockDrafter(Learned):
             temperatures = jnp.array(network.config.head.temperatures or (1.0,))
             raw = network.confidence(network.head, state, level.tokens)
             confidence = jax.nn.sigmoid(raw / jnp.take(temperatures, level.depth, mode="clip"))
-        return Scores(logits, self.ids[...], confidence), cursor._replace(nodes=memory)
+        return self.scores(logits, level, confidence), cursor._replace(nodes=memory)
 
     def propose(
         self,

@@ -8,6 +8,10 @@ t + 1, at position t, and predicts token t + 2:
 The next row takes f′ and the drafted token. Once the target has run a position, its row is
 written again from the true taps.
 
+Two options are ours, for small targets and short training. `standardized` centres and scales each
+tapped channel. `primed` adds P N(e) to u: otherwise a row learns which token it follows only
+through the target's few, narrow value heads.
+
 The paper's training unrolls every row of a sequence. With one layer, a row's keys and values do
 not depend on other rows, so unrolling only those before chosen anchors gives the same for them.
 """
@@ -20,7 +24,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from specjax.drafters.interface import Commit, History
-from specjax.drafters.learned import Blueprint, Learned, fed
+from specjax.drafters.learned import Blueprint, Learned, Standardizer, fed
 from specjax.drafters.stepwise import Cursor, Level, Scores
 from specjax.ops.attention import Cache, chain, tree
 from specjax.ops.linear import Linear
@@ -42,12 +46,15 @@ class EagleConfig:
     normed_residual: bool = False  # The residual is N(f), not f.
     normed_feedback: bool = False  # The next row takes N(f′), not f′.
     output_norm: bool = True  # The head reads N(f′), not f′.
+    primed: bool = False
+    standardized: bool = False
 
 
 class EagleNetwork(nnx.Module):
     def __init__(self, source: Source, config: EagleConfig) -> None:
         self.config, shape = config, config.decoder
         width, epsilon, taps = shape.width, shape.epsilon, len(config.taps)
+        self.standardize = Standardizer(source, taps, width) if config.standardized else None
         self.joint_norm = (
             Norm(source, "input_norm", taps * width, epsilon) if config.joint_norm else None
         )
@@ -56,6 +63,7 @@ class EagleNetwork(nnx.Module):
         )
         self.fuse = Linear(source, {"fc": width}, taps * width)
         self.layer = Layer(source.scope("layers.0"), shape, shape.windows[0], inputs=2 * width)
+        self.primer = Linear(source, {"primer.proj": width}, width) if config.primed else None
         self.feature_norm = Norm(source, "layers.0.hidden_norm", width, epsilon)
         self.norm = Norm(source, "norm", width, epsilon)
 
@@ -64,6 +72,7 @@ class EagleNetwork(nnx.Module):
 
     def read(self, taps: jax.Array, count: jax.Array | None = None) -> jax.Array:
         """Features [B,T,D] of taps [B,T,F,D]."""
+        taps = self.standardize(taps) if self.standardize else taps
         x = taps.reshape(*taps.shape[:2], -1)
         x = self.joint_norm(x) if self.joint_norm else x
         if self.tap_norms:
@@ -78,10 +87,18 @@ class EagleNetwork(nnx.Module):
         return self.layer.qkv(jnp.concatenate(pair, axis=-1), count, skip=skip)
 
     def finish(
-        self, feature: jax.Array, mixed: jax.Array, count: jax.Array | None = None
+        self,
+        feature: jax.Array,
+        embedded: jax.Array,
+        mixed: jax.Array,
+        count: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """What the next row takes, and what the head reads."""
         residual = self.feature_norm(feature) if self.config.normed_residual else feature
+        if self.primer:
+            residual = self.primer(
+                embedded, count, norm=self.layer.attention_norm, residual=residual
+            )
         x = self.layer.finish(residual, mixed, count)
         normed = self.norm(x)
         return (
@@ -128,22 +145,21 @@ class EagleDrafter(Learned):
 
     def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
         network, width, shared = self.network, level.tokens.shape[1], cursor.shared
-        qkv = network.project(cursor.nodes, self.embedding(level.tokens), level.count)
+        embedded = self.embedding(level.tokens)
+        qkv = network.project(cursor.nodes, embedded, level.count)
         start, first = history.length - 2, 0 * level.depth  # The anchor's row is the one before it.
         if width == 1 or level.ancestry is None:
             span = chain(start + level.depth, level.count, 1)
         else:  # A cached slot cannot be masked, so the earlier levels go through attention again.
             first = level.depth * width
             qkv = shared = jax.lax.dynamic_update_slice_in_dim(shared, qkv, first, axis=1)
-            span = tree(start, level.count * (level.depth + 1), level.ancestry)
+            span = tree(start, (first + level.count) * (level.count > 0), level.ancestry)
         angles = network.angles(span.positions)
         mixed, cache = network.layer.attention(qkv, cursor.state.cache, span, angles)
         mixed = jax.lax.dynamic_slice_in_dim(mixed, first, width, axis=1)
-        features, states = network.finish(cursor.nodes, mixed, level.count)
-        logits = self.head(states, level.count).astype(jnp.float32)
-        return Scores(logits, self.ids[...]), Cursor(
-            cursor.state._replace(cache=cache), shared, features
-        )
+        features, states = network.finish(cursor.nodes, embedded, mixed, level.count)
+        scores = self.scores(self.head(states, level.count), level)
+        return scores, Cursor(cursor.state._replace(cache=cache), shared, features)
 
     def unroll(
         self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
@@ -155,14 +171,14 @@ class EagleDrafter(Learned):
 
         def advance(carry: tuple, given: tuple[jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
             (feature, own), (step, token) = carry, given
-            position = anchors[..., None] - 1 + step
-            qkv = network.project(feature, self.embedding(token[..., None]))
+            position, embedded = anchors[..., None] - 1 + step, self.embedding(token[..., None])
+            qkv = network.project(feature, embedded)
             query, *new = attention.split(qkv, network.angles(position))
             own = tuple(x.at[:, :, step].set(y[:, :, 0]) for x, y in zip(own, new, strict=True))
             behind = step - jnp.arange(steps)[None]
             sees = (behind >= 0) & (behind < (attention.window or steps))
             mixed = attention.over_blocks(query, own, sees, context, anchors - 1, position)
-            feature, state = network.finish(feature, mixed)
+            feature, state = network.finish(feature, embedded, mixed)
             return (feature, own), state[:, :, 0]
 
         empty = jnp.zeros((*anchors.shape, steps, *context[0].shape[2:]), features.dtype)

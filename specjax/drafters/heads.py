@@ -7,6 +7,7 @@ Each adds W r_k to the base logits, for a short vector r_k. With z_k the block's
     markov            r_k = m_k, a learned embedding of y. From DSpark (arXiv 2607.05147), as are
     gated_markov      r_k = σ(G [z_k; m_k] + b) ⊙ m_k, and
     recurrent_markov  (g, c, o) = J [s; m_k; z_k] + b, s ← σ(g) s + (1 − σ(g)) tanh c, r_k = tanh o.
+    selector          r_k = m_k ⊙ H z_k. From DFlash2, which rescores only the 16 best candidates.
 
 DSpark's confidence head estimates acceptance as σ((w · [z_k; m_k] + b) / T_k).
 """
@@ -119,11 +120,26 @@ class Markov(Head):
         return memory, own
 
 
+class Selector(Head):
+    def __init__(
+        self, source: Source, config: HeadConfig, shape: DecoderConfig, outputs: int
+    ) -> None:
+        source = source.scope("selector")
+        self.table = source.variable("predecessors", shape.vocabulary, config.rank)
+        self.narrow = Linear(source, {"state_proj": config.rank}, shape.width)
+        self.project = Linear(source, {"successors": outputs}, config.rank)
+
+    def __call__(self, memory: jax.Array, given: HeadInput) -> tuple[jax.Array, jax.Array]:
+        own = jnp.take(self.table[...], given.token, axis=0, mode="clip").astype(given.state.dtype)
+        return memory, own * self.narrow(given.state, given.count)
+
+
 HEADS: dict[str, type[Head]] = {
     "gru": Gru,
     "markov": Markov,
     "gated_markov": Markov,
     "recurrent_markov": Markov,
+    "selector": Selector,
 }
 
 

@@ -71,7 +71,7 @@ class Drafting:
 
     drafts: int
     sampling: Sampling = Sampling()
-    floor: float = 0.0  # Drafts whose survival is below this will be void, and need not be made.
+    floor: jax.Array | float = 0.0  # Less likely drafts will be void, so need not be made.
 
 
 def choose(
@@ -91,6 +91,7 @@ class Drafter(nnx.Module):
     budget: int = 1  # Tokens verified in a round, anchor included, unless the user says otherwise.
     max_budget: int | None = 1  # The most that it can fill; None for any number.
     scratch: int = 0  # Cache slots past the anchor that `propose` may need, whatever the budget.
+    reach: int | None = None  # The most positions that it learnt to attend over, if that is known.
 
     def start(self, batch: int, slots: int) -> State:
         return ()

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax.drafters.stepwise import Stepwise
+from specjax.drafters.stepwise import Level, Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.linear import Embedding, Linear
-from specjax.ops.weights import Constant, Reader
+from specjax.ops.weights import Constant, Reader, Source
 from specjax.target.loading import Target
 
 if TYPE_CHECKING:
@@ -30,9 +30,21 @@ class Blueprint:
     branches: int = 0  # Unless 0, it drafts trees of this width.
     own_head: bool = False  # It has an lm_head, and does not use the target's.
     own_embedding: bool = False
+    int8: bool = False  # The CPU kernels run it with weights rounded to int8.
 
     def with_network(self, **changes: Any) -> "Blueprint":
         return dataclasses.replace(self, network=dataclasses.replace(self.network, **changes))
+
+
+class Standardizer(nnx.Module):
+    """Centres and scales each tapped channel by constants, since a few dwarf the others."""
+
+    def __init__(self, source: Source, taps: int, width: int) -> None:
+        self.mean = source.variable("tap_mean", taps, width, kind=Constant)
+        self.scale = source.variable("tap_scale", taps, width, kind=Constant)
+
+    def __call__(self, taps: jax.Array) -> jax.Array:
+        return ((taps - self.mean[...]) * self.scale[...]).astype(taps.dtype)
 
 
 class Forecast(NamedTuple):
@@ -69,6 +81,12 @@ class Learned(Stepwise):
     @property
     def head(self) -> Linear:
         return self.own_head or self.target_head
+
+    def scores(
+        self, logits: jax.Array, level: Level, confidence: jax.Array | None = None
+    ) -> Scores:
+        scores = Scores(logits.astype(jnp.float32), self.ids[...], confidence)
+        return scores.best(level.keep, level.count, self.head.kernels) if level.keep else scores
 
     def tensors(self, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
         """The arrays of a trainable drafter that are its own, by their stored names."""

@@ -63,7 +63,7 @@ def candidate(
 def _mix(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
     """Adds a last column for the candidate, which the drafter's vocabulary may lack."""
     ids = jnp.broadcast_to(scores.ids, scores.logits.shape)
-    learned, same = jax.nn.log_softmax(scores.logits), ids == token[..., None]
+    learned, same = scores.log_chances, ids == token[..., None]
     chance = jnp.exp(jnp.where(same, learned, -jnp.inf).max(-1))
     weight = chance * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
     logits = jnp.concatenate([jnp.where(same, -jnp.inf, learned), jnp.log(weight)[..., None]], -1)
@@ -117,7 +117,7 @@ class Lookup(Stepwise):
         else:  # Past its depth the network is told that no node is live, and goes unheard.
             heard = learned.max_budget is None or level.depth < learned.max_budget - 1
             own, cursor = learned.expand(
-                cursor, history, dataclasses.replace(level, live=level.live & heard)
+                cursor, history, dataclasses.replace(level, count=level.count * heard)
             )
             scores = jax.lax.cond(
                 heard, lambda: _mix(own, *found), lambda: _alone(*found, own.logits.shape[-1] + 1)

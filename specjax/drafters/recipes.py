@@ -20,11 +20,14 @@ class Recipe:
     backbone: str = "block"
     context: Choice = "concatenate"
     tap_count: int = 5
+    last_tap: bool = False  # The taps reach the last block, which knows the most of the next token.
     head: Choice = "none"
     confidence: bool = False
     shifted: bool = False
     primed: bool = False
     standardized: bool = False
+    convolved: bool = False
+    own_head: bool = False
     loss: Choice = "ce"
     weighting: Choice = "exponential"
     teacher_temperature: float = 1.0
@@ -32,6 +35,7 @@ class Recipe:
     optimizer: Optimizer = "adamw"
     lookup: bool = False
     branches: int = 0
+    int8: bool = False
 
     def __post_init__(self) -> None:
         for column in ("context", "head", "loss", "weighting"):  # As text they can be stored.
@@ -39,27 +43,33 @@ class Recipe:
                 object.__setattr__(self, column, f"{own.__module__}:{own.__qualname__}")
 
 
-# The columns that shape a block drafter's network, rather than its training.
-SHAPE_COLUMNS = ("context", "head", "confidence", "shifted", "primed", "standardized")
+BLOCK_COLUMNS = ("context", "head", "confidence", "shifted", "convolved")  # Not in EAGLE-3.
+# The columns that shape the network, rather than its training.
+SHAPE_COLUMNS = (*BLOCK_COLUMNS, "primed", "standardized", "own_head")
+DECODING_COLUMNS = ("lookup", "branches", "int8")  # Training does not depend on these.
 
 RECIPES = {
-    "eagle3": Recipe("eagle", tap_count=3, loss="kl"),  # arXiv 2503.01840
+    "eagle3": Recipe("eagle", tap_count=3, own_head=True, loss="kl"),  # arXiv 2503.01840
     "dflash": Recipe(),  # arXiv 2602.06036
     "dflare": Recipe(context="mixture", tap_count=9),  # arXiv 2606.02091
     "dpace": Recipe(weighting="dpace"),  # arXiv 2605.18810
     "domino": Recipe(head="gru", curriculum=True),  # arXiv 2605.29707
     "dspark": Recipe(head="markov", confidence=True, shifted=True),  # arXiv 2607.05147
     "dcore": Recipe(context="mixture", tap_count=9, weighting="dpace"),  # arXiv 2610.24993
-    # Ours, for training that is short of data and time.
+    "dflash2": Recipe(head="selector", convolved=True),
+    # Ours: the fastest combination that we measured on a CPU.
     "primed": Recipe(
-        shifted=True,
+        "eagle",
         primed=True,
         standardized=True,
+        last_tap=True,
         loss="kl",
         weighting="dpace",
         teacher_temperature=0.7,
         optimizer="muon",
         lookup=True,
+        branches=4,
+        int8=True,
     ),
 }
 
@@ -105,7 +115,7 @@ def find_recipe(name: str, design: Design = Design()) -> Recipe:
     given = {c: value for c in columns if (value := getattr(design, c, None)) is not None}
     recipe = dataclasses.replace(RECIPES.get(name) or _imported(name), **given)
     if recipe.backbone == "eagle":
-        for column in SHAPE_COLUMNS:
+        for column in BLOCK_COLUMNS:
             require(
                 getattr(recipe, column) == getattr(Recipe, column),
                 f"--{column} is for block drafters, and {name} is an EAGLE-3 drafter.",
@@ -129,7 +139,8 @@ def eagle_taps(layers: int) -> tuple[int, ...]:
 def default_taps(recipe: Recipe, layers: int) -> tuple[int, ...]:
     if (recipe.backbone, recipe.tap_count) == ("eagle", 3) and layers > 6:
         return eagle_taps(layers)
-    return spread_taps(recipe.tap_count, layers)
+    taps = spread_taps(recipe.tap_count, layers)
+    return (*taps[:-1], layers - 1) if recipe.last_tap and len(taps) > 2 else taps
 
 
 def recipe_taps(layers: int) -> tuple[int, ...]:

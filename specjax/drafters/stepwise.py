@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from specjax.drafters.interface import Drafter, Drafting, History, Proposal, State, choose
 from specjax.ops import sampling as sample
+from specjax.ops.native import Kernels
+from specjax.ops.top import top
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,13 +18,10 @@ class Level:
 
     depth: jax.Array  # []
     tokens: jax.Array  # [B,N]
-    live: jax.Array  # [B]: the other rows' scores will not be used.
+    count: jax.Array  # [B]: the scores of later nodes will not be used.
     # [B,M,M], for the M = depth × N nodes of the whole round, level after level. None in a chain.
     ancestry: jax.Array | None = None
-
-    @property
-    def count(self) -> jax.Array:
-        return self.live.astype(jnp.int32) * self.tokens.shape[1]
+    keep: int = 0  # Unless 0, only so many of each node's best tokens are needed.
 
 
 class Scores(NamedTuple):
@@ -36,6 +35,19 @@ class Scores(NamedTuple):
     @property
     def trust(self) -> jax.Array:
         return jax.nn.softmax(self.logits).max(-1) if self.confidence is None else self.confidence
+
+    @property
+    def log_chances(self) -> jax.Array:
+        """[B,N,W]: of each token being accepted."""
+        return self.logits - self.logits.max(-1, keepdims=True) + jnp.log(self.trust)[..., None]
+
+    def best(self, keep: int, count: jax.Array, kernels: Kernels | None = None) -> "Scores":
+        """Only the `keep` best columns, the best first."""
+        logits, columns, total = top(self.logits, count, keep, kernels)
+        ids = self.ids
+        ids = ids[columns] if ids.ndim == 1 else jnp.take_along_axis(ids, columns, axis=-1)
+        trust = jnp.exp(logits[..., 0] - total) if self.confidence is None else self.confidence
+        return Scores(logits, ids, trust)
 
 
 class Cursor(NamedTuple):
@@ -67,7 +79,8 @@ class Stepwise(Drafter):
         def advance(carry: tuple, depth: jax.Array) -> tuple[tuple, tuple]:
             cursor, token, survival = carry
             live = (survival > 0) & (survival >= drafting.floor)
-            scores, cursor = self.expand(cursor, history, Level(depth, token[:, None], live))
+            level = Level(depth, token[:, None], live.astype(jnp.int32))
+            scores, cursor = self.expand(cursor, history, level)
             logits, ids = (
                 scores.logits[:, 0],
                 jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0],

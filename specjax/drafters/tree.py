@@ -26,13 +26,20 @@ class _Nodes(NamedTuple):
     number: jax.Array  # [B,N]: among all of the round's candidates, or −1 for the anchor.
 
 
-def _children(scores: Scores, count: int) -> tuple[jax.Array, jax.Array]:
+class _Growth(NamedTuple):
+    level: jax.Array  # []
+    cursor: Cursor
+    nodes: _Nodes  # Of this level, the likeliest first.
+    ancestry: jax.Array  # As `Level` has it.
+    found: _Nodes  # [B,depth,N²]: every candidate so far, with the number of its parent.
+
+
+def _children(scores: Scores, level: Level, count: int) -> tuple[jax.Array, jax.Array]:
     """The `count` best tokens after each node [B,N,count], and their chances."""
-    best, index = jax.lax.top_k(scores.logits, min(count, scores.logits.shape[-1]))
-    tokens = jnp.take_along_axis(jnp.broadcast_to(scores.ids, scores.logits.shape), index, axis=-1)
-    chances = jnp.nan_to_num(jnp.exp(best - best[..., :1]) * scores.trust[..., None])
+    best = scores.best(count, level.count)
+    tokens, chances = best.ids, jnp.nan_to_num(jnp.exp(best.log_chances))
     chances = jnp.minimum(chances, 1 - 2**-20)  # Less likely than its parent, even after rounding.
-    padding = ((0, 0), (0, 0), (0, count - best.shape[-1]))
+    padding = ((0, 0), (0, 0), (0, count - tokens.shape[-1]))
     return jnp.pad(tokens, padding), jnp.pad(chances, padding)
 
 
@@ -62,40 +69,50 @@ class Tree(Drafter):
         width = min(self.width or default_width(drafts), drafts)
         node = jnp.arange(width)
 
-        def grow(
-            carry: tuple[Cursor, _Nodes, jax.Array], level: jax.Array
-        ) -> tuple[tuple[Cursor, _Nodes, jax.Array], _Nodes]:
-            cursor, nodes, ancestry = carry
-            live = (nodes.chance[:, 0] > 0) & (nodes.chance[:, 0] >= drafting.floor)
-            asked = Level(level, nodes.tokens, live, ancestry)
+        def worthy(nodes: _Nodes) -> jax.Array:
+            return (nodes.chance > 0) & (nodes.chance >= drafting.floor)
+
+        def grow(growth: _Growth) -> _Growth:
+            level, cursor, nodes, ancestry, found = growth
+            live = worthy(nodes)
+            # Twice the width, since lookup may promote a token.
+            asked = Level(level, nodes.tokens, live.sum(1, dtype=jnp.int32), ancestry, 2 * width)
             scores, cursor = self.inner.expand(cursor, history, asked)
-            tokens, chances = _children(scores, width)
-            chances *= (nodes.chance * live[:, None])[..., None]
+            tokens, chances = _children(scores, asked, width)
+            chances *= (nodes.chance * live)[..., None]
             tokens, chances = tokens.reshape(batch, -1), chances.reshape(batch, -1)
+            new = _Nodes(tokens, chances, jnp.repeat(nodes.number, width, axis=1))
             chance, best = jax.lax.top_k(chances, width)
             parent, children = best // width, (level + 1) * width + node
             inherited = take(ancestry, level * width + parent)
-            cursor = cursor._replace(nodes=jax.tree.map(lambda x: take(x, parent), cursor.nodes))
-            return (
-                cursor,
+            return _Growth(
+                level + 1,
+                cursor._replace(nodes=jax.tree.map(lambda x: take(x, parent), cursor.nodes)),
                 _Nodes(take(tokens, best), chance, level * width**2 + best),
                 ancestry.at[:, children].max(inherited, mode="drop"),
-            ), _Nodes(tokens, chances, jnp.repeat(nodes.number, width, axis=1))
+                jax.tree.map(lambda old, own: old.at[:, level].set(own), found, new),
+            )
 
         roots = _Nodes(
             jnp.repeat(history.anchor[:, None], width, axis=1),
             (history.active[:, None] & (node == 0)).astype(jnp.float32),
-            jnp.full((batch, width), -1),
+            jnp.full((batch, width), -1, jnp.int32),
         )
-        unrelated = jnp.tile(jnp.eye(depth * width, dtype=bool), (batch, 1, 1))
-        first = (self.inner.begin(state, history, depth, width), roots, unrelated)
-        (cursor, *_), found = jax.lax.scan(grow, first, jnp.arange(depth))
+        first = _Growth(
+            jnp.int32(0),
+            self.inner.begin(state, history, depth, width),
+            roots,
+            jnp.tile(jnp.eye(depth * width, dtype=bool), (batch, 1, 1)),
+            jax.tree.map(lambda x: jnp.zeros((batch, depth, width**2), x.dtype), roots),
+        )
+        last = jax.lax.while_loop(lambda g: (g.level < depth) & worthy(g.nodes).any(), grow, first)
         padding = ((0, 0), (0, max(0, drafts - depth * width**2)))
-        tokens, chances, above = (jnp.pad(jnp.hstack(x), padding) for x in found)
+        tokens, chances, above = (jnp.pad(x.reshape(batch, -1), padding) for x in last.found)
         chance, chosen = jax.lax.top_k(chances, drafts)  # So parents come first.
         is_parent = take(above, chosen)[..., None] == chosen[:, None]
         parents = (is_parent * (1 + jnp.arange(drafts))).sum(-1) * (chance > 0)
         before = take(jnp.pad(chance, ((0, 0), (1, 0)), constant_values=1), parents)
         tokens, length = take(tokens, chosen), (chance > 0).sum(1)
         logits, ids = jnp.log(chance)[..., None], tokens[..., None]
-        return Proposal(tokens, length, chance / before, logits, ids, None, parents), cursor.state
+        proposal = Proposal(tokens, length, chance / before, logits, ids, None, parents)
+        return proposal, last.cursor.state

@@ -14,9 +14,10 @@ from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_drafter
 from specjax.io.documents import read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
+from specjax.ops.linear import quantized
 from specjax.target.loading import Target, load_target
 
-_MODIFIER = re.compile(r"\+(ngram|chain|tree([1-9]\d*)?)$")
+_MODIFIER = re.compile(r"\+(ngram|int8|chain|tree([1-9]\d*)?)$")
 
 
 def split_name(name: str) -> tuple[str, list[str]]:
@@ -55,11 +56,12 @@ def load_drafter(path: PathLike, target: Target) -> Drafter:
     """Loads "none", "ngram", "bundled", or the folder or hub id of a drafter or a smaller model.
 
     "+ngram" after the name adds prompt lookup. "+tree" or "+treeN" drafts a tree with N branches
-    at each depth, and "+chain" does not.
+    at each depth, and "+chain" does not. "+int8" rounds its weights for the CPU kernels.
     """
     name, modifiers = split_name(os.fspath(path))
-    lookup, branches, budget = "ngram" in modifiers, 0, None
+    lookup, int8, branches, budget = "ngram" in modifiers, "int8" in modifiers, 0, None
     inner: Stepwise
+    reach = None
     if name == "none":
         require(not modifiers, f"The drafter none takes no +{'+'.join(modifiers)}.")
         return Drafter()
@@ -68,18 +70,25 @@ def load_drafter(path: PathLike, target: Target) -> Drafter:
     elif is_trained(name):
         stored = StoredDrafter(name, target)
         inner, branches = stored.build(), stored.blueprint.branches
+        reach = stored.reach
+        int8 |= stored.blueprint.int8
         if stored.blueprint.lookup:
             lookup, budget = True, stored.blueprint.budget
     else:
         inner = _smaller_model(name, target)
+    inner = quantized(inner) if int8 else inner
     inner = Lookup(inner, budget) if lookup else inner
-    shape = next(
-        (m for m in reversed(modifiers) if m != "ngram"), f"tree{branches}" if branches else "chain"
+    shapes = (m for m in reversed(modifiers) if m.startswith(("tree", "chain")))
+    shape = next(shapes, f"tree{branches}" if branches else "chain")
+    require(
+        shape == "chain" or inner.branches,
+        f"{name} is a language model, which drafts chains only. Drop +{shape}.",
     )
-    if shape == "chain":
-        return inner
-    require(inner.branches, f"{name} is a language model, which drafts chains only. Drop +{shape}.")
-    return Tree(inner, int(shape.removeprefix("tree") or 0) or None)
+    drafter = (
+        inner if shape == "chain" else Tree(inner, int(shape.removeprefix("tree") or 0) or None)
+    )
+    drafter.reach = reach
+    return drafter
 
 
 def default_drafter(target: Target) -> str:

@@ -23,7 +23,8 @@ class ServingEngine:
         head = recipe.head
         reasons = {
             f"the {recipe.context} context": recipe.context != "concatenate",
-            "a primed or standardized block": recipe.primed or recipe.standardized,
+            "a primed or standardized drafter": recipe.primed or recipe.standardized,
+            "our layout of DFlash2's convolutions": recipe.convolved,
             f"the {head} head": head not in self.heads,
             "an unshifted block with a Markov head": (
                 "markov" in head and not (recipe.shifted or self.unshifted_markov)

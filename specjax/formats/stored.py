@@ -28,7 +28,7 @@ FORMAT = Format("specjax-drafter", 1)
 BUNDLED = Path(__file__).parent.parent / "bundled"
 EXPORTED_FOR = "specjax_target"  # The key under which an export keeps its target's `Identity`.
 _IDS = "draft_token_ids"
-_SWITCHES = ("budget", "lookup", "branches", "own_head", "own_embedding")
+_SWITCHES = ("budget", "lookup", "branches", "own_head", "own_embedding", "int8")
 
 
 def write_tensors(folder: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -143,6 +143,13 @@ class StoredDrafter:
         drafter = build(blueprint or self.blueprint, self.read, self._target, trainable)
         self.require_all_read()
         return drafter
+
+    @property
+    def reach(self) -> int | None:
+        """The longest sequence that it was trained on, unless a shorter window makes that moot."""
+        longest = (self.document.get("training") or {}).get("longest_sequence")
+        windows = self.blueprint.network.decoder.windows
+        return None if longest and all(0 < window <= longest for window in windows) else longest
 
     def require_all_read(self) -> None:
         self._checkpoint.require_all_read()

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from specjax.io import limits
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike, open_text, write_text
 
@@ -18,10 +19,13 @@ Json = dict[str, Any]
 
 def read_json(path: PathLike) -> Json:
     with open_text(path) as text:
-        try:
-            document = json.load(text)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        content = limits.joined(str(path), limits.lines(str(path), text))
+    try:
+        document = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply, or has a number that is too long.") from None
     require(isinstance(document, dict), f"{path} should hold one JSON object.")
     return document
 

@@ -5,6 +5,8 @@ import contextlib
 import io
 import lzma
 import os
+import sys
+import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import IO, Any
 
 import platformdirs
 
+from specjax.io import limits
 from specjax.io.errors import UserError
 
 PathLike = str | os.PathLike[str]
@@ -22,6 +25,7 @@ _COMPRESSIONS = {
     b"\xfd7zXZ": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
 }
+_DAMAGE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -34,6 +38,14 @@ _ENCODINGS = {
 def _sniff(stream: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
     head = stream.peek(8)
     return next((kind for mark, kind in marks.items() if head.startswith(mark)), None)
+
+
+def _size(stream: io.BufferedReader) -> int:
+    if not stream.seekable():  # A pipe is as long as its user makes it.
+        return sys.maxsize
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    return size
 
 
 def text_encoding(stream: io.BufferedReader) -> str:
@@ -65,9 +77,11 @@ def open_bytes(path: PathLike, *, unzip: bool = True) -> Iterator[io.BufferedRea
         kind = _sniff(stream, _COMPRESSIONS) or fsspec.utils.infer_compression(name)
         try:
             if kind and (unzip or kind != "zip"):
-                stream = io.BufferedReader(fsspec.compression.compr[kind](stream, mode="rb"))
+                packed = _size(stream)
+                unpacked = fsspec.compression.compr[kind](stream, mode="rb")
+                stream = io.BufferedReader(limits.Unpacking(name, unpacked, packed), 2**16)
             yield stream
-        except (EOFError, OSError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+        except (EOFError, OSError, *_DAMAGE, zstandard.ZstdError) as error:
             raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from specjax.ops import native
+from specjax.ops import fused, native
 from specjax.ops.linear import EXACT
 from specjax.ops.mesh import DATA, MODEL, constrain
 from specjax.ops.norm import Norm
@@ -36,6 +36,8 @@ class Span:
     count: jax.Array  # [B]: ...if t < count. The others are padding, and free in the kernels.
     positions: jax.Array  # [B,T]: for a sliding window. A cached token's position is its slot.
     mask: jax.Array | None = None  # [B,T,T]: which new tokens each one sees. None is causal.
+    # They are whole sequences, in order from position 0.
+    whole: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def chain(start: jax.Array, count: jax.Array, tokens: int, causal: bool = True) -> Span:
@@ -49,8 +51,20 @@ def tree(start: jax.Array, count: jax.Array, ancestry: jax.Array) -> Span:
     return Span(start, count, start[:, None] + ancestry.sum(-1, dtype=jnp.int32) - 1, ancestry)
 
 
-def compact(cache: Cache, start: jax.Array, path: jax.Array) -> Cache:
-    """Moves the nodes on `path` [B,T] of the tree at `start` [B] into consecutive slots."""
+def compact(
+    cache: Cache,
+    start: jax.Array,
+    path: jax.Array,
+    depth: jax.Array,
+    kernels: native.Kernels | None = None,
+) -> Cache:
+    """Moves a `path` [B,T] of the tree at `start` [B] into consecutive slots, to `depth` [B]."""
+    if kernels:
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in cache]
+        call = jax.ffi.ffi_call(
+            kernels.target("Compact"), results, input_output_aliases={0: 0, 1: 1}
+        )
+        return Cache(*call(*cache, start, path, depth))
     rows, to = jnp.arange(len(start))[:, None], start[:, None] + jnp.arange(path.shape[1])
     return Cache(*(x.at[rows, :, to].set(x[rows, :, start[:, None] + path]) for x in cache))
 
@@ -63,6 +77,9 @@ class Attention(nnx.Module):
     ) -> None:
         self.kv_heads, self.dim, self.window = kv_heads, dim, window
         self.kernels, self.mesh = source.kernels, source.mesh
+        self.fused = (
+            None if window or source.abstract else fused.choose(jnp.dtype(source.dtype), dim)
+        )
         self.query_norm, self.key_norm = (
             None if norm_epsilon is None else Norm(source, name, dim, norm_epsilon)
             for name in ("q_norm", "k_norm")
@@ -107,7 +124,7 @@ class Attention(nnx.Module):
             ]
             norms = (self.query_norm, self.key_norm)
             call = jax.ffi.ffi_call(
-                self.kernels.attention, results, input_output_aliases={0: 0, 1: 1}
+                self.kernels.target("Attention"), results, input_output_aliases={0: 0, 1: 1}
             )
             causal = jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens))
             keys, values, mixed = call(
@@ -136,6 +153,10 @@ class Attention(nnx.Module):
         )
         if not mixed_shape[-1]:
             return qkv[..., :0], cache
+        if span.whole and self.fused:
+            queries = queries.reshape(batch, tokens, -1, self.dim)
+            mixed = fused.causal(queries, keys, values, self.fused, self.mesh)
+            return mixed.reshape(mixed_shape), cache
 
         def attend(some: tuple[jax.Array, jax.Array]) -> jax.Array:
             scores = jnp.einsum(

@@ -10,40 +10,11 @@ from flax import nnx
 from specjax.ops import native
 from specjax.ops.mesh import DATA, constrain, to_host
 from specjax.ops.norm import Norm
-from specjax.ops.weights import Constant, Source
+from specjax.ops.packing import pack, unpack
+from specjax.ops.weights import Constant, Modules, Source
 
 # Accelerators otherwise multiply float32 in fewer bits. It changes nothing for bf16.
 EXACT = jax.lax.Precision.HIGHEST
-
-
-def pack(matrix: np.ndarray, kernels: native.Kernels) -> np.ndarray:
-    """Lays [outputs, inputs] out as kernels/linear.h describes, in words. Rounds nothing."""
-    if matrix.ndim > 2:  # One for each expert.
-        return np.stack([pack(one, kernels) for one in matrix])
-    bf16 = matrix.dtype == jnp.bfloat16
-    bits = matrix.view(np.uint16) if bf16 else matrix.astype(np.float32).view(np.uint32)
-    outputs, inputs = bits.shape
-    half = -(-outputs // 2)
-    panels = -(-half // kernels.panel)
-    vectors = (panels, kernels.panel // kernels.lanes, kernels.lanes, inputs)
-    halves = []  # Each [panel, input, vector, lane].
-    for rows in (bits[:half], bits[half:]):
-        padded = np.pad(rows, ((0, panels * kernels.panel - len(rows)), (0, 0)))
-        halves.append(padded.reshape(vectors).transpose(0, 3, 1, 2))
-    paired = np.ascontiguousarray(np.stack(halves, axis=-1 if bf16 else -2))
-    return paired.reshape(panels, inputs, -1).view(np.uint32)
-
-
-def unpack(words: np.ndarray, outputs: int, kernels: native.Kernels) -> np.ndarray:
-    """The matrix that `pack` was given."""
-    panels, inputs, width = words.shape
-    if width == kernels.panel:
-        paired = words.view(jnp.bfloat16).reshape(panels, inputs, -1, kernels.lanes, 2)
-    else:
-        paired = words.view(np.float32).reshape(panels, inputs, -1, 2, kernels.lanes)
-        paired = paired.swapaxes(-1, -2)
-    halves = paired.transpose(4, 0, 2, 3, 1).reshape(2, -1, inputs)
-    return np.concatenate(halves[:, : -(-outputs // 2)])[:outputs]
 
 
 class Linear(nnx.Module):
@@ -61,6 +32,8 @@ class Linear(nnx.Module):
         suffix: str = ".weight",
     ) -> None:
         self.sizes, self.kernels, self.mesh = tuple(outputs.values()), source.kernels, source.mesh
+        self.inputs = inputs
+        self.scales: Constant | None = nnx.data(None)  # [outputs], of int8 weights.
         shapes = {name + suffix: (size, inputs) for name, size in outputs.items()}
         self.weights: nnx.List[nnx.Variable]
         if source.kernels:
@@ -74,7 +47,7 @@ class Linear(nnx.Module):
         """The first map's weights as [outputs, inputs], on the host."""
         weight = to_host(self.weights[0].get_value())
         if self.kernels:
-            return unpack(weight, sum(self.sizes), self.kernels)[: self.sizes[0]]
+            return unpack(weight, sum(self.sizes), self.inputs, self.kernels)[: self.sizes[0]]
         return weight
 
     def __call__(
@@ -92,14 +65,14 @@ class Linear(nnx.Module):
             rows = x.reshape(len(x), -1, x.shape[-1])
             batch, tokens, _ = rows.shape
             result = jax.ShapeDtypeStruct((*x.shape[:-1], sum(self.sizes) // (1 + gated)), x.dtype)
+            scales = None if self.scales is None else self.scales[...]
             gain = None if norm is None else norm.gain[...]
-            return jax.ffi.ffi_call(self.kernels.linear, result)(
+            bias = jnp.concatenate(biases) if biases else None
+            return jax.ffi.ffi_call(self.kernels.target("Linear"), result)(
                 rows,
                 jnp.full(batch, tokens, jnp.int32) if count is None else count,
                 self.weights[0][...],
-                *map(
-                    native.optional, (gain, jnp.concatenate(biases) if biases else None, residual)
-                ),
+                *map(native.optional, (scales, gain, bias, residual)),
                 outputs=np.int64(sum(self.sizes)),
                 gated=gated,
                 epsilon=np.float32(0 if norm is None else norm.epsilon),
@@ -111,6 +84,24 @@ class Linear(nnx.Module):
             parts.append(y + biases[index] if biases else y)
         y = jax.nn.silu(parts[0]) * parts[1] if gated else jnp.concatenate(parts, axis=-1)
         return y if residual is None else residual + y
+
+
+def quantized(modules: Modules) -> Modules:
+    """A copy whose packed matrices are int8, with a scale for each output. For drafters only."""
+
+    def convert(node: object) -> object:
+        if not isinstance(node, Linear) or not node.kernels or node.weights[0].ndim > 4:
+            return node
+        words = to_host(node.weights[0].get_value())
+        matrix = unpack(words, sum(node.sizes), node.inputs, node.kernels).astype(np.float32)
+        scales = np.maximum(np.abs(matrix).max(1) / 127, np.float32(1e-30))
+        words = pack(np.rint(matrix / scales[:, None]).astype(np.int8), node.kernels)
+        copy = jax.tree.map(lambda x: x, node)
+        copy.weights = nnx.List([Constant(jax.device_put(words))])
+        copy.scales = Constant(jax.device_put(scales))
+        return copy
+
+    return jax.tree.map(convert, modules, is_leaf=lambda node: isinstance(node, Linear))
 
 
 class Embedding(nnx.Module):

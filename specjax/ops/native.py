@@ -22,16 +22,20 @@ from specjax.io.errors import UserError, UserNotice
 from specjax.io.files import cache_folder, replacing
 
 SOURCES = Path(__file__).with_name("kernels")
+_HANDLERS = ("Linear", "Attention", "Compact", "Top")
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """A loaded build: its floats a vector, its pairs of outputs a panel, and its FFI targets."""
+    """A loaded build."""
 
-    lanes: int
-    panel: int
-    linear: str
-    attention: str
+    lanes: int  # Floats in a vector.
+    panel: int  # Pairs of outputs in a panel.
+    forced: bool  # Whether `lanes` was asked for. This CPU's own build may have the same.
+
+    def target(self, handler: str) -> str:
+        """The name under which XLA knows one of `_HANDLERS`."""
+        return f"specjax_{handler}_{self.lanes}{'_forced' * self.forced}"
 
 
 def optional(array: jax.Array | None) -> jax.Array:
@@ -95,14 +99,8 @@ def load(lanes: int | None = None) -> Kernels | None:
             stacklevel=2,
         )
         return None
-    width = library.SpecjaxLanes()
-    kernels = Kernels(
-        width, library.SpecjaxPanel(), f"specjax_linear_{width}", f"specjax_attention_{width}"
-    )
-    if lanes:  # A name is registered once, and this CPU's own build may have the same width.
-        kernels = dataclasses.replace(
-            kernels, linear=f"{kernels.linear}_forced", attention=f"{kernels.attention}_forced"
-        )
-    jax.ffi.register_ffi_target(kernels.linear, jax.ffi.pycapsule(library.SpecjaxLinear))
-    jax.ffi.register_ffi_target(kernels.attention, jax.ffi.pycapsule(library.SpecjaxAttention))
+    kernels = Kernels(library.SpecjaxLanes(), library.SpecjaxPanel(), bool(lanes))
+    for handler in _HANDLERS:
+        capsule = jax.ffi.pycapsule(getattr(library, f"Specjax{handler}"))
+        jax.ffi.register_ffi_target(kernels.target(handler), capsule)
     return kernels

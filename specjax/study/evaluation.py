@@ -15,7 +15,7 @@ from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
 from specjax.study.costs import PLAIN, CostModel, Step, Timings, Trace, join
-from specjax.study.profiling import Profiler
+from specjax.study.lineup import ADAPTIVE, Lineup
 from specjax.study.ties import margin_at_first_difference
 from specjax.study.timing import Lap, interleave, speedup
 from specjax.target.loading import Target
@@ -28,7 +28,7 @@ _REFILLS = 4  # A lap has this many prompts for each slot, so that slots are mos
 class Row:
     drafter: str
     prompt_set: str
-    budget: int
+    budget: int | str  # A number, or "adaptive".
     concurrency: int
     prompts: int
     tokens: int
@@ -40,9 +40,7 @@ class Row:
     # Where answers first differ from plain decoding's, the widest gap between the target's logits
     # for the two tokens. Rounding makes it about the precision's step; a fault makes it large.
     largest_margin: float | None
-    predicted_tokens_per_second: (
-        float  # From the rounds' sizes and a profile, not from this timing.
-    )
+    predicted_tokens_per_second: float  # From the rounds' sizes and a profile, not this timing.
     first_token_seconds: float  # The mean, from when a slot was free.
     seconds_per_token: float | None  # After the first, as one request sees it.
     # A round with every slot full, by the profile.
@@ -58,7 +56,10 @@ class Evaluation(NamedTuple):
 
 
 def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: CostModel) -> Step:
+    """For an adaptive budget, at the size that it chose most."""
     rows, budget = engine.concurrency, engine.budget
+    if engine.controller and engine.controller.rounds:
+        budget = engine.controller.rounds.most_common(1)[0][0]
     widths = [width for answer in answers for width in answer.round_widths] or [1]
     tokens = rows * (budget if model.timings.padded else float(np.mean(widths)))
     context = float(np.mean([len(a.request.prompt) + len(a.token_ids) / 2 for a in answers]))
@@ -95,7 +96,7 @@ def _row(
     predicted = sum(
         model.seconds(
             step.drafter,
-            engine.budget,
+            step.budget,
             engine.concurrency,
             [Trace(len(a.request.prompt), a.round_lengths, a.round_widths) for a in lap.result],
         )
@@ -106,7 +107,7 @@ def _row(
     row = Row(
         name,
         prompt_set,
-        engine.budget,
+        ADAPTIVE if engine.controller else engine.budget,
         engine.concurrency,
         len(answers),
         int(tokens),
@@ -130,10 +131,10 @@ def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
     return [requests[index::count] for index in range(count)]
 
 
-def _profile(engines: Sequence[tuple[str, Engine]], prompts: Sequence[int]) -> Timings:
-    budgets = [engine.budget for _, engine in engines]
-    profiler = Profiler(engines[0][1], max(budgets), prompts)
-    return join([profiler.target(budgets), profiler.rounds(engines)])
+def _settled(drafter: Drafter, budget: int | str) -> int | str:
+    if isinstance(budget, int):
+        return choose_budget(drafter, budget)
+    return ADAPTIVE if drafter.budget > 1 else 1
 
 
 def evaluate(
@@ -142,7 +143,7 @@ def evaluate(
     prompt_sets: Mapping[str, Sequence[Sequence[int]]],
     decoding: Decoding,
     *,
-    budgets: Sequence[int] = (),
+    budgets: Sequence[int | str] = (),
     concurrencies: Sequence[int] = (1,),
     timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
@@ -152,15 +153,14 @@ def evaluate(
         name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
     }
     lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
-    longest = max(lengths)
     entries = list(
         dict.fromkeys(
-            (name, choose_budget(drafter, budget))
+            (name, _settled(drafter, budget))
             for name, drafter in drafters.items()
             for budget in budgets or [drafter.budget]
         )
     )
-    speculative = [entry for entry in entries if entry[1] > 1]
+    speculative = [entry for entry in entries if entry[1] != 1]
     if min(map(len, requests.values())) < max(concurrencies):
         message = f"A set has fewer than {max(concurrencies)} prompts, so some slots stay empty."
         warnings.warn(message, UserNotice, stacklevel=2)
@@ -173,18 +173,12 @@ def evaluate(
 
     rows, pooled, profiles = [], [], []
     for concurrency in concurrencies:
-        engines = [
-            Engine(target, d, decoding, longest_prompt=longest, budget=b, concurrency=concurrency)
-            for d, b in [(Drafter(), 1), *((drafters[name], b) for name, b in speculative)]
-        ]
-        for index, engine in enumerate(engines):
-            progress("Compiling", index, len(engines))
-            engine.warm_up()
-        progress("Compiling", len(engines), len(engines))
+        lineup = Lineup(
+            target, drafters, speculative, decoding, lengths, concurrency, timings, progress
+        )
+        engines, model = lineup.engines, lineup.model
         advance([])
         names = [PLAIN, *(name for name, _ in speculative)]
-        profile = timings or _profile(list(zip(names, engines, strict=True)), lengths)
-        model = CostModel(profile)
         runners = [engine.answer for engine in engines]
         timed = {
             s: interleave(runners, _laps(r, concurrency), advance) for s, r in requests.items()
@@ -196,7 +190,8 @@ def evaluate(
             _row(name, "all", engine, laps, everything[0], model)
             for name, engine, laps in zip(names, engines, everything, strict=True)
         ]
-        profiles.append(dataclasses.replace(profile, steps=tuple(step for _, step in totals)))
+        steps = tuple(step for row, step in totals if row.budget != ADAPTIVE)
+        profiles.append(dataclasses.replace(model.timings, steps=steps))
         for entry in entries:
             index = 1 + speculative.index(entry) if entry in speculative else 0
             name, engine = entry[0], engines[index]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from specjax.io import limits
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
 
@@ -94,6 +95,8 @@ class Chat:
 
     def tokenize(self, text: str, where: str = "It", starts: bool = False) -> list[int]:
         """Text as it stands. If it `starts` a prompt with no template, it gets a start token."""
+        most = limits.PROMPT_CHARACTERS
+        require(len(text) <= most, f"{where} has over {most} characters. Shorten it.")
         try:
             text.encode()
         except UnicodeEncodeError as error:

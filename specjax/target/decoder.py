@@ -62,7 +62,7 @@ class Decoded(NamedTuple):
 
 class Decoder(nnx.Module):
     def __init__(self, source: Source, config: DecoderConfig) -> None:
-        self.config, self.mesh = config, source.mesh
+        self.config, self.mesh, self.kernels = config, source.mesh, source.kernels
         body = source.scope("model")
         self.embedding = Embedding(body, config.vocabulary, config.width)
         self.layers = nnx.List(

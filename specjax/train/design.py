@@ -11,7 +11,13 @@ from specjax.drafters.backbones import recipe_of
 from specjax.drafters.eagle import EagleConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.learned import Blueprint
-from specjax.drafters.recipes import SHAPE_COLUMNS, Recipe, check_taps, default_taps
+from specjax.drafters.recipes import (
+    DECODING_COLUMNS,
+    SHAPE_COLUMNS,
+    Recipe,
+    check_taps,
+    default_taps,
+)
 from specjax.formats.engines import ENGINES
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA
@@ -104,8 +110,9 @@ def _network(
         windows=(design.window or 0,) * layers,
         head_norms=not is_eagle,
     )
+    columns = {c: getattr(recipe, c) for c in ("primed", "standardized")}
     if is_eagle:
-        return EagleConfig(shape, taps, design.drafts or min(budget - 1, _EAGLE_STEPS))
+        return EagleConfig(shape, taps, design.drafts or min(budget - 1, _EAGLE_STEPS), **columns)
     drafts = design.drafts or budget - 1
     require(
         drafts == budget - 1 or (recipe.lookup and drafts < budget),
@@ -114,7 +121,7 @@ def _network(
     mask = _QWEN3_MASK if config.vocabulary == _QWEN3_VOCABULARY else config.vocabulary - 1
     mask = mask if design.mask_token is None else design.mask_token
     require(mask < config.vocabulary, f"--mask_token must be below {config.vocabulary}.")
-    columns = {c: getattr(recipe, c) for c in ("context", "shifted", "primed", "standardized")}
+    columns |= {c: getattr(recipe, c) for c in ("context", "shifted", "convolved")}
     return BlockConfig(
         shape, taps, drafts, mask, head=_head(recipe, design, config.width), **columns
     )
@@ -144,7 +151,8 @@ def new_blueprint(
         training.budget or _BUDGET,
         recipe.lookup,
         recipe.branches,
-        own_head=recipe.backbone == "eagle",
+        own_head=recipe.own_head,
+        int8=recipe.int8,
     )
 
 
@@ -167,6 +175,6 @@ def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
             value is None or fixed.get(name, value) == value,
             f"--{name} is {value}, but the drafter of --init has {fixed.get(name)}. Drop the flag.",
         )
-    given = {"lookup": design.lookup, "branches": design.branches}
+    given = {name: getattr(design, name) for name in DECODING_COLUMNS}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     return dataclasses.replace(blueprint, **changes)

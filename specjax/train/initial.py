@@ -15,7 +15,11 @@ _SPREADS = {
     ".bias": 0,
     "markov_w2.weight": 0,
     "embed_proj.2.weight": 0,
+    "successors.weight": 0,
+    "static_taps": 0,
+    "dynamic_taps.weight": 0,
     "markov_w1.weight": 1,
+    "predecessors": 1,
     "slot_offsets": 0.5,
     "": 0.02,
 }
@@ -36,9 +40,7 @@ def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
 
 
 def initial_weights(blueprint: Blueprint, batcher: Batcher, seed: int) -> Reader:
-    statistics = (
-        _tap_statistics(batcher) if getattr(blueprint.network, "standardized", False) else {}
-    )
+    statistics = _tap_statistics(batcher) if blueprint.network.standardized else {}
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name in statistics:  # Rounded now as they will be when stored.

@@ -4,6 +4,7 @@ All arithmetic is float32 whatever the logits are: as a drafter nears its teache
 q − p is a small difference that bf16 would round away.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,12 +76,19 @@ def lk(logits: jax.Array, lesson: Lesson) -> Terms:
     return Terms(share * soft_labels(logits, lesson).loss + (1 - share) * (1 - alpha), alpha)
 
 
+def log_overlap(logits: jax.Array, lesson: Lesson) -> Terms:
+    """−log α, from the same paper. It is summed in logarithms, since α starts out tiny."""
+    log_alpha = jax.nn.logsumexp(jnp.minimum(_log_softmax(logits), _log_softmax(lesson.logits)), -1)
+    return Terms(-log_alpha, jnp.exp(log_alpha))
+
+
 LOSSES: dict[str, Loss] = {
     "ce": cross_entropy,
     "kl": soft_labels,
     "ce_l1": with_l1(cross_entropy),
     "kl_l1": with_l1(soft_labels),
     "lk": lk,
+    "overlap": log_overlap,
 }
 
 
@@ -114,6 +122,8 @@ WEIGHTINGS: dict[str, Callable[[Terms, jax.Array], jax.Array]] = {
     "exponential": exponential_weights,
     "geometric": geometric_weights,
     "dpace": dpace_weights,
+    # With −log α, this has the gradient of −Σ_m Π_{k≤m} α_k: DFly's loss (arXiv 2607.25852).
+    "end_to_end": functools.partial(dpace_weights, rho=0),
 }
 
 

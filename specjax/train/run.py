@@ -17,7 +17,7 @@ from specjax.data import features
 from specjax.data.corpus import Corpus, digest
 from specjax.drafters.backbones import build, recipe_of
 from specjax.drafters.learned import Blueprint, Learned
-from specjax.drafters.recipes import SHAPE_COLUMNS, Recipe
+from specjax.drafters.recipes import DECODING_COLUMNS, SHAPE_COLUMNS, Recipe
 from specjax.formats.engines import ENGINES, served_recipe
 from specjax.formats.stored import StoredDrafter, save_drafter
 from specjax.io.documents import Format, Json, differences
@@ -92,9 +92,8 @@ def _choose(
     blueprint = design.inherited_blueprint(stored.blueprint, training)
     shown = recipe_of(blueprint)
     columns = {c: getattr(shown, c) for c in ("backbone", "tap_count", *SHAPE_COLUMNS)}
-    recipe = dataclasses.replace(
-        recipe, lookup=blueprint.lookup, branches=blueprint.branches, **columns
-    )
+    columns |= {c: getattr(blueprint, c) for c in DECODING_COLUMNS}
+    recipe = dataclasses.replace(recipe, **columns)
     if training.engine:
         ENGINES[training.engine].require_served(recipe, f"--init={training.init}")
     return recipe, blueprint, stored
@@ -111,6 +110,7 @@ def _settings(
         "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
         "init": training.init and Path(training.init).name,
         "corpus_digest": digest(corpus.samples),
+        "longest_sequence": max(len(sample.tokens) for sample in examples.samples),
         "corpus_answers": len(examples.samples),
         "corpus_answer_tokens": sum(max(0, len(t) - n) for t, n in examples.samples),
     }

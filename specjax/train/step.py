@@ -20,7 +20,7 @@ from specjax.train import losses
 from specjax.train.batches import Batch, targets, with_features
 
 _WARM_UP = 0.04
-_TABLES = ("lm_head", "markov_w", "embed_proj.2", "confidence_head", "layer_fusion")
+_TABLES = ("lm_head", "markov_w", "successors", "embed_proj.2", "confidence_head", "layer_fusion")
 
 
 class TrainState(NamedTuple):

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.data import benchmarks, rows
+from specjax.data import benchmarks
 from specjax.data.prompts import first_of_each_task, last_request, read_prompts
 from specjax.data.shapes import SHAPES, read_conversation
 from specjax.data.tally import Unusable
+from specjax.io import limits
 from specjax.io.errors import UserError
 
 KEYS = "role content from value type tool_calls function name arguments choices message"
@@ -107,7 +108,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_CHARACTERS", 40)
+    monkeypatch.setattr(limits, "TEXT_CHARACTERS", 40)
     for name in ("joined.jsonl", "array.json"):
         with pytest.raises(UserError, match="over 40 characters"):
             read(

@@ -9,6 +9,7 @@ import scipy.stats
 
 import specjax
 from specjax.decode import engine, loop
+from specjax.decode.adaptive import AdaptiveBudget
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
@@ -61,6 +62,7 @@ def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
         ("lookup", Sampling(1.2, 4, 0.95)),
         ("block", Sampling(1.3, 4, 0.9, draft_temperature=1.5)),
         ("tree", Sampling(1.1, 4)),
+        ("block", Sampling(1, draft_temperature=1, block_verification=True)),
     ],
 )
 def test_answers_follow_the_targets_law(small, name, sampling):
@@ -72,6 +74,13 @@ def test_answers_follow_the_targets_law(small, name, sampling):
 def test_the_law_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
     block = tiny.block_drafter(small, np.array([0, 1, 3]), layers=1, taps=(0,), drafts=1)
     assert p_value(small, Lookup(block), Sampling(1, draft_temperature=1), 0.2) > 1e-3
+
+
+def test_the_law_holds_with_an_adaptive_budget(small):
+    """A draft's price lies among the confidences, so which ones are verified varies."""
+    costs = AdaptiveBudget(10 + 0.1 * np.arange(13) ** 1.6, {1: np.zeros(5), 3: np.zeros(5)}, False)
+    block = tiny.block_drafter(small, layers=1, taps=(0,))
+    assert p_value(small, block, Sampling(1, draft_temperature=1), budget=costs) > 1e-3
 
 
 def test_a_reused_key_is_caught(small, monkeypatch):

@@ -46,8 +46,17 @@ def acceptance_chances(judge):
     return low
 
 
-def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
+def variation(rounds, p):
     """Total variation between the target's law of K + 1 tokens, and a round continued by it."""
+    total = 0
+    for text in itertools.product(range(V), repeat=K + 1):
+        chances = [p[text[:k]][text[k]] for k in range(K + 1)]
+        ours = sum(rounds[text[:n]] * np.prod(chances[n:]) for n in range(1, K + 2))
+        total += abs(ours - np.prod(chances)) / 2
+    return total
+
+
+def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
     target, drafter = model(0, dtype), along_drafts(model(1, dtype), K)
     p = {prefix: sorted_distribution(logits, sampling) for prefix, logits in target.items()}
     q = np.asarray(distribution(drafter, sampling.for_drafts()))
@@ -66,19 +75,7 @@ def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
             for token in range(V):
                 rounds[(*draft[:n], token)] += weight * law[token] / law.sum()
 
-    def continued(text, start):
-        return np.prod([p[text[:k]][text[k]] for k in range(start, K + 1)])
-
-    return (
-        sum(
-            abs(
-                sum(rounds[text[:n]] * continued(text, n) for n in range(1, K + 2))
-                - continued(text, 0)
-            )
-            for text in itertools.product(range(V), repeat=K + 1)
-        )
-        / 2
-    )
+    return variation(rounds, p)
 
 
 @pytest.mark.parametrize("draft_temperature", [0, 1.0])
@@ -96,6 +93,48 @@ def test_the_law_holds_for_a_draft_cut_short(length):
 
 def test_the_law_holds_on_bf16_logits():
     assert distance(Sampling(0.8, 3, draft_temperature=0.9), dtype=jnp.bfloat16) < 2e-6
+
+
+def block_rounds(sampling, lengths):
+    """The chance of each round's tokens under block verification, and the target's law."""
+    target, drafter = model(0, np.float32), along_drafts(model(1, np.float32), K)
+    q = np.asarray(distribution(drafter, sampling.for_drafts()))
+    proposal = Proposal(DRAFTS, lengths, None, drafter, np.arange(V), q)
+    logits = jnp.asarray(along_drafts(target, K + 1))
+    judge = jax.jit(lambda coins: verify(logits, proposal, sampling, coins))
+
+    def tossed(k, coin):  # Every other coin loses.
+        return judge(np.where(np.arange(K) == k, coin[:, None], 2.0))
+
+    low, high = np.zeros((K, len(DRAFTS))), np.ones((K, len(DRAFTS)))
+    for k, _ in itertools.product(range(K), range(24)):
+        middle = (low[k] + high[k]) / 2
+        won = np.asarray(tossed(k, middle).accepted) == k + 1
+        low[k, won], high[k, ~won] = middle[won], middle[~won]
+    drafted = np.take_along_axis(q, DRAFTS[..., None], -1).prod((1, 2))
+    rounds = collections.Counter()
+    for n in range(K + 1):  # Coin n is the last that wins.
+        reached = (low[n - 1] if n else 1) * (1 - low[n:]).prod(0)
+        laws = np.asarray(tossed(n - 1, np.zeros(len(DRAFTS))).law)
+        for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
+            rounds.update({(*draft[:n], t): weight * law[t] / law.sum() for t in range(V)})
+    return rounds, {prefix: sorted_distribution(x, sampling) for prefix, x in target.items()}
+
+
+@pytest.mark.parametrize("lengths", [K + 0 * DRAFTS[:, 0], 1 + DRAFTS[:, 0] % 2, 0 * DRAFTS[:, 0]])
+@pytest.mark.parametrize("target", [(1, 0, 1), (1.5, 3, 0.8)])
+def test_block_verification_is_exact_even_if_a_chains_length_depends_on_it(target, lengths):
+    assert variation(*block_rounds(Sampling(*target, 1.0, True), lengths)) < 2e-6
+
+
+def test_block_verification_accepts_more():
+    rounds, p = block_rounds(Sampling(1, 0, 1, 1.0, True), np.full(len(DRAFTS), K))
+    q = {prefix: sorted_distribution(x, Sampling(1)) for prefix, x in model(1, np.float32).items()}
+    one_by_one = sum(
+        np.prod([min(p[text[:k]][token], q[text[:k]][token]) for k, token in enumerate(text)])
+        for text in PREFIXES
+    )
+    assert sum(len(text) * chance for text, chance in rounds.items()) > one_by_one + 0.01
 
 
 def test_redrawing_from_the_target_after_a_rejection_is_caught():
@@ -123,7 +162,7 @@ def test_the_greedy_path_equals_the_general_one(length):
     logits = jnp.asarray(along_drafts(model(0, np.float32), K + 1))
     proposal = Proposal(DRAFTS, np.full(len(DRAFTS), length), None, None, None)
     verdict = verify(logits, proposal, Sampling(), np.full(DRAFTS.shape, 0.5))
-    accepted, token = verify_greedy(logits, proposal)
+    accepted, token = verify_greedy(logits.argmax(-1), proposal)
     assert accepted.max() == length
     np.testing.assert_array_equal(accepted, verdict.accepted)
     np.testing.assert_array_equal(token, verdict.law.argmax(-1))
@@ -146,7 +185,4 @@ def test_the_law_holds_for_a_tree():
     for weight, node, law in zip(weights, accepted, laws, strict=True):
         rounds.update({(*paths[node], t): weight * law[t] / law.sum() for t in range(V)})
     assert len(set(accepted[weights > 0.001])) >= 4
-    for text in itertools.product(range(V), repeat=K + 1):
-        chances = [p[text[:k]][text[k]] for k in range(K + 1)]
-        ours = sum(rounds[text[:n]] * np.prod(chances[n:]) for n in range(1, K + 2))
-        assert ours == pytest.approx(np.prod(chances), abs=1e-6)
+    assert variation(rounds, p) < 2e-6

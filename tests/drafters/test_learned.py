@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -5,9 +7,11 @@ import scipy.special
 
 import specjax
 from specjax.decode.engine import Engine, Request
+from specjax.drafters.convolutions import _Pair
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.learned import Learned
 from specjax.drafters.recipes import RECIPES, default_taps, spread_taps
+from specjax.ops.weights import Source, named
 from specjax.settings import Decoding
 from tests import tiny
 
@@ -103,6 +107,17 @@ def test_markov_variants_follow_dsparks_equations(target, kind):
             g, c, o = np.split(w["joint_proj.weight"] @ [*s, *m, *z] + w["joint_proj.bias"], 3)
             s, r = sigmoid(g) * s + (1 - sigmoid(g)) * np.tanh(c), np.tanh(o)
         np.testing.assert_allclose(unrolled.corrections[0, 0, k], r, atol=1e-5)
+
+
+def test_convolutions_follow_dflash2s_equation():
+    pair = _Pair(Source(tiny.random_reader(0)), 32)
+    x, y = np.random.default_rng(0).standard_normal((2, 1, 4, 32), np.float32)
+    inputs, convolve = pair(x)
+    w = named(pair)
+    taps = (x[0] @ w["dynamic_taps.weight"].T).reshape(4, 4, 2).repeat(16, -1) + w["static_taps"]
+    for k, (v, found, first) in itertools.product(range(4), [(x, inputs, 0), (y, convolve(y), 2)]):
+        expected = (1 + taps[k, first]) * v[0, k] + taps[k, first + 1] * v[0, k - 1] * (k > 0)
+        np.testing.assert_allclose(found[0, k], expected, atol=1e-5)
 
 
 def test_temperatures_scale_the_confidence(target):

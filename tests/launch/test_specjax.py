@@ -83,6 +83,7 @@ def test_from_prompts_to_a_speed_table(run, tmp_path, monkeypatch):
         (["generate", "--flagfile=absent.flags"], "absent.flags"),
         (["eval", "--prompts=absent.jsonl"], "absent.jsonl: no such file"),
         (["data", "--output=x", "--min_confidence=0"], "Unknown flag --min_confidence"),
+        (["eval", "--budgets=4,best"], "--budgets has best"),
         (["eval", "--concurrency=1,0"], "--concurrency is 0"),
         (["train", "--data=absent", "--output=x"], "absent is not a corpus"),
         (["train", "--data=absent", "--output=x", "--recipe=dflsh"], "Did you mean dflash?"),

@@ -1,9 +1,10 @@
-// Runs both kernels on fixed inputs of odd shapes, on two threads and without XLA, and prints the
+// Runs the kernels on fixed inputs of odd shapes, on two threads and without XLA, and prints the
 // results. Every buffer has its exact size, so that a sanitiser sees any access past one.
 #include <cstdio>
 
 #include "attention.h"
 #include "linear.h"
+#include "top.h"
 
 using namespace specjax;
 
@@ -26,13 +27,14 @@ int main() {
   for (bool gated : {false, true}) {
     const int64_t inputs = 77, outputs = gated ? 106 : 105;
     Linear op = {2, 19, inputs, outputs};
-    op.bf16 = true, op.gated = gated, op.count = count, op.epsilon = 1e-5;
-    std::vector<uint16_t> weights(op.panels() * op.panel_bytes() / 2);
+    op.bytes = 2, op.gated = gated, op.count = count, op.epsilon = 1e-5;
+    std::vector<uint16_t> weights(kPlanes * op.plane_bytes() / 2);
     for (int64_t row = 0; row < outputs; ++row) {
       for (int64_t i = 0, pair = row % op.half(); i < inputs; ++i) {
         const Words bits = (Words)Splat(Value((row * inputs + i) * (i + 3)));
-        weights[((pair / kPanel * inputs + i) * kPanel + pair % kPanel) * 2 + row / op.half()] =
-            bits[0] >> 16;
+        const int64_t visit = (i / 2 % kPlanes * op.panels() + pair / kPanel) * op.blocks() + i / kBlock;
+        const int64_t vector = (visit * kPairs + pair % kPanel / kLanes) * 2 + i % 2;
+        weights[(vector * kLanes + pair % kLanes) * 2 + row / op.half()] = bits[0] >> 16;
       }
     }
     const auto x = Values(38 * inputs, 1), gain = Values(inputs, 2), bias = Values(outputs, 3);
@@ -60,5 +62,13 @@ int main() {
         pool);
     Print(keys);
     Print(out);
+  }
+  for (int64_t width : {3, 301}) {
+    const auto x = Values(38 * width, 12);
+    std::vector<float> values(38 * 3), totals(38);
+    std::vector<int32_t> indices(38 * 3);
+    Run(Top{2, 19, width, 3, x.data(), count, values.data(), indices.data(), totals.data()}, pool);
+    Print(totals);
+    Print({indices.begin(), indices.end()});
   }
 }

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from specjax.io.errors import UserNotice
 from specjax.ops import native
-from specjax.ops.attention import Attention, Cache, Span
-from specjax.ops.linear import Linear, pack, unpack
+from specjax.ops.attention import Attention, Cache, Span, chain, compact
+from specjax.ops.linear import Linear, quantized
 from specjax.ops.norm import Norm
+from specjax.ops.packing import pack, unpack
 from specjax.ops.rotary import Rotary
+from specjax.ops.top import best, top
 from specjax.ops.weights import Source
 from tests.tiny import random_reader
 
@@ -29,11 +31,11 @@ def normal(seed, *shape):
 
 
 @given(
-    st.integers(1, 70), st.integers(1, 9), st.sampled_from([jnp.bfloat16, np.float16, np.float32])
+    st.integers(1, 70), st.integers(1, 40), st.sampled_from([jnp.bfloat16, np.float16, np.float32])
 )
 def test_packing_rounds_nothing(kernels, outputs, inputs, dtype):
     matrix = normal(0, outputs, inputs).astype(dtype)
-    restored = unpack(pack(matrix, kernels), outputs, kernels)
+    restored = unpack(pack(matrix, kernels), outputs, inputs, kernels)
     np.testing.assert_array_equal(np.float32(restored), np.float32(matrix))
 
 
@@ -62,6 +64,15 @@ def test_products_equal_xla(kernels, outputs, inputs, counts, dtype, options):
     live = np.arange(35) < count[:, None]
     np.testing.assert_allclose(results[0][live], results[1][live], rtol=2e-5, atol=2e-5)
     assert not results[0][~live].any()
+
+
+def test_int8_products_are_those_of_the_rounded_matrix(kernels):
+    linear = Linear(Source(random_reader(0), kernels=kernels), {"a": 77}, 45)
+    matrix, x = linear.matrix(), normal(0, 1, 15, 45)
+    step = np.abs(matrix).max(1, keepdims=True) / 127
+    expected = x @ (np.rint(matrix / step) * step).T
+    np.testing.assert_allclose(quantized(linear)(x), expected, atol=1e-5)
+    assert np.abs(linear(x) - expected).max() > 1e-3, "the original must stay as it was"
 
 
 def test_a_row_does_not_depend_on_how_many_there_are(kernels):
@@ -115,6 +126,44 @@ def test_attention_equals_xla(kernels, group, dim, window, normed):
         live = np.arange(tokens) < count[:, None]
         np.testing.assert_allclose(fast[live], slow[live], atol=2e-5)
         np.testing.assert_allclose(fast_cache, slow_cache, atol=2e-5)
+
+
+def test_a_query_does_not_depend_on_those_beside_it(kernels):
+    attention = Attention(Source(random_reader(0), kernels=kernels), 2, 32, None, window=30)
+    qkv, cache = normal(0, 1, 9, 10 * 32), Cache(*normal(1, 2, 1, 2, 64, 32))
+
+    @jax.jit
+    def apply(qkv, cache, start, count):
+        span = chain(start[None], count[None], 9)
+        return attention(qkv, cache, span, Rotary(1e4)(span.positions, 32))
+
+    together, cache = apply(qkv, cache, 42, 9)
+    for t in range(9):
+        alone, _ = apply(np.roll(qkv, -t, axis=1), cache, 42 + t, 1)
+        np.testing.assert_array_equal(alone[0, 0], together[0, t])
+
+
+@pytest.mark.parametrize(("width", "keep"), [(1, 3), (37, 5), (1000, 1), (1500, 8)])
+def test_the_best_columns_equal_xlas(kernels, width, keep):
+    logits, count = np.round(3 * normal(0, 2, 4, width)) + 0.0, np.int32([4, 2])  # With ties.
+    logits[0, 0, width // 2 + 1 :] = -np.inf
+    fast, slow = (top(logits, count, keep, choice) for choice in (kernels, None))
+    live = np.arange(4) < count[:, None]
+    for ours, theirs in zip(fast, slow, strict=True):
+        np.testing.assert_allclose(ours[live], theirs[live], rtol=1e-6)
+    np.testing.assert_array_equal(best(logits, count, kernels)[live], logits.argmax(-1)[live])
+
+
+def test_compacting_equals_xla(kernels):
+    cache, start, depth = (
+        Cache(*jnp.array(normal(0, 2, 2, 3, 16, 5))),
+        np.int32([9, 0]),
+        np.int32([3, 1]),
+    )
+    path = np.int32([[0, 2, 3, 6, 0], [0, 4, 0, 0, 0]])
+    fast, slow = (np.array(compact(cache, start, path, depth, own)) for own in (kernels, None))
+    for row, end in enumerate(start + depth + 1):
+        np.testing.assert_array_equal(fast[:, row, :, :end], slow[:, row, :, :end])
 
 
 def test_a_write_past_the_cache_is_refused(kernels):

@@ -105,3 +105,17 @@ def test_a_label_outside_a_pruned_head_has_no_loss_and_no_chance():
 
 def test_decay_is_dflashs():
     assert [losses.decay(block - 1) for block in (8, 10, 16)] == [4, 5, 7]
+
+
+def test_end_to_end_weights_give_the_gradient_of_the_expected_length():
+    drafts, teacher = np.random.default_rng(0).standard_normal((2, 1, 1, 5, 9), np.float32)
+    lesson, mask = losses.Lesson(None, teacher), np.ones((1, 1, 5), bool)
+    recipe = Recipe(loss="overlap", weighting="end_to_end")
+
+    def ours(logits):
+        return losses.objective(recipe, Forecast(logits, logits), lesson, mask, 1)[0].sum()
+
+    def direct(logits):
+        return -jnp.cumprod(losses.overlap(logits, lesson)).sum()
+
+    np.testing.assert_allclose(*(jax.jit(jax.grad(f))(drafts) for f in (ours, direct)), atol=1e-6)

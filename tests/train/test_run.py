@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import specjax
 from specjax.data.answering import write_corpus
+from specjax.decode.engine import Engine
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.learned import Forecast
 from specjax.drafters.recipes import RECIPES, Recipe
@@ -20,6 +21,7 @@ from specjax.train import held_out, records, step
 from specjax.train.batches import Batcher, Examples, with_features
 from specjax.train.run import train
 from tests import tiny
+from tests.faults import full_after
 
 SHORT = Training(budget=4, steps=12, batch_size=2, design=Design(vocabulary=150, optimizer="adamw"))
 EVERY_FOUR = Bookkeeping(evaluate_every=4)
@@ -148,7 +150,7 @@ def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, mo
 
 def test_held_out_acceptance_equals_live_decoding(target, corpus, tmp_path):
     training = dataclasses.replace(
-        SHORT, steps=250, design=Design(lookup=False), learning_rate=0.01
+        SHORT, steps=250, design=Design(lookup=False, branches=0, int8=False), learning_rate=0.01
     )
     result = train(target, corpus, tmp_path, training, Bookkeeping(evaluate_every=250))
     examples = Examples(corpus, 400, training.held_out)
@@ -219,6 +221,22 @@ def test_sigterm_saves_and_checkpoints_may_outlive_the_output(target, corpus, un
     train(target, corpus, tmp_path / "new", SHORT, elsewhere)
     assert metrics(tmp_path / "new") == metrics(unbroken)[6:]
     assert stored(tmp_path / "new" / "latest") == stored(unbroken / "latest")
+
+
+@pytest.mark.parametrize("writes", [0, 1, 3, 6, 9])
+def test_a_disk_that_fills_loses_nothing(target, corpus, unbroken, tmp_path, writes):
+    with full_after(writes), pytest.raises(specjax.UserError, match="No space left"):
+        train(target, corpus, tmp_path, SHORT, EVERY_FOUR)
+    train(target, corpus, tmp_path, SHORT, EVERY_FOUR)
+    assert (metrics(tmp_path), stored(tmp_path)) == (metrics(unbroken), stored(unbroken))
+
+
+def test_a_prompt_far_beyond_the_trained_length_gets_a_warning(target, unbroken):
+    """github.com/sgl-project/sglang/issues/6783: past that length, drafting was a loss."""
+    drafter = specjax.load_drafter(unbroken, target)
+    Engine(target, drafter, Decoding(), longest_prompt=64)
+    with pytest.warns(specjax.UserNotice, match="65 tokens.*at most 32"):
+        Engine(target, drafter, Decoding(), longest_prompt=65)
 
 
 def test_a_bucket_path_reaches_orbax_as_it_is(monkeypatch):

@@ -54,66 +54,119 @@ SPECJAX_INLINE Floats Scores(const float* query, const float* keys, int64_t dim)
   return SumEach(sums);
 }
 
-// out[column …] = scale · Σ_s weights[s] · values[s][column …], kWidth vectors at a time.
-template <int kWidth = 8>
-void MixValues(const float* weights, const float* values, int64_t n, int64_t dim, float scale,
-               float* out, int64_t column = 0) {
-  for (; column + kWidth * kLanes <= dim; column += kWidth * kLanes) {
-    Floats sums[kWidth] = {};
-    for (int64_t s = 0; s < n; ++s) {
+// Queries of one cache share its keys and values while those are in the first-level cache.
+constexpr int kQueries = kLanes == 16 ? 6 : 3;
+
+struct Query {
+  int64_t token, head;
+  int64_t first, end;  // It sees no slot outside these.
+  float* weights;      // By slot: scores, and then their exponentials.
+  float scale;         // What makes those sum to 1.
+};
+
+// Each query's output, from `column` on: its weights times the values, kWidth vectors at a time.
+template <int kCount = kQueries, int kWidth = 4>
+void MixValues(const Attention& op, const Query* queries, int count, const float* values,
+               int64_t first, int64_t end, int64_t column = 0) {
+  if constexpr (kCount > 1) {
+    if (count < kCount) return MixValues<kCount - 1>(op, queries, count, values, first, end);
+  }
+  for (; column + kWidth * kLanes <= op.dim; column += kWidth * kLanes) {
+    Floats sums[kCount][kWidth] = {};
+    for (int64_t s = first; s < end; ++s) {
       SPECJAX_UNROLL
-      for (int v = 0; v < kWidth; ++v)
-        sums[v] += weights[s] * Load(values + s * dim + column + v * kLanes);
+      for (int v = 0; v < kWidth; ++v) {
+        const Floats value = Load(values + s * op.dim + column + v * kLanes);
+        SPECJAX_UNROLL
+        for (int q = 0; q < kCount; ++q) sums[q][v] += queries[q].weights[s] * value;
+      }
     }
     SPECJAX_UNROLL
-    for (int v = 0; v < kWidth; ++v) Store(out + column + v * kLanes, sums[v] * scale);
+    for (int q = 0; q < kCount; ++q) {
+      float* out = op.out + (queries[q].token * op.heads + queries[q].head) * op.dim + column;
+      SPECJAX_UNROLL
+      for (int v = 0; v < kWidth; ++v) Store(out + v * kLanes, sums[q][v] * queries[q].scale);
+    }
   }
-  if constexpr (kWidth > 1) MixValues<kWidth / 2>(weights, values, n, dim, scale, out, column);
+  if constexpr (kWidth > 1) MixValues<kCount, 1>(op, queries, count, values, first, end, column);
 }
 
-inline void AttendHead(const Attention& op, int64_t token, int64_t head) {
+inline int64_t Oldest(const Attention& op, int64_t token) {
+  return op.window ? op.positions[token] - op.window + 1 : 0;
+}
+
+// Whether a new token sees new token `t` of its row.
+inline bool Sees(const Attention& op, int64_t token, int64_t t) {
+  return op.mask[token * op.tokens + t] &&
+         op.positions[token / op.tokens * op.tokens + t] >= Oldest(op, token);
+}
+
+// Turns the scores from `begin` to `end`, whole vectors, into weights. Hidden slots get exactly 0.
+inline void Softmax(const Attention& op, Query& query, int64_t begin, int64_t end) {
   constexpr float kHidden = -std::numeric_limits<float>::infinity();
-  const int64_t b = token / op.tokens, start = op.start[b];
-  const int32_t* positions = op.positions + b * op.tokens;
-  const int64_t oldest = op.window ? op.positions[token] - op.window + 1 : 0;
-  const auto sees = [&](int64_t t) {
-    return op.mask[token * op.tokens + t] && positions[t] >= oldest;
-  };
-  int64_t end = start + op.count[b];
-  while (end > start && !sees(end - start - 1)) --end;
-  const int64_t first = std::clamp<int64_t>(oldest, 0, start), begin = first / kLanes * kLanes;
-  if (first == end) return;
+  const int64_t start = op.start[query.token / op.tokens];
+  float* scores = query.weights;
+  std::fill(scores + begin, scores + query.first, kHidden);
+  for (int64_t s = start; s < query.end; ++s)
+    if (!Sees(op, query.token, s - start)) scores[s] = kHidden;
+  std::fill(scores + query.end, scores + end, kHidden);
 
-  thread_local std::vector<float> scratch;
-  scratch.resize(op.dim + op.slots);
-  float *query = scratch.data(), *scores = query + op.dim;
-  NormAndRotate(op, token, op.projection(token, head), op.query_gain, query);
-  const int64_t cache = (b * op.kv_heads + head / (op.heads / op.kv_heads)) * op.slots * op.dim;
-  const float scale = 1 / std::sqrt(float(op.dim));
-  for (int64_t s = begin; s < end; s += kLanes)
-    Store(scores + s, Scores(query, op.keys + cache + s * op.dim, op.dim) * scale);
-  std::fill(scores + begin, scores + first, kHidden);
-  for (int64_t s = start; s < end || s % kLanes; ++s)
-    if (s >= end || !sees(s - start)) scores[s] = kHidden;
-
-  Floats peaks = Splat(kHidden), totals = {};
+  Floats peaks = Splat(std::numeric_limits<float>::lowest()), totals = {};
   for (int64_t s = begin; s < end; s += kLanes) peaks = Max(peaks, Load(scores + s));
-  float peak = kHidden;
-  for (int i = 0; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
+  float peak = peaks[0];
+  for (int i = 1; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
   for (int64_t s = begin; s < end; s += kLanes) {
     const Floats weights = Exp(Load(scores + s) - peak);
     Store(scores + s, weights);
     totals += weights;
   }
-  MixValues(scores + first, op.values + cache + first * op.dim, end - first, op.dim,
-            1 / Sum(totals), op.out + (token * op.heads + head) * op.dim);
+  query.scale = query.first < query.end ? 1 / Sum(totals) : 0;
+}
+
+// Up to kQueries readers of cache `g` in row `b`, numbered token by token and then head by head.
+struct Readers {
+  int64_t b, g, from, to;
+};
+
+inline void Attend(const Attention& op, const Readers& readers) {
+  const int64_t group = op.heads / op.kv_heads, start = op.start[readers.b];
+  const int count = readers.to - readers.from;
+  thread_local std::vector<float> scratch;
+  scratch.resize(kQueries * (op.dim + op.slots));
+  float* const rotated = scratch.data();
+  Query queries[kQueries];
+  int64_t first = op.slots, end = 0;
+  for (int q = 0; q < count; ++q) {
+    const int64_t token = readers.b * op.tokens + (readers.from + q) / group;
+    const int64_t head = readers.g * group + (readers.from + q) % group;
+    int64_t seen = op.count[readers.b];
+    while (seen > 0 && !Sees(op, token, seen - 1)) --seen;
+    queries[q] = {token, head, std::clamp<int64_t>(Oldest(op, token), 0, start), start + seen,
+                  rotated + kQueries * op.dim + q * op.slots};
+    first = std::min(first, queries[q].first), end = std::max(end, queries[q].end);
+    NormAndRotate(op, token, op.projection(token, head), op.query_gain, rotated + q * op.dim);
+  }
+  const int64_t cache = (readers.b * op.kv_heads + readers.g) * op.slots * op.dim;
+  const int64_t begin = first / kLanes * kLanes, padded = (end + kLanes - 1) / kLanes * kLanes;
+  const float scale = 1 / std::sqrt(float(op.dim));
+  for (int64_t s = begin; s < end; s += kLanes) {
+    const float *keys = op.keys + cache + s * op.dim, *values = op.values + cache + s * op.dim;
+    for (int q = 0; q < count; ++q) {
+      for (int64_t i = 16 * q; readers.from == 0 && i < kLanes * op.dim; i += 16 * count) {
+        __builtin_prefetch(keys + kLanes * op.dim + i);
+        __builtin_prefetch(values + i, 0, 2);
+      }
+      Store(queries[q].weights + s, Scores(rotated + q * op.dim, keys, op.dim) * scale);
+    }
+  }
+  for (int q = 0; q < count; ++q) Softmax(op, queries[q], begin, padded);
+  MixValues(op, queries, count, op.values + cache, first, end);
 }
 
 inline void Run(const Attention& op, const Pool& pool) {
   std::fill_n(op.out, op.batch * op.tokens * op.heads * op.dim, 0.f);
-  std::vector<std::pair<int64_t, int64_t>> queries;  // (token, head), a cache's readers together.
+  std::vector<Readers> tiles;
   int64_t products = 0;
-  const int64_t group = op.heads / op.kv_heads;
   for (int64_t b = 0; b < op.batch; ++b) {
     for (int64_t g = 0; g < op.kv_heads; ++g) {
       for (int64_t t = 0; t < op.count[b]; ++t) {
@@ -121,13 +174,14 @@ inline void Run(const Attention& op, const Pool& pool) {
         const int64_t offset = ((b * op.kv_heads + g) * op.slots + slot) * op.dim;
         NormAndRotate(op, token, op.projection(token, op.heads + g), op.key_gain, op.keys + offset);
         std::copy_n(op.projection(token, op.heads + op.kv_heads + g), op.dim, op.values + offset);
-        for (int64_t h = 0; h < group; ++h) queries.emplace_back(token, g * group + h);
-        products += 2 * group * (slot + 1) * op.dim;
       }
+      const int64_t readers = op.count[b] * (op.heads / op.kv_heads);
+      for (int64_t from = 0; from < readers; from += kQueries)
+        tiles.push_back({b, g, from, std::min(readers, from + kQueries)});
+      products += 2 * readers * (op.start[b] + op.count[b]) * op.dim;
     }
   }
-  ParallelFor(pool, queries.size(), products,
-              [&](int64_t i) { AttendHead(op, queries[i].first, queries[i].second); });
+  ParallelFor(pool, tiles.size(), products, [&](int64_t i) { Attend(op, tiles[i]); });
 }
 
 }  // namespace specjax

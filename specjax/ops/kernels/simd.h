@@ -21,7 +21,7 @@ namespace specjax {
 #endif
 constexpr int kLanes = SPECJAX_LANES;
 constexpr int kPairs = kLanes == 4 ? 2 : 1;
-constexpr int kRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 5;
+constexpr int kRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 5;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

@@ -1,0 +1,18 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: bash .ci/run

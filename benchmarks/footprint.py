@@ -1,0 +1,94 @@
+"""What a whole process costs: the wait for its first token, its memory, and a shared core.
+
+python benchmarks/footprint.py --output=footprint.json
+"""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from specjax_launch import flags
+
+import specjax
+from specjax.data.prompts import EXAMPLES, read_prompts
+from specjax.io.documents import Format, Json
+from specjax.io.options import option
+from specjax.settings import DEFAULT_TARGET
+from specjax.target.loading import Target
+
+PROMPTS = [row.messages[-1]["content"] for row in read_prompts(EXAMPLES)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    long_prompt: int = option(8000, "The fewest tokens of the long prompt.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+
+def command(prompt: str, tokens: int) -> tuple[float, float]:
+    """Seconds until `specjax generate` prints, and GB at its peak."""
+    program = Path(sys.executable).with_name("specjax")
+    arguments = [str(program), "generate", f"--prompt={prompt}", f"--max_new_tokens={tokens}"]
+    began = time.perf_counter()
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert child.stdout and child.stdout.read(1), "specjax generate failed"
+        waited = time.perf_counter() - began
+        child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    assert not status
+    return waited, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def long_text(tokens: int) -> tuple[str, int]:
+    from tokenizers import Tokenizer
+
+    from specjax.target.outline import open_outline
+
+    tokenizer = Tokenizer.from_file(str(open_outline(DEFAULT_TARGET).folder / "tokenizer.json"))
+    ids = tokenizer.encode("\n".join(PROMPTS * 20)).ids[:tokens]
+    return tokenizer.decode(ids), len(ids)
+
+
+def slowdown(target: Target, name: str) -> float:
+    """With one core kept busy, in turns with an idle machine."""
+    drafter = specjax.load_drafter(name, target)
+
+    def seconds(prompt: str) -> float:
+        began = time.perf_counter()
+        specjax.generate(target, drafter, prompt, max_new_tokens=96)
+        return time.perf_counter() - began
+
+    seconds(PROMPTS[0])
+    idle = busy = 0.0
+    for prompt in PROMPTS[::9]:
+        idle += seconds(prompt)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+            busy += seconds(prompt)
+            rival.kill()
+    return busy / idle
+
+
+def main(options: Options) -> None:
+    # The commands go first, since a child inherits its parent's peak.
+    _, *later = (command(PROMPTS[0], 160) for _ in range(4))
+    text, tokens = long_text(options.long_prompt)
+    waited, memory = command(text, 64)
+    target = specjax.load_target(DEFAULT_TARGET)
+    result: Json = {
+        "first_token_seconds": statistics.median(wait for wait, _ in later),
+        "peak_memory_gb": max(peak for _, peak in later),
+        "long_prompt": {"tokens": tokens, "first_token_seconds": waited, "peak_memory_gb": memory},
+        "slowdown_with_a_busy_core": {name: slowdown(target, name) for name in ("none", "bundled")},
+    }
+    print(json.dumps(result, indent=1))
+    if options.output:
+        Format("specjax-footprint", 1).write(options.output, result | target.provenance())
+
+
+if __name__ == "__main__":
+    main(flags.parse(Options, sys.argv[1:]))

@@ -1,0 +1,102 @@
+"""A budget that follows confidence and load, by a table of what rounds cost.
+
+Within a round, drafts compete for the target's pass across the whole batch. The likeliest are
+verified, until one's chance of being accepted is less than its price: the tokens that decoding
+yields in the time that it adds. That is DSpark's stopping rule (arXiv 2607.05147), with the
+long-run rate in place of the round's own. No draft's fate depends on its own token, so the output
+stays exact.
+
+Between chunks of rounds the host picks the compiled size with the best expected rate. The smallest
+makes no drafts.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_CHUNK = 8  # Rounds between choices.
+_MEMORY = 400  # Requests' rounds over which a draft's record fades.
+_PROBE_EVERY, _PROBE = (
+    48,
+    2,
+)  # Rounds at the best size, and then at the largest, to try it.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AdaptiveBudget:
+    """Milliseconds of one target and drafter, at one concurrency."""
+
+    pass_ms: np.ndarray  # By the tokens verified, from 0. Convex.
+    overhead_ms: Mapping[int, np.ndarray]  # For each size, 1 included: by the requests running.
+    padded: bool  # Empty slots and drafts that were cut cost as much as live ones.
+
+    @property
+    def concurrency(self) -> int:
+        return len(self.overhead_ms[1]) - 1
+
+
+class Tally(NamedTuple):
+    """Summed over rounds and requests."""
+
+    rounds: jax.Array  # []
+    verified: jax.Array  # [K]: how often each draft was...
+    accepted: jax.Array  # [K]
+
+
+def sizes(largest: int) -> list[int]:
+    return sorted({largest, *(size for size in (1, 2, 4, 8) if 1.5 * size <= largest)})
+
+
+def affordable(survival: jax.Array, length: jax.Array, prices: jax.Array) -> jax.Array:
+    """[B]: how many of each row's `length` drafts are worth their place in rising `prices`."""
+    chances = jnp.where(jnp.arange(survival.shape[1]) < length[:, None], survival, -1).reshape(-1)
+    place = jnp.argsort(jnp.argsort(-chances, stable=True))
+    return (chances >= prices[place]).reshape(survival.shape).sum(1, dtype=length.dtype)
+
+
+class Choice(NamedTuple):
+    size: int
+    rounds: int
+    prices: np.ndarray  # [B·K]
+
+
+class Controller:
+    def __init__(self, costs: AdaptiveBudget) -> None:
+        self._costs, self.sizes = costs, sorted(costs.overhead_ms)
+        self._largest = self.sizes[-1]
+        # Of each draft: rounds that could have made it, that verified it and that accepted it.
+        self._record = np.zeros((3, self._largest - 1))
+        self._since_probe = _PROBE_EVERY
+        self.rounds: collections.Counter[int] = collections.Counter()  # Requests' rounds, by size.
+
+    def _rate(self, size: int, rows: int) -> float:
+        """Expected tokens a millisecond."""
+        costs, (seen, *counts) = self._costs, self._record[:, : size - 1]
+        verified, accepted = 1 + (counts / np.maximum(seen, 1)).sum(1)
+        tokens = costs.concurrency * size if costs.padded else rows * verified
+        ms = np.interp(tokens, np.arange(len(costs.pass_ms)), costs.pass_ms)
+        return float(rows * accepted / (ms + costs.overhead_ms[size][rows]))
+
+    def choose(self, rows: int) -> Choice:
+        costs = self._costs
+        rate, size = max((self._rate(size, rows), size) for size in self.sizes)
+        rounds = _CHUNK
+        is_known = self._record[0, -1:].sum() >= _MEMORY / 16
+        if size < self._largest and (self._since_probe >= _PROBE_EVERY or not is_known):
+            size, rounds = self._largest, _PROBE
+        self._since_probe = 0 if size == self._largest else self._since_probe + rounds
+        places = rows + np.arange(costs.concurrency * (size - 1))
+        added_ms = np.diff(costs.pass_ms).take(places, mode="clip") * (not costs.padded)
+        return Choice(size, rounds, (rate * added_ms).astype(np.float32))
+
+    def learn(self, size: int, tally: Tally) -> None:
+        rounds, verified, accepted = jax.device_get(tally)
+        self.rounds[size] += int(rounds)
+        known = self._record[:, : size - 1]
+        known *= np.exp(-rounds / _MEMORY)
+        known += np.broadcast_arrays(rounds, verified, accepted)

@@ -1,0 +1,112 @@
+"""The commands as processes: killed, interrupted, doubled, and denied their folder."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from launch.specjax_verbs import main
+from specjax.data.corpus import digest, load_corpus
+from specjax.io.files import exclusive
+from tests.faults import full_after
+
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture(scope="module")
+def commands(target_folder, tmp_path_factory):
+    """Each verb's arguments but for --output, and the folder of its unbroken run."""
+    home = tmp_path_factory.mktemp("unbroken")
+    rows = (json.dumps({"input_ids": [n % 250, n // 250, 7]}) for n in range(300))
+    (home / "prompts.jsonl").write_text("\n".join(rows))
+    target = f"--target={target_folder}"
+    training = ["--recipe=dflash", "--budget=3", "--steps=40", "--save_seconds=0", "--held_out=2"]
+    arguments = {
+        "data": ["data", target, f"--prompts={home}/prompts.jsonl", "--max_new_tokens=30"],
+        "train": ["train", target, f"--data={home}/data", *training],
+    }
+    for verb, own in arguments.items():
+        assert not main([*own, f"--output={home / verb}"])
+    return {verb: (own, home / verb) for verb, own in arguments.items()}
+
+
+def outcome(verb, folder):
+    if verb == "data":
+        return digest(load_corpus(folder).samples)
+    return [(folder / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
+
+
+@contextlib.contextmanager
+def under_way(arguments, folder, sign):
+    """The command's process, at a random moment after a file like `sign` has appeared."""
+    command = [BIN / "specjax", *arguments, f"--output={folder}"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        while not any(folder.glob(sign)):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.002)
+        time.sleep(random.Random(sign).random() / 20)
+        yield process
+
+
+@pytest.mark.parametrize(
+    ("verb", "sign", "stop"),
+    [
+        ("data", "answers-000001*", signal.SIGKILL),
+        ("train", "checkpoints/3*", signal.SIGKILL),
+        ("train", "checkpoints/5*", signal.SIGINT),
+    ],
+)
+def test_a_stopped_command_resumes_to_the_same_result(commands, tmp_path, verb, sign, stop):
+    arguments, unbroken = commands[verb]
+    with under_way(arguments, tmp_path, sign) as process:
+        process.send_signal(stop)
+        said = process.stderr.read().decode()
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop), said
+    assert "Traceback" not in said
+    assert not main([*arguments, f"--output={tmp_path}"])
+    assert outcome(verb, tmp_path) == outcome(verb, unbroken)
+
+
+@pytest.mark.parametrize("writes", [0, 1, 2, 5])
+def test_data_outlives_a_full_disk(commands, tmp_path, capsys, writes):
+    arguments, unbroken = commands["data"]
+    with full_after(writes):
+        assert main([*arguments, f"--output={tmp_path}"]) == 1
+    assert "No space left on device" in capsys.readouterr().err
+    assert not main([*arguments, f"--output={tmp_path}"])
+    assert outcome("data", tmp_path) == outcome("data", unbroken)
+
+
+@pytest.mark.parametrize("verb", ["data", "train"])
+def test_a_second_command_on_a_folder_is_refused(commands, tmp_path, capsys, verb):
+    with exclusive(tmp_path):
+        assert main([*commands[verb][0], f"--output={tmp_path}"]) == 1
+    assert "Another command is writing" in capsys.readouterr().err
+
+
+def test_a_read_only_output_is_named_and_a_read_only_cache_is_no_obstacle(commands, tmp_path):
+    (locked := tmp_path / "locked").mkdir(0o555)
+    prefix = []
+    if os.geteuid() == 0:
+        if not shutil.which("setpriv"):
+            pytest.skip("as root, this needs setpriv")
+        prefix = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+    # Without a compiler too, which spares this test the kernels' build.
+    variables = os.environ | {"SPECJAX_CACHE": str(locked), "CXX": "no-such-compiler"}
+    arguments = commands["train"][0]
+
+    def run(*command):
+        return subprocess.run([*prefix, *command], env=variables, capture_output=True, text=True)
+
+    refused = run(BIN / "specjax", *arguments, f"--output={locked}")
+    assert refused.returncode == 1 and f"{locked} cannot be written" in refused.stderr
+    answered = run(BIN / "specjax", "generate", arguments[1], "--prompt=a", "--max_new_tokens=3")
+    assert answered.returncode == 0 and "[3 tokens" in answered.stderr
