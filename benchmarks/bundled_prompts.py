@@ -1,9 +1,8 @@
 """Mixes the prompts that the bundled drafter is trained on.
 
-    python benchmarks/bundled_prompts.py FOLDER [START END] > prompts.jsonl
+    python benchmarks/bundled_prompts.py FOLDER [COUNT] > prompts.jsonl
 
-FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. START and
-END pick another stretch of the shuffled mixture.
+FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line.
 """
 
 import json
@@ -22,12 +21,12 @@ SHARES = {
     ("chat", "gpteacher"): 700,
 }
 MAX_CHARACTERS = 360
-COUNT = 1312  # How many of the shuffled mixture the shipped drafter saw.
+COUNT = 2400  # How many of the shuffled mixture the shipped drafter saw.
 # Mathematics is commonly asked with this instruction, which changes the style of the answer.
 STEP_BY_STEP = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 
 
-def main(folder: Path, start: int = 0, end: int = COUNT) -> None:
+def main(folder: Path, first: int = COUNT) -> None:
     rng = random.Random(0)
     mixture = []
     for (task, source), count in SHARES.items():
@@ -38,7 +37,7 @@ def main(folder: Path, start: int = 0, end: int = COUNT) -> None:
             suffix = STEP_BY_STEP if task == "math" and rng.random() < 0.7 else ""
             mixture.append({"prompt": row["prompt"] + suffix, "task": task, "source": source})
     rng.shuffle(mixture)
-    for row in mixture[start:end]:
+    for row in mixture[:first]:
         print(json.dumps(row))
 
 

@@ -146,6 +146,10 @@ class Engine:
         self.new_slots = self.bind(loop.empty, concurrency, self.capacity, donate=False)
         self._reset, self.place = self.bind(loop.reset), self.bind(loop.place)
         self._prefill = self.bind(loop.prefill, self.rules, self._chunk)
+        self._runs = {
+            size: self.bind(loop.run, dataclasses.replace(self.rules, drafts=size - 1))
+            for size in (self.controller.sizes if self.controller else [self.budget])
+        }
         self.draft = self.bind(loop.draft, self.rules, donate=False)
 
     def bind(self, function: Callable, *static: Any, donate: bool = True) -> Callable:
@@ -154,15 +158,12 @@ class Engine:
             _compiled(function, self._structure, donate, *static), self._weights
         )
 
-    def _run(self, size: int) -> Callable:
-        return self.bind(loop.run, dataclasses.replace(self.rules, drafts=size - 1))
-
     def advance(self, slots: loop.Slots, rounds: int | np.integer) -> loop.Slots:
         """Up to so many rounds, or until a request finishes. It consumes `slots`."""
         if self.controller is None:
-            return self._run(self.budget)(slots, np.int32(rounds), None)[0]
+            return self._runs[self.budget](slots, np.int32(rounds), None)[0]
         size, most, prices = self.controller.choose(int(np.sum(np.array(slots.history.active))))
-        slots, tally = self._run(size)(slots, np.int32(min(int(rounds), most)), prices)
+        slots, tally = self._runs[size](slots, np.int32(min(int(rounds), most)), prices)
         self.controller.learn(size, tally)
         return slots
 
@@ -171,11 +172,9 @@ class Engine:
         slots = self.admit(Request(0, [0]))
         if self.concurrency > 1:
             slots = self.place(self.new_slots(), slots, np.int32(0))
-        for size in self.controller.sizes if self.controller else [self.budget]:
-            prices = (
-                np.zeros(self.concurrency * (size - 1), np.float32) if self.controller else None
-            )
-            slots, _ = jax.block_until_ready(self._run(size)(slots, np.int32(1), prices))
+        for size, run in self._runs.items():
+            free = np.zeros(self.concurrency * (size - 1), np.float32) if self.controller else None
+            slots, _ = jax.block_until_ready(run(slots, np.int32(1), free))
 
     def propose(self, tokens: Sequence[int]) -> Proposal:
         """What the drafter proposes if the target's choice after the others is the last token."""

@@ -104,8 +104,11 @@ def _imported(name: str) -> Recipe:
     return recipe
 
 
-def find_recipe(name: str, design: Design = Design()) -> Recipe:
-    """A row of the table, or a user's own as package.module:name."""
+def find_recipe(name: str, design: Design = Design(), shapes: bool = True) -> Recipe:
+    """A row of the table, or a user's own as package.module:name.
+
+    Unless it `shapes` the network, as it does not in a warm start, any design suits its backbone.
+    """
     require(
         name in RECIPES or ":" in name,
         f"--recipe={name} is unknown.{did_you_mean(name, RECIPES)} Choose among "
@@ -114,7 +117,7 @@ def find_recipe(name: str, design: Design = Design()) -> Recipe:
     columns = (field.name for field in dataclasses.fields(Recipe))
     given = {c: value for c in columns if (value := getattr(design, c, None)) is not None}
     recipe = dataclasses.replace(RECIPES.get(name) or _imported(name), **given)
-    if recipe.backbone == "eagle":
+    if shapes and recipe.backbone == "eagle":
         for column in BLOCK_COLUMNS:
             require(
                 getattr(recipe, column) == getattr(Recipe, column),

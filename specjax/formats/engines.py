@@ -81,7 +81,7 @@ ENGINES = {
 
 def served_recipe(training: Training) -> Recipe:
     """The recipe to train, if --engine can serve it. A drafter of --init is judged later."""
-    recipe = find_recipe(training.recipe_name, training.design)
+    recipe = find_recipe(training.recipe_name, training.design, shapes=not training.init)
     if training.engine and not training.init:
         ENGINES[training.engine].require_served(recipe, f"--recipe={training.recipe_name} as given")
     return recipe

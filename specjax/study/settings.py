@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Literal, NamedTuple
 
+from specjax.drafters.recipes import find_recipe
 from specjax.io.errors import UserError, require
 from specjax.io.options import option
 from specjax.settings import Decoding, Sampling, Training, at_least
@@ -26,7 +27,9 @@ class Entry(NamedTuple):
 
     @property
     def is_tree(self) -> bool:
-        return "+tree" in self.suffix or bool(self.training and self.training.design.branches)
+        training = self.training
+        stored = training and find_recipe(training.recipe_name, training.design).branches
+        return "+tree" in self.suffix or (bool(stored) and "+chain" not in self.suffix)
 
 
 class Temperatures(NamedTuple):

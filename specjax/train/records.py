@@ -2,19 +2,32 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-import tensorboardX
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
 from specjax.io.documents import Json
 from specjax.io.errors import UserError
 from specjax.io.files import write_text
 from specjax.train.hosts import is_chief
 from specjax.train.step import TrainState
+
+_FLUSH_EVERY = 10  # Steps.
+
+
+@contextlib.contextmanager
+def _explained(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many types.
+        raise UserError(message.replace("{}", str(error)[:200])) from None
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:
@@ -30,28 +43,20 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(2), cleanup_tmp_directories=True
         )
-        with self._explained(f"--checkpoints={self._where} cannot be opened ({{}})."):
+        with _explained(f"--checkpoints={self._where} cannot be opened ({{}})."):
             self._manager = ocp.CheckpointManager(self._where, options=options)
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _explained(message: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Orbax and TensorStore raise many types.
-            raise UserError(message.replace("{}", str(error)[:200])) from None
 
     def save(self, step: int, state: TrainState, notes: Json) -> None:
         contents = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)), notes=ocp.args.JsonSave(notes)
         )
-        with self._explained(f"{self._where} cannot be written ({{}}). Earlier steps are intact."):
+        with _explained(f"{self._where} cannot be written ({{}}). Earlier steps are intact."):
             self._manager.save(step, args=contents, force=True)
             self._manager.wait_until_finished()  # The next step donates these arrays.
 
     def _restore(self, item: str, arguments: Any) -> Any:
         step = self._manager.latest_step()
-        with self._explained(
+        with _explained(
             f"The checkpoint {self._where}/{step} cannot be read ({{}}). Delete that folder to "
             "resume from the one before."
         ):
@@ -73,25 +78,39 @@ class Checkpoints:
 
 
 class Metrics:
-    """Appends to metrics.jsonl and TensorBoard, forgetting the steps from `first_step` on."""
+    """Appends to metrics.jsonl and TensorBoard, forgetting the steps from `first_step` on.
+
+    `SummaryWriter` is not used: when the disk fills its thread dies, and training would hang.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._closing = contextlib.ExitStack()
+        self._path = folder / "metrics.jsonl"
+        self._failure = f"{folder} cannot be written ({{}}). What was saved before is intact."
         if not is_chief():
             return
-        path = folder / "metrics.jsonl"
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
         whole = (line for line in lines if line.endswith("\n"))
-        write_text(path, "".join(line for line in whole if json.loads(line)["step"] < first_step))
-        board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
-        self._board = self._closing.enter_context(board)
-        self._lines = self._closing.enter_context(path.open("a", buffering=1))
+        kept = (line for line in whole if json.loads(line)["step"] < first_step)
+        write_text(self._path, "".join(kept))
+        with _explained(self._failure):
+            (folder / "tensorboard").mkdir(exist_ok=True)
+            self._board = EventsWriter(str(folder / "tensorboard" / "events"))
+            self._note(first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def _note(self, step: int, **content: Any) -> None:
+        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        if is_chief():
-            self._lines.write(json.dumps({"step": step, **values}) + "\n")
+        if not is_chief():
+            return
+        with _explained(self._failure), self._path.open("a") as lines:
+            lines.write(json.dumps({"step": step, **values}) + "\n")
             for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+                self._note(step, summary=scalar(name, value))
+            if step % _FLUSH_EVERY == 0:
+                self._board.flush()
 
     def close(self) -> None:
-        self._closing.close()
+        if is_chief():
+            with _explained(self._failure):
+                self._board.close()

@@ -48,7 +48,10 @@ def outcome(verb, folder):
 def under_way(arguments, folder, sign):
     """The command's process, at a random moment after a file like `sign` has appeared."""
     command = [BIN / "specjax", *arguments, f"--output={folder}"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # It may have been ignored.
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, before)
+    with process:
         while not any(folder.glob(sign)):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.002)

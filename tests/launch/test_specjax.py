@@ -111,4 +111,5 @@ def test_help_lists_flags_without_loading_jax():
     out = subprocess.run(
         [sys.executable, "-c", script], check=True, capture_output=True, text=True
     ).stdout
-    assert out.count("--target ") == len(VERBS)
+    assert out.count("Usage: specjax") == out.count("\n  --flagfile\n") == len(VERBS)
+    assert "--max_new_tokens  (default: 256)" in out

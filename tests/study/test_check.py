@@ -14,6 +14,7 @@ from specjax.decode.verify import Verdict
 from specjax.drafters.lookup import Lookup
 from specjax.formats.export import export
 from specjax.formats.stored import StoredDrafter
+from specjax.ops import top
 from specjax.settings import Bookkeeping, Decoding, Design, Sampling, Training
 from specjax.study import distribution
 from specjax.study.check import greedy_equality
@@ -82,16 +83,15 @@ def test_the_command_names_a_wrong_vocabulary_map(target_folder, exported, tmp_p
 def test_mismatches_are_ties_in_bf16_and_faults_under_a_wrong_rule(
     target, target_folder, prompts, monkeypatch
 ):
-    verify = loop.verify_greedy
+    best = top.best
     monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
     coarse = specjax.load_target(target_folder, "bfloat16")
 
     def kinds(model, noise):
-        def noisy(logits, proposal):  # Plain decoding has no drafts, and is left alone.
-            jitter = noise * (jnp.arange(260) % 2) * bool(proposal.tokens.size)
-            return verify(logits + jitter, proposal)
+        def noisy(logits, *rest):  # Plain decoding has no drafts, and is left alone.
+            return best(logits + noise * (jnp.arange(260) % 2) * (logits.shape[1] > 1), *rest)
 
-        monkeypatch.setattr(loop, "verify_greedy", noisy)
+        monkeypatch.setattr(top, "best", noisy)
         equality = greedy_equality(model, Lookup(), prompts, Decoding(40))
         return {mismatch.kind for mismatch in equality.mismatches}, equality.passed
 
