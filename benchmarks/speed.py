@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py --flagfile=benchmarks/protocol.flags --output=speed.json
 
-Exits with an error if any greedy answer of ours differs from that of transformers in float32.
+Exits with an error if any greedy answer of ours differs from that of transformers in float32 or,
+without that peer, from plain decoding's.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 import jax
 import numpy as np
@@ -40,24 +42,25 @@ class Options:
     source: PromptFlags
     max_new_tokens: int = option(160, "The longest answer.")
     drafters: tuple[str, ...] = option(("ngram", "bundled"), "Timed beside plain decoding.")
-    llama_cpp: bool = option(True, "Whether llama.cpp takes part.")
+    budget: int | None = option(None, "For all drafters, as far as each can fill it.")
+    peers: tuple[Literal["transformers", "llama.cpp"], ...] = option(
+        ("transformers", "llama.cpp"), "Which of them take part."
+    )
     assistant: str | None = option(None, "A smaller model for transformers' assisted generation.")
     vllm: str | None = option(None, "The URL of a vLLM that serves the target on this machine.")
     slow_every: int = option(1, f"{' and '.join(SLOW)} answer only one prompt in so many.")
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 
-def ours(target: Target, name: str, longest: int) -> Contender:
-    drafter = specjax.load_drafter(name, target)
+def ours(target: Target, name: str, options: Options, longest: int) -> Contender:
+    drafter, decoding = specjax.load_drafter(name, target), Decoding(options.max_new_tokens)
+    engine = Engine(target, drafter, decoding, longest_prompt=longest, budget=options.budget)
+    engine.warm_up()
 
-    def answer(prompt: list[int], limit: int) -> Reply:
-        engine = engines(limit)
+    def answer(prompt: list[int], _: int) -> Reply:
         (result,) = engine.answer([Request(0, prompt)])
         return Reply(result.token_ids, result.first_token_seconds, result.round_lengths)
 
-    engines = functools.cache(
-        lambda n: Engine(target, drafter, Decoding(n), longest_prompt=longest)
-    )
     return answer
 
 
@@ -73,6 +76,7 @@ def summary(laps: Laps, bases: dict[str, Laps], prompts: list[list[int]]) -> Jso
     def costs(some: Laps) -> np.ndarray:
         return np.array([(len(some[i].result.tokens), some[i].seconds) for i in laps])
 
+    oracle = bases.get(ORACLE, bases["none"])
     replies = [lap.result for lap in laps.values()]
     (tokens, seconds), prefill = costs(laps).sum(0), sum(r.prefill_seconds for r in replies)
     rounds = [length for reply in replies for length in reply.round_lengths or ()]
@@ -83,22 +87,22 @@ def summary(laps: Laps, bases: dict[str, Laps], prompts: list[list[int]]) -> Jso
         "prefill_tokens_per_second": sum(len(prompts[i]) for i in laps) / prefill,
         "decoding_tokens_per_second": (tokens - len(laps)) / (seconds - prefill),
         "over": {name: speedup(costs(laps), costs(base)) for name, base in bases.items()},
-        "same_as_transformers": sum(
-            lap.result.tokens == bases[ORACLE][i].result.tokens for i, lap in laps.items()
-        ),
+        "same_text": sum(lap.result.tokens == oracle[i].result.tokens for i, lap in laps.items()),
     }
 
 
 def gather(options: Options, target: Target, longest: int) -> dict[str, Contender]:
-    contenders = {name: ours(target, name, longest) for name in ("none", *options.drafters)}
-    contenders |= peers.transformers_modes(target, options.assistant)
-    if options.llama_cpp:
+    contenders: dict[str, Contender] = {}
+    if ORACLE in options.peers:
+        contenders |= peers.transformers_modes(target, options.assistant)
+    if "llama.cpp" in options.peers:
         contenders |= peers.llama_cpp_modes(target, longest + options.max_new_tokens + 64)
     if options.vllm:
         contenders["vLLM"] = peers.vllm_server(target, options.vllm)
-    for name, contender in contenders.items():  # Ours compile for the length that is asked for.
-        contender([1, 2, 3], options.max_new_tokens if name in ("none", *options.drafters) else 4)
-    return contenders
+    for contender in contenders.values():
+        contender([1, 2, 3], 4)
+    names = ("none", *options.drafters)
+    return {name: ours(target, name, options, longest) for name in names} | contenders
 
 
 def main(options: Options) -> None:
@@ -139,8 +143,8 @@ def main(options: Options) -> None:
     if options.output:
         Format("specjax-speed", 1).write(options.output, result)
     own = (row for row in rows if row["decoder"] in ("none", *options.drafters))
-    if any(row["same_as_transformers"] < row["prompts"] for row in own):
-        sys.exit("Some answers differ from those of transformers.")
+    if any(row["same_text"] < row["prompts"] for row in own):
+        sys.exit("Some answers differ from the oracle's.")
 
 
 if __name__ == "__main__":

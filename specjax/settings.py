@@ -122,8 +122,8 @@ class Design:
 class Training:
     recipe: str | None = option(
         None,
-        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, dflash2, primed, or your own as "
-        "package.module:name. Default: primed, or dspark for an --engine.",
+        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, dflash2, primed, kestrel, or your "
+        "own as package.module:name. Default: kestrel, or dspark for an --engine.",
     )
     budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")
     design: Design = Design()
@@ -141,7 +141,7 @@ class Training:
 
     @property
     def recipe_name(self) -> str:
-        return self.recipe or ("dspark" if self.engine else "primed")
+        return self.recipe or ("dspark" if self.engine else "kestrel")
 
     def __post_init__(self) -> None:
         at_least(2, self, "budget", "max_length")

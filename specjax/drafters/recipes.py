@@ -57,8 +57,18 @@ RECIPES = {
     "dspark": Recipe(head="markov", confidence=True, shifted=True),  # arXiv 2607.05147
     "dcore": Recipe(context="mixture", tap_count=9, weighting="dpace"),  # arXiv 2610.24993
     "dflash2": Recipe(head="selector", convolved=True),
-    # Ours: the fastest combination that we measured on a CPU.
+    # Ours: a block for short training, and the fastest combination that we measured on a CPU.
     "primed": Recipe(
+        shifted=True,
+        primed=True,
+        standardized=True,
+        loss="kl",
+        weighting="dpace",
+        teacher_temperature=0.7,
+        optimizer="muon",
+        lookup=True,
+    ),
+    "kestrel": Recipe(
         "eagle",
         primed=True,
         standardized=True,

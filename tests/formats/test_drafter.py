@@ -21,7 +21,7 @@ from tests import tiny
 
 FIXTURES = Path(__file__).parent / "version_1"
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "eos_token_id": 19}
-TRAINING = Training(budget=3, design=Design(vocabulary=12), steps=4)
+TRAINING = Training("primed", budget=3, design=Design(vocabulary=12), steps=4)
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 
@@ -134,7 +133,7 @@ def test_a_stored_table_is_used_unless_it_is_the_targets(qwen, edited):
         blueprint = StoredDrafter(
             str(edited("deepspec_dflash", edit=lambda t: t | own)), qwen
         ).blueprint
-        return dataclasses.astuple(blueprint)[-2:]
+        return blueprint.own_head, blueprint.own_embedding
 
     assert (with_tables(1), with_tables(2)) == ((False, False), (True, True))
 
