@@ -19,9 +19,9 @@ from specjax.drafters.interface import Commit, History, State
 from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
 
 # Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
-ALONE = (0.0, 0.22, 0.48, 0.62, 0.65, 0.71, 0.74, 0.81, 0.85)
-ODDS = (0.0, 0.05, 0.31, 0.81, 1.00, 1.30, 1.78, 3.18, 3.66)
-BOOST = 2.6
+ALONE = (0.0, 0.23, 0.48, 0.58, 0.69, 0.71, 0.76, 0.76, 0.84)
+ODDS = (0.0, 0.03, 0.17, 0.28, 0.61, 0.78, 1.12, 1.04, 1.53)
+BOOST = 1.2
 LONGEST = len(ALONE) - 1
 
 
