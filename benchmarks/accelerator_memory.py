@@ -34,6 +34,7 @@ from specjax.train.batches import Batch
 
 DEVICES = 8
 PAPER = "--flagfile=qwen3_8b_budget16"
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 Program = tuple[Callable, tuple]  # A jitted function and the shapes of its arguments.
 
 
@@ -100,7 +101,7 @@ def measure(case: str, compile: bool) -> Json:
     row = {"case": case, "platforms": exported.platforms, "devices": exported.nr_devices}
     if not compile:
         return row
-    memory = function.lower(*arguments).compile().memory_analysis()  # type: ignore[attr-defined]
+    memory = function.lower(*arguments).compile(QUICK).memory_analysis()  # type: ignore[attr-defined]
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     sizes = {"arguments_gb": held, "temporaries_gb": memory.temp_size_in_bytes}
     return row | {

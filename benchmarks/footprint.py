@@ -19,9 +19,10 @@ from specjax.data.prompts import EXAMPLES, read_prompts
 from specjax.io.documents import Format, Json
 from specjax.io.options import option
 from specjax.settings import DEFAULT_TARGET
+from specjax.study.protocol import last_turn
 from specjax.target.loading import Target
 
-PROMPTS = [row.messages[-1]["content"] for row in read_prompts(EXAMPLES)]
+PROMPTS = list(map(last_turn, read_prompts(EXAMPLES)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ Features are [n − 1, F + 1, D] for n tokens: the F taps, then the final hidden
 token but the last. A cached shard is keyed by the target's weights, the taps and its own tokens.
 """
 
-import dataclasses
 import functools
 import os
 import shutil
@@ -22,7 +21,6 @@ from specjax.decode.engine import bucket
 from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.io.progress import Progress, silent
-from specjax.ops.attention import chain
 from specjax.ops.mesh import to_host
 from specjax.ops.platform import on_cpu
 from specjax.target.decoder import Decoder
@@ -38,10 +36,7 @@ def compute(
     decoder: Decoder, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]
 ) -> jax.Array:
     """Features [B,T,F+1,D] of `tokens` [B,T], rounded to bf16 as the cache's are."""
-    batch, size = tokens.shape
-    span = dataclasses.replace(chain(jnp.zeros(batch, jnp.int32), length, size), whole=True)
-    decoded = decoder(tokens, span, decoder.new_caches(batch, size), (*taps, decoder.config.layers))
-    return decoded.taps.astype(jnp.bfloat16)
+    return decoder.read(tokens, length, (*taps, decoder.config.layers)).astype(jnp.bfloat16)
 
 
 def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:

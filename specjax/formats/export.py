@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import tempfile
 import warnings
@@ -22,6 +23,7 @@ from specjax.formats.stored import EXPORTED_FOR, StoredDrafter, write_tensors
 from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import exclusive, write_text
+from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate
 from specjax.target.loading import Target
 
 Tensors = dict[str, np.ndarray]
@@ -157,6 +159,17 @@ def _require_free(folder: Path, stored: StoredDrafter) -> None:
     )
 
 
+def _lora_modules(adapter: str) -> list[str]:
+    """A drafter borrows the target's embedding, and vLLM 0.32 crashes if LoRA has wrapped that."""
+    folder = locate(adapter, (ADAPTER_CONFIG, ADAPTER_WEIGHTS), "adapter")
+    names = Checkpoint(folder, [folder / ADAPTER_WEIGHTS]).names
+    if all(re.search(r"\.(self_attn|mlp)\.[a-z]+_proj\.", name) for name in names):
+        return ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+    message = "The adapter changes more than attention and MLPs, and vLLM may then fail to draft."
+    warnings.warn(f"{message} Serve a merged copy of the model.", UserNotice, stacklevel=2)
+    return []
+
+
 def _command(engine: str, network: Network, folder: Path, target: Target) -> list[str]:
     # SGLang runs all of a shifted Domino's slots, and drops the last draft.
     drafts = network.drafts - (method(network) == "dflash" and getattr(network, "shifted", False))
@@ -164,6 +177,8 @@ def _command(engine: str, network: Network, folder: Path, target: Target) -> lis
     if target.adapter:
         flag = "--lora-modules" if engine == "vllm" else "--lora-paths"
         command += ["--enable-lora", flag, f"{target.identity.name}={target.adapter}"]
+        if engine == "vllm":
+            command += _lora_modules(target.adapter)
     if engine == "sglang" and (folder / CALIBRATION).exists():
         command += ["--speculative-dspark-confidence-sts-path", str(folder.resolve() / CALIBRATION)]
     return command

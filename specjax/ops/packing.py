@@ -22,7 +22,7 @@ def pack(matrix: np.ndarray, kernels: Kernels) -> np.ndarray:
         return np.stack([pack(one, kernels) for one in matrix])
     matrix = matrix if matrix.dtype in _TYPES.values() else matrix.astype(np.float32)
     bits, half = matrix.view(f"u{matrix.itemsize}"), -(-len(matrix) // 2)
-    axes = _, panels, _, _, blocks, _, _ = _axes(*matrix.shape, kernels)
+    axes = _, panels, _, _, blocks, _, _ = _axes(len(bits), bits.shape[1], kernels)
     halves = np.zeros((2, panels * kernels.panel, blocks * 2 * _PLANES), bits.dtype)
     for padded, rows in zip(halves, (bits[:half], bits[half:]), strict=True):
         padded[: len(rows), : bits.shape[1]] = rows

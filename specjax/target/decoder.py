@@ -1,12 +1,15 @@
 """One decoder for Llama, Mistral, Qwen2 and Qwen3, dense or with experts."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.ops.attention import Attention, Cache, Span
+from specjax.ops.attention import Attention, Cache, Span, chain
 from specjax.ops.linear import Embedding, Linear
 from specjax.ops.norm import Norm
 from specjax.ops.weights import Source
@@ -38,6 +41,7 @@ class Layer(nnx.Module):
         )
         self.output = Linear(attention, {"o_proj": width}, queries, config.output_bias)
         self.mlp_norm = Norm(source, "post_attention_layernorm", width, config.epsilon)
+        self.kind = (window, sparse)  # Layers of one kind differ only in their weights.
         self.experts = Experts(mlp, config) if sparse else None
         if not sparse:
             halves = {"gate_proj": inner, "up_proj": inner}
@@ -98,3 +102,27 @@ class Decoder(nnx.Module):
         streams.append(self.norm(x))
         tapped = jnp.stack([streams[t + 1] for t in taps], 2) if taps else x[:, :, None][:, :, :0]
         return Decoded(streams[-1], tapped, written)
+
+    def read(self, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]) -> jax.Array:
+        """The taps [B,T,F,D] of whole sequences [B,T]."""
+        batch, size = tokens.shape
+        span = dataclasses.replace(chain(jnp.zeros(batch, jnp.int32), length, size), whole=True)
+        if not (self.mesh and self.mesh.fully_sharded):
+            return self(tokens, span, self.new_caches(batch, size), taps).taps
+        # Unrolled, XLA may gather every layer's weights at once. A scan gathers one at a time.
+        angles = self.config.rotary(span.positions, self.config.head_dim)
+
+        def run(structure: Any, x: jax.Array, weights: list) -> tuple[jax.Array, jax.Array]:
+            layer = jax.tree.unflatten(structure, weights)
+            cache = layer.attention.new_cache(batch, size, x.dtype)
+            x = layer.finish(x, layer.attention(layer.project(x), cache, span, angles)[0], length)
+            return x, x
+
+        streams = [self.embedding(tokens)]
+        for _, group in itertools.groupby(self.layers, lambda own: own.kind):
+            weights, structures = zip(*map(jax.tree.flatten, group), strict=True)
+            stacked = list(map(jnp.stack, zip(*weights, strict=True)))
+            _, outputs = jax.lax.scan(functools.partial(run, structures[0]), streams[-1], stacked)
+            streams += jnp.unstack(outputs)
+        streams.append(self.norm(streams[-1]))
+        return jnp.stack([streams[t + 1] for t in taps], 2)

@@ -10,7 +10,7 @@ import specjax
 from launch.specjax_verbs import main
 from specjax.drafters.heads import HeadConfig
 from specjax.formats import decoder_keys, layouts
-from specjax.formats.export import CALIBRATION, export
+from specjax.formats.export import CALIBRATION, _lora_modules, export
 from specjax.formats.stored import save_drafter
 from specjax.ops.rotary import Rotary
 from tests import tiny
@@ -160,3 +160,14 @@ def test_a_model_is_never_overwritten(target, target_folder, ours, tmp_path):
 def test_the_layers_keys_read_back(target, rotary):
     shape = dataclasses.replace(target.config, rotary=rotary, windows=(7, 0), head_norms=True)
     assert decoder_keys.read_decoder(decoder_keys.write_decoder(shape)) == shape
+
+
+def test_vllm_is_told_to_leave_the_embedding_unwrapped_unless_it_is_adapted(tmp_path):
+    def flags(*modules):
+        tensors = {f"base_model.model.{m}.lora_A.weight": np.zeros((1, 1)) for m in modules}
+        safetensors.numpy.save_file(tensors, tmp_path / "adapter_model.safetensors")
+        return _lora_modules(str(tmp_path))
+
+    assert "down_proj" in flags("model.layers.0.mlp.down_proj", "model.layers.0.self_attn.q_proj")
+    with pytest.warns(specjax.UserNotice, match="merged copy"):
+        assert flags("model.layers.0.mlp.down_proj", "lm_head") == []
