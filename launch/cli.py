@@ -60,7 +60,7 @@ def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[s
             return 1
         except Terminated as notice:
             print(f"{command}: {notice}", file=sys.stderr)
-            return 143
+            return notice.status
         except KeyboardInterrupt:
             print(f"\n{command}: interrupted", file=sys.stderr)
             return 130

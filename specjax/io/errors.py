@@ -13,7 +13,11 @@ class UserNotice(UserWarning):
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM came, and the work so far is saved."""
+    """A signal came, and the work so far is saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal
 
 
 def require(condition: bool, message: str) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -23,14 +23,22 @@ def anyone(flag: bool) -> bool:
 
 
 @contextlib.contextmanager
-def deferred_sigterm() -> Iterator[Callable[[], bool]]:
-    """Keeps SIGTERM from killing the process, and yields a way to ask whether one came."""
-    came = threading.Event()
+def deferred_signals() -> Iterator[set[int]]:
+    """Holds back SIGTERM and a first Ctrl-C, and yields the set of those that have come."""
+    came: set[int] = set()
     if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
-        yield came.is_set
+        yield came
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: came.set())
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in came:
+            raise KeyboardInterrupt
+        came.add(number)
+
+    heeded = (n for n in (signal.SIGTERM, signal.SIGINT) if signal.getsignal(n) != signal.SIG_IGN)
+    before = {number: signal.signal(number, note) for number in heeded}
     try:
-        yield came.is_set
+        yield came
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -7,6 +7,7 @@ most recently measured one.
 import contextlib
 import dataclasses
 import math
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -207,7 +208,7 @@ def train(
         elif is_lost and notes["best"] != _NOTHING:
             measure(done)
         interval = bookkeeping.evaluate_every or max(10, math.ceil(sizes.steps / 10))
-        saved, terminated = time.monotonic(), stack.enter_context(hosts.deferred_sigterm())
+        saved, signals = time.monotonic(), stack.enter_context(hosts.deferred_signals())
         for number in range(done + 1, sizes.steps + 1):
             progress("Training", number - 1, sizes.steps)
             batch = batcher.draw(training.seed, number - 1, sizes.batch_size, sizes.anchors)
@@ -222,7 +223,7 @@ def train(
             measuring = number % interval == 0 or number == sizes.steps
             values["learning_rate"] = float(rate(number - 1))
             metrics.write(number, values | (measure(number) if measuring else {}))
-            stopping = hosts.anyone(terminated())
+            stopping = hosts.anyone(bool(signals))
             is_due = hosts.anyone(time.monotonic() - saved >= bookkeeping.save_seconds)
             if measuring or stopping or is_due:
                 checkpoints.save(
@@ -230,5 +231,6 @@ def train(
                 )
                 saved = time.monotonic()
             if stopping and number < sizes.steps:
-                raise Terminated(f"SIGTERM: step {number} is saved. The same command resumes.")
+                message = f"Stopped: step {number} is saved. The same command resumes."
+                raise Terminated(message, min(signals, default=signal.SIGTERM))
     return judge.record | judge.best
