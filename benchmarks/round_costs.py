@@ -33,7 +33,7 @@ class Options:
     common: Common
     source: PromptFlags
     drafter: str = option("bundled", "The drafter whose floors are compared.")
-    floors: tuple[float, ...] = option((0, 0.08, 0.2, 0.3, 0.4), "Values of --min_confidence.")
+    floors: tuple[float, ...] = option((0, 0.06, 0.12, 0.2, 0.3), "Values of --min_confidence.")
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 

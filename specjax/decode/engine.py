@@ -22,7 +22,7 @@ _MAX_CHUNK = 256  # Prompt tokens a call. XLA's attention scores take chunk × c
 _ROUNDS = 64  # Between visits of the host, which is when Ctrl-C is noticed.
 # A draft is worth verifying if its chance exceeds the cost of one more token in a step, over the
 # mean time a token. By the kernels' lanes; XLA computes padding anyway, so there it costs nothing.
-_MIN_CONFIDENCE = {16: 0.08, 8: 0.2, 4: 0.2}
+_MIN_CONFIDENCE = {16: 0.12, 8: 0.2, 4: 0.2}
 
 
 class Request(NamedTuple):
