@@ -7,11 +7,13 @@ long-run rate in place of the round's own. No draft's fate depends on its own to
 stays exact.
 
 Between chunks of rounds the host picks the compiled size with the best expected rate. The smallest
-makes no drafts.
+makes no drafts. A table made on made-up text misjudges drafting, so the clock corrects it: a change
+in time between two sizes counts against the size, and one within a size is the machine's drift.
 """
 
 import collections
 import dataclasses
+import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -21,10 +23,8 @@ import numpy as np
 
 _CHUNK = 8  # Rounds between choices.
 _MEMORY = 400  # Requests' rounds over which a draft's record fades.
-_PROBE_EVERY, _PROBE = (
-    48,
-    2,
-)  # Rounds at the best size, and then at the largest, to try it.
+_PROBE_EVERY, _PROBE = 96, 2  # Rounds at the best size, and then at the one longest untried.
+_HOPE = 0.85  # A size that has not been timed is taken to cost this much of the table's figure.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class AdaptiveBudget:
     pass_ms: np.ndarray  # By the tokens verified, from 0. Convex.
     overhead_ms: Mapping[int, np.ndarray]  # For each size, 1 included: by the requests running.
     padded: bool  # Empty slots and drafts that were cut cost as much as live ones.
+    corrected: bool = False  # Whether the times of real rounds correct it.
 
     @property
     def concurrency(self) -> int:
@@ -68,34 +69,57 @@ class Choice(NamedTuple):
 class Controller:
     def __init__(self, costs: AdaptiveBudget) -> None:
         self._costs, self.sizes = costs, sorted(costs.overhead_ms)
-        self._largest = self.sizes[-1]
         # Of each draft: rounds that could have made it, that verified it and that accepted it.
-        self._record = np.zeros((3, self._largest - 1))
-        self._since_probe = _PROBE_EVERY
+        self._record = np.zeros((3, self.sizes[-1] - 1))
+        self._recent = list(self.sizes)  # The size that ran last comes last.
+        self._since_probe = 0
+        self._drift = 1.0
+        self._errors: dict[int, list[float]] = {}  # Each size's times over the table's, less drift.
         self.rounds: collections.Counter[int] = collections.Counter()  # Requests' rounds, by size.
+
+    def _table_ms(self, size: int, rows: int, verified: float) -> float:
+        costs = self._costs
+        tokens = costs.concurrency * size if costs.padded else rows * verified
+        ms = np.interp(tokens, np.arange(len(costs.pass_ms)), costs.pass_ms)
+        return float(ms + costs.overhead_ms[size][rows])
+
+    def _error(self, size: int) -> float:
+        return statistics.median(self._errors.get(size, [_HOPE if self._errors else 1])[-5:])
 
     def _rate(self, size: int, rows: int) -> float:
         """Expected tokens a millisecond."""
-        costs, (seen, *counts) = self._costs, self._record[:, : size - 1]
+        seen, *counts = self._record[:, : size - 1]
         verified, accepted = 1 + (counts / np.maximum(seen, 1)).sum(1)
-        tokens = costs.concurrency * size if costs.padded else rows * verified
-        ms = np.interp(tokens, np.arange(len(costs.pass_ms)), costs.pass_ms)
-        return float(rows * accepted / (ms + costs.overhead_ms[size][rows]))
+        return float(rows * accepted / self._table_ms(size, rows, verified) / self._error(size))
 
     def choose(self, rows: int) -> Choice:
         costs = self._costs
         rate, size = max((self._rate(size, rows), size) for size in self.sizes)
-        rounds = _CHUNK
-        is_known = self._record[0, -1:].sum() >= _MEMORY / 16
-        if size < self._largest and (self._since_probe >= _PROBE_EVERY or not is_known):
-            size, rounds = self._largest, _PROBE
-        self._since_probe = 0 if size == self._largest else self._since_probe + rounds
+        rounds = _CHUNK if size in self._errors or not costs.corrected else _PROBE
+        if self._record[0, -1:].sum() < _MEMORY / 16:  # The last drafts are hardly known.
+            size, rounds = self.sizes[-1], _PROBE
+        elif self._since_probe >= _PROBE_EVERY:
+            size, rounds, self._since_probe = self._recent[0], _PROBE, 0
         places = rows + np.arange(costs.concurrency * (size - 1))
         added_ms = np.diff(costs.pass_ms).take(places, mode="clip") * (not costs.padded)
         return Choice(size, rounds, (rate * added_ms).astype(np.float32))
 
-    def learn(self, size: int, tally: Tally) -> None:
-        rounds, verified, accepted = jax.device_get(tally)
+    def learn(self, size: int, rows: int, tally: Tally, ms: float) -> None:
+        """From a chunk of rounds, which took `ms`."""
+        rounds, verified, accepted = tally
+        if not rounds:
+            return
+        if self._costs.corrected:
+            table_ms = self._table_ms(size, rows, float(1 + verified.sum() / rounds))
+            ratio = float(ms * rows / rounds / table_ms)
+            if not self._errors:
+                self._drift, self._errors[size] = ratio, [1.0]
+            elif size == self._recent[-1]:
+                self._drift = ratio / self._error(size)
+            else:
+                self._errors.setdefault(size, []).append(ratio / self._drift)
+        self._recent = [*(other for other in self._recent if other != size), size]
+        self._since_probe += int(rounds) // rows
         self.rounds[size] += int(rounds)
         known = self._record[:, : size - 1]
         known *= np.exp(-rounds / _MEMORY)

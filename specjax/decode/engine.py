@@ -112,13 +112,14 @@ class Engine:
         budget: int | AdaptiveBudget | None = None,
         concurrency: int = 1,
     ) -> None:
-        self.controller = None
+        self.controller, self._is_warm = None, False
         if isinstance(budget, AdaptiveBudget):
             require(
                 concurrency <= budget.concurrency,
                 f"The adaptive budget is for {budget.concurrency} requests at a time, not "
                 f"{concurrency}. Measure it at that concurrency.",
             )
+            require(jax.process_count() == 1, "An adaptive budget is for one process.")
             concurrency = budget.concurrency
             self.controller, budget = Controller(budget), max(budget.overhead_ms)
         self.target, self.decoding, self.concurrency = target, decoding, concurrency
@@ -162,14 +163,17 @@ class Engine:
         """Up to so many rounds, or until a request finishes. It consumes `slots`."""
         if self.controller is None:
             return self._runs[self.budget](slots, np.int32(rounds), None)[0]
-        size, most, prices = self.controller.choose(int(np.sum(np.array(slots.history.active))))
+        rows = int(np.sum(np.array(slots.history.active)))
+        size, most, prices = self.controller.choose(rows)
+        began = time.perf_counter()
         slots, tally = self._runs[size](slots, np.int32(min(int(rounds), most)), prices)
-        self.controller.learn(size, tally)
+        tally = jax.device_get(tally)
+        self.controller.learn(size, rows, tally, 1e3 * (time.perf_counter() - began))
         return slots
 
     def warm_up(self) -> None:
         """Compiles everything that `run` calls, so that it can be timed."""
-        slots = self.admit(Request(0, [0]))
+        slots, self._is_warm = self.admit(Request(0, [0])), True
         if self.concurrency > 1:
             slots = self.place(self.new_slots(), slots, np.int32(0))
         for size, run in self._runs.items():
@@ -210,6 +214,8 @@ class Engine:
         keep_drafter_state: bool = False,
     ) -> Iterator[Answer]:
         """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
+        if self.controller and not self._is_warm:  # It would take compiling for a slow round.
+            self.warm_up()
         waiting = iter(requests)
         running: dict[int, _Running] = {}
         slots, spare = self.new_slots(), None

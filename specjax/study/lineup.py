@@ -28,7 +28,7 @@ def _table(
     if not model.timings.padded:  # Tiles leave steps, and prices must not fall: go below them.
         ms[1:] = ms[0] + scipy.optimize.isotonic_regression(np.diff(ms)).x.cumsum()
     overheads = {budget: model.overhead_ms(name, budget, np.arange(load + 1)) for budget in budgets}
-    return AdaptiveBudget(ms, overheads, model.timings.padded)
+    return AdaptiveBudget(ms, overheads, model.timings.padded, corrected=True)
 
 
 class Lineup:

@@ -100,7 +100,9 @@ class Profiler:
         engine = self._plain.engine
         rows = engine.concurrency
         count = (tokens + np.arange(rows, dtype=np.int32)) // rows
-        width = tokens // rows if self._padded else self._widest
+        # Even in the kernels padding costs a little, so the pass is about as narrow as it can be.
+        narrow = min(self._widest, 1 << (int(count.max()) - 1).bit_length())
+        width = tokens // rows if self._padded else narrow
         return self._plain.ms(engine.bind(_passes, width), context, count)
 
     def _prefill_ms(self, size: int) -> float:

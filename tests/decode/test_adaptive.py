@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -34,12 +35,13 @@ def test_drafts_are_admitted_one_by_one_until_one_is_too_dear(seed):
     np.testing.assert_array_equal(jax.jit(affordable)(survival, length, prices), admitted)
 
 
-def sizes_chosen(controller, rows, chance):
+def sizes_chosen(controller, rows, chance, round_ms=lambda size, turn: 1):
     chosen = []
-    for _ in range(300):
+    for turn in range(400):
         size, rounds, _ = controller.choose(rows)
         drafts = np.arange(1, size)
-        controller.learn(size, Tally(*(rows * rounds * x for x in (1, 1**drafts, chance**drafts))))
+        tally = Tally(*(rows * rounds * x for x in (1, 1**drafts, chance**drafts)))
+        controller.learn(size, rows, tally, rounds * round_ms(size, turn))
         chosen += [size] * rounds
     return np.array(chosen[-500:])
 
@@ -47,10 +49,19 @@ def sizes_chosen(controller, rows, chance):
 def test_drafting_stops_where_it_loses_and_comes_back():
     """github.com/vllm-project/vllm/issues/49548: a schedule was never tried on both sides."""
     controller = Controller(costs(0.5))
-    assert (sizes_chosen(controller, 1, 0.6) == 4).all()
+    assert (sizes_chosen(controller, 1, 0.6) == 4).mean() > 0.9
     assert 0.9 < (sizes_chosen(controller, 16, 0.6) == 1).mean() < 1
     assert (sizes_chosen(controller, 1, 0.01) == 1).mean() > 0.9
-    assert (sizes_chosen(controller, 1, 0.6) == 4).all()
+    assert (sizes_chosen(controller, 1, 0.6) == 4).mean() > 0.9
+
+
+@pytest.mark.parametrize(("drafting_ms", "best"), [(12, 4), (30, 1)])
+def test_the_clock_corrects_the_table_although_the_machine_drifts(drafting_ms, best):
+    def round_ms(size, turn):
+        return (drafting_ms if size > 1 else 8) * (2 + np.sin(turn / 20))
+
+    controller = Controller(dataclasses.replace(costs(0.5), corrected=True))
+    assert (sizes_chosen(controller, 1, 0.6, round_ms) == best).mean() > 0.9
 
 
 def test_padding_is_paid_for_whatever_is_verified():
