@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import rich.box
 import rich.console
@@ -79,3 +79,14 @@ def progress() -> Iterator[Progress]:
 
     with bars:
         yield report
+
+
+class Table(NamedTuple):
+    """Text that the terminal and a page show alike."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+    def show(self) -> None:
+        print_table(self.columns, self.rows, title=self.title)

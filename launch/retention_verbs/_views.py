@@ -6,12 +6,12 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from retention.profile import Profile
 from retention.quantities import GIB, SECOND, duration
 
-from .. import console
+from ..console import Table
 
 if TYPE_CHECKING:
     from retention.outcome import Outcome
@@ -19,15 +19,6 @@ if TYPE_CHECKING:
     from retention.traces.trace import Trace
 
 SCOPE = "These figures count blocks and storage time. They do not measure GPU latency."
-
-
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-    def show(self) -> None:
-        console.print_table(self.columns, self.rows, title=self.title)
 
 
 def say(sentences: Iterable[str]) -> None:

@@ -2,25 +2,16 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from specjax.io.documents import Json
 
-from .. import console
+from ..console import Table
 
 if TYPE_CHECKING:
     from specjax.study.costs import Timings
 
 _MISSING = "–"
-
-
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-    def show(self) -> None:
-        console.print_table(self.columns, self.rows, title=self.title)
 
 
 def _figure(value: float | None, style: str = ".2f") -> str:

@@ -47,6 +47,7 @@ class Tally(NamedTuple):
     rounds: jax.Array  # []
     verified: jax.Array  # [K]: how often each draft was...
     accepted: jax.Array  # [K]
+    expected: jax.Array  # []: the accepted drafts, by the drafter's confidence.
 
 
 def sizes(largest: int) -> list[int]:
@@ -71,6 +72,7 @@ class Controller:
         self._costs, self.sizes = costs, sorted(costs.overhead_ms)
         # Of each draft: rounds that could have made it, that verified it and that accepted it.
         self._record = np.zeros((3, self.sizes[-1] - 1))
+        self._promises = np.full(2, 10.0)  # Drafts that were expected, and that were accepted.
         self._recent = list(self.sizes)  # The size that ran last comes last.
         self._since_probe = 0
         self._drift = 1.0
@@ -102,11 +104,12 @@ class Controller:
             size, rounds, self._since_probe = self._recent[0], _PROBE, 0
         places = rows + np.arange(costs.concurrency * (size - 1))
         added_ms = np.diff(costs.pass_ms).take(places, mode="clip") * (not costs.padded)
-        return Choice(size, rounds, (rate * added_ms).astype(np.float32))
+        modesty = self._promises[1] / self._promises[0]  # Greedy drafts beat their confidence.
+        return Choice(size, rounds, (rate * added_ms / modesty).astype(np.float32))
 
     def learn(self, size: int, rows: int, tally: Tally, ms: float) -> None:
         """From a chunk of rounds, which took `ms`."""
-        rounds, verified, accepted = tally
+        rounds, verified, accepted, expected = tally
         if not rounds:
             return
         if self._costs.corrected:
@@ -121,6 +124,8 @@ class Controller:
         self._recent = [*(other for other in self._recent if other != size), size]
         self._since_probe += int(rounds) // rows
         self.rounds[size] += int(rounds)
+        fading = np.exp(-rounds / _MEMORY)
+        self._promises = np.maximum(fading * self._promises + [expected, accepted.sum()], 10)
         known = self._record[:, : size - 1]
-        known *= np.exp(-rounds / _MEMORY)
+        known *= fading
         known += np.broadcast_arrays(rounds, verified, accepted)

@@ -201,7 +201,9 @@ def step(
     k = jnp.arange(rules.drafts + 1)
     stand = k <= accepted[:, None] if lines is None else trees.take(lines, accepted)
     verified = k < width[:, None]
-    tally = Tally(active.sum(), verified[:, 1:].sum(0), (verified & stand)[:, 1:].sum(0))
+    counts = (x[:, 1:].sum(0) for x in (verified, verified & stand))
+    expected = jnp.where(verified[:, 1:], proposal.survival, 0).sum(dtype=jnp.float32)
+    tally = Tally._make([active.sum(), *counts, expected])
     if lines is not None:  # From here on, the accepted path is a chain.
         path, accepted = trees.path_to(lines, accepted)
         block, taps = trees.take(block, path), trees.take(taps, path)
@@ -241,6 +243,6 @@ def run(
         slots, tally = step(models, carry[1], prices, rules)
         return carry[0] + 1, _arranged(models, slots), jax.tree.map(jnp.add, carry[2], tally)
 
-    nothing = Tally(jnp.int32(0), *jnp.zeros((2, rules.drafts), jnp.int32))
+    nothing = Tally._make([jnp.int32(0), *jnp.zeros((2, rules.drafts), jnp.int32), jnp.float32(0)])
     _, slots, tally = jax.lax.while_loop(going, body, (jnp.int32(0), slots, nothing))
     return _arranged(models, slots), replicate(models.decoder.mesh, tally)

@@ -40,7 +40,8 @@ def sizes_chosen(controller, rows, chance, round_ms=lambda size, turn: 1):
     for turn in range(400):
         size, rounds, _ = controller.choose(rows)
         drafts = np.arange(1, size)
-        tally = Tally(*(rows * rounds * x for x in (1, 1**drafts, chance**drafts)))
+        each = (1, 1**drafts, chance**drafts, (chance**drafts).sum())
+        tally = Tally(*(rows * rounds * x for x in each))
         controller.learn(size, rows, tally, rounds * round_ms(size, turn))
         chosen += [size] * rounds
     return np.array(chosen[-500:])
@@ -62,6 +63,15 @@ def test_the_clock_corrects_the_table_although_the_machine_drifts(drafting_ms, b
 
     controller = Controller(dataclasses.replace(costs(0.5), corrected=True))
     assert (sizes_chosen(controller, 1, 0.6, round_ms) == best).mean() > 0.9
+
+
+def test_a_modest_drafter_pays_lower_prices():
+    def price(expected):
+        controller, all_three = Controller(costs(0)), np.full(3, 400)
+        controller.learn(4, 16, Tally(400, all_three, all_three, expected), 1)
+        return controller.choose(16).prices[0]
+
+    assert price(600) == pytest.approx(price(1200) / 2, rel=0.01)
 
 
 def test_padding_is_paid_for_whatever_is_verified():
