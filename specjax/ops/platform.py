@@ -31,6 +31,8 @@ def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set one up."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return
+    if on_cpu() and jax.process_count() > 1:  # Only one would find its program there, and can hang.
+        return
     folder = cache_folder("xla")
     try:
         folder.mkdir(parents=True, exist_ok=True)
