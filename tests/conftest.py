@@ -57,3 +57,8 @@ def qwen(reference_data):
     import specjax
 
     return specjax.load_target(reference_data("reference_checkpoints/target"), "float32")
+
+
+def pytest_make_parametrize_id(val):
+    """Bytes make no id: gzip's hold the time, and workers must collect the same tests."""
+    return "bytes" if isinstance(val, bytes) else None
