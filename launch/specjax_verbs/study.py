@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, get_args
 
 from specjax.io.errors import require
 from specjax.io.options import option, required
-from specjax.settings import Training, at_least
+from specjax.settings import Bookkeeping, Training, at_least
 from specjax.study.settings import Kind, Study
 
 from .. import console
@@ -34,6 +34,7 @@ class Options:
     training: Training = dataclasses.field(
         metadata={"without": ("recipe", "budget", "seed", "init", "learning_rate")}
     )
+    bookkeeping: Bookkeeping = dataclasses.field(metadata={"without": ("checkpoints",)})
     study: Study
     only: tuple[Kind, ...] = option((), f"Compute only these cells: {', '.join(get_args(Kind))}.")
     dry_run: bool = option(False, "Print the work that is left, its hours and its disk use.")
@@ -109,6 +110,7 @@ def run(options: Options) -> None:
             estimator,
             target,
             progress,
+            options.bookkeeping,
         )
         if dropped := len(experiment.lab.overlapping):
             console.note(f"Dropped {dropped} training prompts that overlap a test prompt.")

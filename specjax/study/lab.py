@@ -23,7 +23,7 @@ from specjax.formats.drafter import load_drafter
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.io.progress import Progress
-from specjax.settings import Decoding, Training
+from specjax.settings import Bookkeeping, Decoding, Training
 from specjax.study import costs, facts, protocol, records
 from specjax.study.acceptance import Scores
 from specjax.study.cells import Cell, Store
@@ -52,6 +52,7 @@ class Lab:
     overlapping: list[int]  # The training prompts, or rows of --data, that were dropped.
     loaded: Target | None  # None in a dry run, where no cell is computed.
     progress: Progress
+    bookkeeping: Bookkeeping
 
     def __post_init__(self) -> None:
         self._load = functools.lru_cache(1)(lambda name: load_drafter(name, self.target))
@@ -84,7 +85,7 @@ class Lab:
         prompts, taps = [r.prompt for r in requests], recipe_taps(self.target.config.layers)
         most = sum(map(len, prompts)) + len(prompts) * self.study.train_new_tokens
         caching = features.worth_caching(
-            "auto", features.cache_bytes(most, taps, self.target), home
+            self.bookkeeping.features, features.cache_bytes(most, taps, self.target), home
         )
         decoding = Decoding(self.study.train_new_tokens, thinking=self.study.thinking)
         taps = taps if caching else ()
@@ -117,7 +118,7 @@ class Lab:
             training = dataclasses.replace(training, learning_rate=rate)
         data = self._corpus(self.store.home(corpus))
         try:
-            return train(self.target, data, home, training, progress=self.progress)
+            return train(self.target, data, home, training, self.bookkeeping, progress=self.progress)
         except Diverged:  # In a sweep this is a result, and the other rates go on.
             return {"acceptance_length": 0.0}
 

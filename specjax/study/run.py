@@ -10,6 +10,7 @@ from specjax.data.prompts import Prompt
 from specjax.io.documents import Format, Json
 from specjax.io.errors import require
 from specjax.io.progress import Progress, silent
+from specjax.settings import Bookkeeping
 from specjax.study import protocol
 from specjax.study.advice import RESULTS
 from specjax.study.cells import Store
@@ -57,6 +58,7 @@ def set_up(
     estimator: Estimator,
     target: Target | None,  # None for a dry run.
     progress: Progress = silent,
+    bookkeeping: Bookkeeping = Bookkeeping(),
 ) -> Experiment:
     subject, machine = _open(folder, target)
     training = _spread(training, study.train_limit)
@@ -67,7 +69,7 @@ def set_up(
     dropped = np.flatnonzero(list(map(protocol.Overlap(tests), texts))).tolist()
     kept = [training[index] for index in np.setdiff1d(range(len(training)), dropped)]
     tasks = protocol.by_task(tests, limit)
-    lab = Lab(study, Store(folder), tasks, kept, dropped, target, progress)
+    lab = Lab(study, Store(folder), tasks, kept, dropped, target, progress, bookkeeping)
     return Experiment(lab, entries, subject, machine, estimator)
 
 
