@@ -13,8 +13,9 @@ from retention.settings import FormatName, Reading, TimeUnit
 from retention.traces.cells import items, whole_number
 from retention.traces.clock import unit_in_name
 from retention.traces.prompts import PROMPT_COLUMNS, Hasher, unwrapped
-from retention.traces.rows import Row, column_name
+from retention.traces.rows import Row
 from specjax.io.errors import UserError, require
+from specjax.io.rows import column_name
 
 _TIME = re.compile(r"(timestamp|time|ts|t|arrival(_time)?|arrived_at|created(_at)?|datetime)")
 _IDS = ("hash_ids", "block_ids", "block_hashes", "chunk_hashes", "hashes", "blocks", "ids")

@@ -1,18 +1,17 @@
-"""Streams the rows of JSON Lines, JSON, CSV or Parquet, whichever a file turns out to hold."""
+"""Tells whether a log is JSON Lines, JSON, CSV or Parquet, and streams its rows."""
 
-import csv
 import dataclasses
+import functools
 import io
 import itertools
-import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import orjson
 
-from specjax.io import limits
+from specjax.io import limits, rows
 from specjax.io.errors import UserError, UserNotice
 from specjax.io.files import text_encoding
 
@@ -23,7 +22,7 @@ Rows = Iterator[tuple[int, Row]]  # Each with the number of its line.
 Taker = Callable[[Any, int], bool]
 
 _STRETCH_CHARACTERS, _STRETCH_ROWS = 2**22, 2**13
-_HEAD_LINES = 30  # How far down a header may stand, under a title.
+_BETWEEN_OBJECTS = re.compile(r"[\s\x1a\ufeff,\[\]]*")  # One after another, or in an array.
 _OPENS_DOCUMENT = re.compile(r"\[\s*(\{|\]?$)|\{(.*[,\[{])?$")  # JSON that is not JSON Lines.
 
 
@@ -35,7 +34,7 @@ class BadLines:
     count: int = 0
     first: str = ""
 
-    def report(self, name: str, line: int, problem: str, *, unfinished: bool = False) -> None:
+    def report(self, name: str, line: int, problem: str, unfinished: bool = False) -> None:
         message = f"{name}, line {line}: {problem.rstrip('.')}."
         if unfinished:
             notice = f"{message} Skipped: it is the last line and unfinished, as in a live log."
@@ -46,11 +45,6 @@ class BadLines:
             raise UserError(f"{message} Mend the line, or give --skip_bad_lines.") from None
 
 
-def column_name(header: str) -> str:
-    """`Time (ms)` and `time_ms` are one column."""
-    return re.sub(r"\W+", "_", header.lower()).strip("_")
-
-
 def read_rows(
     name: str,
     stream: io.BufferedReader,
@@ -59,11 +53,12 @@ def read_rows(
     take_all: Taker,
 ) -> tuple[Rows, bool]:
     """The rows, and whether they come from a table rather than from JSON."""
-    if stream.peek(4).startswith(b"PAR1"):
-        return _parquet(name, stream, take_all), True
+    if rows.is_arrow(stream):
+        return _arrow(name, stream, take_all), True
+    on_bad = functools.partial(bad.report, name)
     # Bytes that are not text spoil only their own line.
     text = io.TextIOWrapper(stream, text_encoding(stream), errors="surrogateescape")
-    head = list(itertools.islice(limits.lines(name, text), _HEAD_LINES))
+    head = list(itertools.islice(limits.lines(name, text), rows.HEAD_LINES))
     lines = itertools.chain(head, limits.lines(name, text))
     filled = [line.strip() for line in head if line.strip()]
     if (
@@ -71,15 +66,12 @@ def read_rows(
         and _OPENS_DOCUMENT.match(filled[0])
         and not all(map(_is_object, filled[1:3] or [""]))
     ):
-        return _documents(name, limits.joined(name, lines)), False
+        return _objects(rows.json_document(name, lines, _BETWEEN_OBJECTS), on_bad), False
     if not filled or any(line.startswith("{") for line in filled):
-        return _json_lines(name, _untaken(name, head, text, take_all), bad), False
-    for number, line in enumerate(head):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter), [])
-            if len(cells) > 1 and is_header(header := [column_name(cell) for cell in cells]):
-                body = itertools.islice(lines, number + 1, None)
-                return _table(name, body, number + 1, header, delimiter, bad), True
+        values = rows.json_lines(_untaken(name, head, text, take_all), on_bad)
+        return _objects(values, on_bad), False
+    if header := rows.find_header(head, lambda columns: len(columns) > 1 and is_header(columns)):
+        return rows.csv_rows(name, lines, header, on_bad), True
     raise UserError(
         f"{name}, line 1: this is not JSON, and no header names a column of arrival times. "
         "Give JSON Lines, CSV or Parquet, and name the column with --time_column."
@@ -104,99 +96,15 @@ def _untaken(
         number += stretch.count("\n")
 
 
-def _json_lines(name: str, lines: Iterable[tuple[int, str]], bad: BadLines) -> Rows:
-    for number, line in lines:
-        try:
-            row = orjson.loads(line)
-        except orjson.JSONDecodeError as error:
-            if not line.strip(" \t\n\x1a\ufeff"):
-                continue
-            try:  # Slower, but reads NaN and a stray byte-order mark, and lets us name the field.
-                row = json.loads(line.lstrip("\ufeff"))
-            except (ValueError, RecursionError):
-                unfinished = not line.endswith("\n") and line.count("{") > line.count("}")
-                bad.report(name, number, f"not valid JSON ({error.msg})", unfinished=unfinished)
-                continue
-        if type(row) is dict:
-            yield number, row
+def _objects(values: rows.Rows, on_bad: rows.OnBadLine) -> Rows:
+    for line, value in values:
+        if type(value) is dict:
+            yield line, value
         else:
-            bad.report(name, number, "expected a JSON object")
+            on_bad(line, "expected a JSON object", False)
 
 
-def _documents(name: str, text: str) -> Rows:
-    """Objects that span lines, one after another or in an array."""
-    decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
-    counted, end, line = 0, 0, 1
-    while (gap := between.match(text, end)) and (start := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            row, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-        except (RecursionError, ValueError):
-            raise UserError(
-                f"{name}, line {line}: nested too deeply, or too long a number."
-            ) from None
-        if not isinstance(row, dict):
-            raise UserError(f"{name}, line {line}: expected a JSON object.")
-        yield line, row
-
-
-def _table(
-    name: str, lines: Iterable[str], above: int, header: list[str], delimiter: str, bad: BadLines
-) -> Rows:
-    named = [column for column in header if column]
-    if twice := [column for column in named if named.count(column) > 1]:
-        raise UserError(f"{name}, line {above}: two columns are called {twice[0]}. Rename one.")
-    needed = header.index(named[-1]) + 1
-    last = "\n"
-
-    def watched() -> Iterator[str]:
-        nonlocal last
-        for line in lines:
-            yield (last := line)
-
-    csv.field_size_limit(2**31 - 1)  # One cell holds a whole prompt.
-    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = above + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            unfinished = not last.endswith("\n") and line == above + reader.line_num
-            bad.report(name, line, f"not valid CSV ({error})", unfinished=unfinished)
-            continue
-        if cells is None:
-            return
-        if not "".join(cells).strip(" \t\x1a") or _is_header(cells, header):
-            continue
-        if len(cells) < needed or "".join(cells[len(header) :]).strip():
-            problem = f"{len(cells)} cells under a header of {len(header)}"
-            unfinished = len(cells) < needed and not last.endswith("\n")
-            bad.report(name, line, problem, unfinished=unfinished)
-        else:
-            yield line, dict(zip(header, cells, strict=False))
-
-
-def _is_header(cells: Sequence[str], header: Sequence[str]) -> bool:
-    """Files that were joined repeat their header."""
-    return all(column_name(cell[:200]) == name for cell, name in zip(cells, header, strict=False))
-
-
-def _parquet(name: str, stream: io.BufferedReader, take_all: Taker) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(
-            stream if stream.seekable() else io.BytesIO(stream.read())
-        )
-        header = [column_name(column) for column in file.schema_arrow.names]
-        number = 1
-        for batch in file.iter_batches(_STRETCH_ROWS):
-            stretch = batch.rename_columns(header)
-            if not take_all(stretch, number):
-                yield from enumerate(stretch.to_pylist(), number)
-            number += len(stretch)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{name} is not a whole Parquet file ({error}). Copy it again.") from None
+def _arrow(name: str, stream: io.BufferedReader, take_all: Taker) -> Rows:
+    for first, stretch in rows.arrow_batches(name, stream, _STRETCH_ROWS):
+        if not take_all(stretch, first):
+            yield from enumerate(stretch.to_pylist(), first)

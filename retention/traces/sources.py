@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 import tarfile
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,13 @@ from typing import Any
 
 import fsspec
 
+from specjax.io import rows
 from specjax.io.errors import UserError, require
-from specjax.io.files import PathLike, open_bytes
+from specjax.io.files import PathLike, natural_order, open_bytes
 
 Paths = PathLike | Sequence[PathLike]
 
-_LOG_SUFFIXES = {".jsonl", ".ndjson", ".json", ".log", ".csv", ".tsv", ".parquet", ".tar", ".zip"}
+_LOG_SUFFIXES = {*rows.SUFFIXES, ".log", ".tar", ".zip"}
 
 
 def find(paths: Paths) -> dict[str, int]:
@@ -51,13 +51,8 @@ def _expand(name: str) -> dict[str, int]:
         raise FileNotFoundError(f"no log is there ({', '.join(sorted(_LOG_SUFFIXES))}).")
     return {
         system.unstrip_protocol(file) if "://" in name else file: found[file]["size"] or 0
-        for file in sorted(found, key=_natural)
+        for file in sorted(found, key=natural_order)
     }
-
-
-def _natural(name: str) -> list[Any]:
-    """Sorts part2 before part10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _is_log(name: str) -> bool:
@@ -89,7 +84,7 @@ def _members(name: str, stream: io.BufferedReader) -> Iterator[tuple[str, io.Buf
                     yield f"{name}:{entry.name}", io.BufferedReader(member)
     elif head.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(stream) as archive:
-            for inner in sorted(filter(_is_log, archive.namelist()), key=_natural):
+            for inner in sorted(filter(_is_log, archive.namelist()), key=natural_order):
                 member = archive.open(inner)
                 yield f"{name}:{inner}", io.BufferedReader(member)
     else:

@@ -1,7 +1,5 @@
-"""Streams the rows of JSON Lines, JSON, CSV, Parquet, Arrow or text, each with its place."""
+"""Tells whether a file is JSON Lines, JSON, CSV, Parquet, Arrow or text, and streams its rows."""
 
-import csv
-import io
 import itertools
 import json
 import re
@@ -10,20 +8,12 @@ from pathlib import PurePath
 from typing import IO, Any
 
 from specjax.data.tally import Tally
-from specjax.io import limits
+from specjax.io import limits, rows
 from specjax.io.errors import UserError, require
-from specjax.io.files import open_bytes, text_encoding
+from specjax.io.files import decoded, open_bytes
 
-Rows = Iterator[tuple[str, Any]]
-_HEAD_LINES = 20  # How far down a header may stand, under a title.
-_SPACE = re.compile(r"[\s\x1a]*")
+Placed = Iterator[tuple[str, Any]]  # Each row with its file and line, for messages.
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-_ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-
-
-def column_name(header: str) -> str:
-    """`Input IDs` and `input_ids` are one column."""
-    return re.sub(r"\W+", "_", header.lower()).strip("_")
 
 
 def _lines(name: str, text: IO[str]) -> Iterator[str]:
@@ -32,19 +22,8 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
         yield line.lstrip("\ufeff")  # Files that were joined keep their marks.
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another, each with its offset."""
-    decoder, place = json.JSONDecoder(), 0
-    while (start := _SPACE.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, place = decoder.raw_decode(text, start)
-        except RecursionError:
-            raise json.JSONDecodeError("nested too deeply", text, start) from None
-        except json.JSONDecodeError:
-            raise
-        except ValueError:
-            raise json.JSONDecodeError("a number is too long", text, start) from None
-        yield start, value
+def _placed(name: str, numbered: Iterable[tuple[int, Any]], unit: str = "line") -> Placed:
+    return ((f"{name}, {unit} {number}", row) for number, row in numbered)
 
 
 def _is_json_lines(head: list[str]) -> bool:
@@ -52,7 +31,7 @@ def _is_json_lines(head: list[str]) -> bool:
 
     def is_whole(line: str) -> bool:
         try:
-            return line[0] in '{"[' and bool(list(_values(line)))
+            return line[0] in '{"[' and bool(list(rows.json_values(line)))
         except json.JSONDecodeError:
             return False
 
@@ -62,64 +41,15 @@ def _is_json_lines(head: list[str]) -> bool:
     return is_whole(filled[0].lstrip()) or (filled[0].strip() != "{" and any(map(is_whole, filled)))
 
 
-def _json_lines(name: str, lines: Iterable[str], tally: Tally) -> Rows:
-    for number, line in enumerate(lines, 1):
-        where = f"{name}, line {number}"
-        try:
-            yield from [(where, row) for _, row in _values(line)]
-        except json.JSONDecodeError as error:
-            if number > 1 and not line.endswith("\n") and line.count("{") > line.count("}"):
-                tally.drop(where, "the last line is unfinished, as in a live log")
-            else:
-                tally.malformed(where, f"not valid JSON ({error.msg})")
-
-
-def _json_document(name: str, lines: Iterable[str]) -> Rows:
+def _json_document(name: str, lines: Iterable[str]) -> Placed:
     """Values on however many lines each, or one array of them."""
-    text = limits.joined(name, lines)
-    try:
-        values = list(_values(text))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    values = list(rows.json_document(name, lines))
     if len(values) == 1 and isinstance(items := values[0][1], list):
         first = items[0] if items else None
         # An array of messages or of token ids is one row.
         if not (isinstance(first, int) or (isinstance(first, dict) and "role" in first)):
-            yield from ((f"{name}, item {index}", row) for index, row in enumerate(items, 1))
-            return
-    line, counted = 1, 0
-    for start, row in values:
-        line, counted = line + text.count("\n", counted, start), start
-        yield f"{name}, line {line}", row
-
-
-def _csv_rows(
-    name: str, head: list[str], rest: Iterable[str], columns: Collection[str], tally: Tally
-) -> Rows:
-    """The header is the first line that, under some delimiter, names one of `columns`."""
-    headers = [
-        (skipped, -len(cells), delimiter)
-        for skipped, line in enumerate(head)
-        for delimiter in ",;\t|"
-        if set(cells := [*map(column_name, line[:10_000].split(delimiter))]) & set(columns)
-    ]
-    require(bool(headers), f"{name} has no column named {', '.join(columns)}. Add a header row.")
-    skipped, _, delimiter = min(headers, key=lambda found: found[:2])
-    csv.field_size_limit(limits.TEXT_CHARACTERS)
-    lines = itertools.chain(head[skipped:], rest)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    try:
-        header = next(reader)
-        for cells in reader:
-            where = f"{name}, line {skipped + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                problem = f"more cells than the header; quote text that holds {delimiter!r}"
-                tally.malformed(where, problem)
-            elif any(cell.strip() for cell in cells) and cells != header:  # Joined files repeat it.
-                yield where, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        line = skipped + reader.line_num
-        raise UserError(f"{name}, line {line}: not valid CSV ({error}).") from None
+            return _placed(name, enumerate(items, 1), "item")
+    return _placed(name, values)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -130,53 +60,42 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if nested else value
 
 
-def _arrow_rows(name: str, stream: io.BufferedReader) -> Rows:
-    import pyarrow.parquet
-
-    mark = stream.peek(8)
-    file = stream if stream.seekable() else io.BytesIO(stream.read())
-    try:
-        if mark.startswith(b"PAR1"):
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
-        elif mark.startswith(b"ARROW1"):
-            batches = pyarrow.ipc.open_file(file).read_all().to_batches(256)
+def _text_rows(name: str, lines: Iterator[str], columns: Collection[str], tally: Tally) -> Placed:
+    def on_bad(line: int, problem: str, unfinished: bool) -> None:
+        if unfinished:
+            tally.drop(f"{name}, line {line}", "the last line is unfinished, as in a live log")
         else:
-            batches = pyarrow.ipc.open_stream(file)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from ((f"{name}, row {n}", _without_nulls(row)) for n, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
+            tally.malformed(f"{name}, line {line}", problem)
 
-
-def _text_rows(name: str, lines: Iterator[str], columns: Collection[str], tally: Tally) -> Rows:
     head: list[str] = []
     for line in lines:
         head.append(line)
         if line.strip():
-            head += itertools.islice(lines, _HEAD_LINES)
+            head += itertools.islice(lines, rows.HEAD_LINES)
             break
     else:
         return iter(())
     path, every = PurePath(name.lower()), itertools.chain(head, lines)
     suffix = (path.with_suffix("") if path.suffix in _PACKED else path).suffix
     if suffix in (".csv", ".tsv"):
-        return _csv_rows(name, head, lines, columns, tally)
+        header = rows.find_header(head, lambda found: any(name in columns for name in found))
+        if header is None:
+            raise UserError(f"{name} has no column named {', '.join(columns)}. Add a header row.")
+        return _placed(name, rows.csv_rows(name, every, header, on_bad, ragged=True))
     opening = "".join(line.strip()[:100] for line in head)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*"', opening):
         if _is_json_lines(head):
-            return _json_lines(name, every, tally)
+            return _placed(name, rows.json_lines(enumerate(every, 1), on_bad))
         return _json_document(name, every)
-    return ((f"{name}, line {n}", line.strip()) for n, line in enumerate(every, 1) if line.strip())
+    return _placed(name, ((n, line.strip()) for n, line in enumerate(every, 1) if line.strip()))
 
 
-def read_rows(name: str, columns: Collection[str], tally: Tally) -> Rows:
+def read_rows(name: str, columns: Collection[str], tally: Tally) -> Placed:
     """Goes by the file's first bytes and its suffix. A CSV has one of `columns`."""
     with open_bytes(name) as stream:
-        if stream.peek(8).startswith(_ARROW):
-            yield from _arrow_rows(name, stream)
-            return
-        try:
-            text = io.TextIOWrapper(stream, text_encoding(stream))
-            yield from _text_rows(name, _lines(name, text), columns, tally)
-        except UnicodeError as error:
-            raise UserError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        if rows.is_arrow(stream):
+            for first, batch in rows.arrow_batches(name, stream, 256):
+                yield from _placed(name, enumerate(_without_nulls(batch.to_pylist()), first), "row")
+        else:
+            with decoded(name, stream) as text:
+                yield from _text_rows(name, _lines(name, text), columns, tally)

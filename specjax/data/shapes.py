@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from specjax.data.messages import read_message, read_tools, unpacked
-from specjax.data.rows import column_name
 from specjax.data.tally import Unusable
 from specjax.io.documents import Json
+from specjax.io.rows import column_name
 from specjax.target.chat import Dialogue
 
 OPEN: Json = {"role": "assistant"}  # Stands in a dialogue for an answer that the log lacks.

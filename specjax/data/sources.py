@@ -7,8 +7,9 @@ from pathlib import Path, PurePosixPath
 import fsspec
 
 from specjax.io.errors import UserError, require
+from specjax.io.files import natural_order
+from specjax.io.rows import SUFFIXES
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 _DESCRIPTIONS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")  # owner/name[:config][:split]
 
@@ -21,9 +22,9 @@ def _shards(names: Iterable[str]) -> list[str]:
         if not re.search(r"(^|/)(\.|__macosx|readme|licen[cs]e)", name.lower())
         and PurePosixPath(name).name not in _DESCRIPTIONS
     ]
-    for suffixes in (_SUFFIXES, {".txt"}):
+    for suffixes in (SUFFIXES, {".txt"}):
         if found := [n for n in visible if suffixes & set(PurePosixPath(n.lower()).suffixes)]:
-            return sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+            return sorted(found, key=natural_order)
     return []
 
 
@@ -64,7 +65,7 @@ def _from_hub(source: str) -> list[str]:
 
 def _is_hub_id(source: str) -> bool:
     path = Path(source)
-    is_path = path.parent.exists() or (_SUFFIXES | {".txt"}) & set(path.suffixes)
+    is_path = path.parent.exists() or (SUFFIXES | {".txt"}) & set(path.suffixes)
     return bool(_HUB_ID.fullmatch(source)) and not is_path
 
 
@@ -84,5 +85,5 @@ def find_files(source: str) -> list[str]:
                 files = [source]
         except (OSError, ImportError, ValueError) as error:
             raise UserError(f"{source} cannot be opened: {error}") from None
-    require(bool(files), f"{source} has no file of prompts ({', '.join(sorted(_SUFFIXES))}, .txt).")
+    require(bool(files), f"{source} has no file of prompts ({', '.join(sorted(SUFFIXES))}, .txt).")
     return files

@@ -5,6 +5,7 @@ import contextlib
 import io
 import lzma
 import os
+import re
 import sys
 import zipfile
 import zlib
@@ -86,13 +87,23 @@ def open_bytes(path: PathLike, *, unzip: bool = True) -> Iterator[io.BufferedRea
 
 
 @contextlib.contextmanager
+def decoded(name: PathLike, stream: io.BufferedReader) -> Iterator[IO[str]]:
+    """As UTF-8 or text with a byte-order mark, with any line ending."""
+    try:
+        yield io.TextIOWrapper(stream, encoding=text_encoding(stream))
+    except UnicodeError as error:
+        raise UserError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+@contextlib.contextmanager
 def open_text(path: PathLike) -> Iterator[IO[str]]:
-    """Like `open_bytes`, for UTF-8 or text with a byte-order mark, with any line ending."""
-    with open_bytes(path) as stream:
-        try:
-            yield io.TextIOWrapper(stream, encoding=text_encoding(stream))
-        except UnicodeError as error:
-            raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    with open_bytes(path) as stream, decoded(path, stream) as text:
+        yield text
+
+
+def natural_order(name: str) -> str:
+    """A key that sorts part2 before part10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 @contextlib.contextmanager

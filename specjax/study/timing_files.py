@@ -4,10 +4,11 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
-from specjax.data.rows import column_name, read_rows
+from specjax.data.rows import read_rows
 from specjax.data.tally import Tally
 from specjax.io.documents import Json
 from specjax.io.errors import require
+from specjax.io.rows import column_name
 from specjax.study.costs import FORMAT, PLAIN, Pass, Prefill, Step, Timings
 
 Row = TypeVar("Row", Step, Pass, Prefill)

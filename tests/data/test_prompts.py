@@ -93,14 +93,13 @@ def test_any_text_survives_json_lines(tmp_path_factory, texts, escaped):
         ("a.jsonl", '{"prompt": "é"}'.encode("latin-1"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
         ("a.csv", b"id,body\n1,a", "no column named .*prompt"),
-        ("a.csv", b"id,prompt\n1,a, b", "line 2: more cells"),
+        ("a.csv", b"id,prompt\n1,a, b", "line 2: 3 cells under a header of 2; quote"),
         ("a.bin", b"ELF\0\0", "not text"),
         ("a.parquet", b"PAR1\0\0", "damaged or cut short"),
         ("a.jsonl", b'{"input_ids": [1, 2], "loss_mask": [1]}', "differ in length"),
         ("a.jsonl", b'{"input_ids": [1, 2.5]}', "whole numbers"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):

@@ -323,7 +323,7 @@ def test_mixed_models_share_no_blocks(jsonl):
         (b"", "is empty"),
         (b"time_s,ids\n", "is empty"),
         (gzip.compress(TEXT.encode())[:-12], "damaged or cut short"),
-        (b"PAR1 and nothing", "not a whole Parquet file"),
+        (b"PAR1 and nothing", "damaged or cut short"),
         (bytes(range(256)), "not JSON"),
         (b"time_s,ids\n0,1,2,3\n", "line 2: 4 cells under a header of 2"),
         (b"time_s;ids\n1,500;1\n", "line 2: .*'1,500'"),

@@ -1,0 +1,157 @@
+"""Rows of JSON, CSV and Arrow files, each with the number of its line.
+
+Which of these a file is, and what a row must hold, is for the reader of prompts or of logs to say.
+"""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from specjax.io import limits
+from specjax.io.errors import UserError, require
+
+Rows = Iterator[tuple[int, Any]]
+# Is told a bad line's number, its problem, and whether it is the last and only cut short.
+OnBadLine = Callable[[int, str, bool], None]
+
+SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
+HEAD_LINES = 30  # How far down a header may stand, under a title.
+_SPACE = re.compile(r"[\s\x1a\ufeff]*")  # Files that were joined keep their marks.
+_ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+
+
+def column_name(header: str) -> str:
+    """`Time (ms)` and `time_ms` are one column."""
+    return re.sub(r"\W+", "_", header.lower()).strip("_")
+
+
+def json_values(text: str, between: re.Pattern[str] = _SPACE) -> Rows:
+    """Values one after another, on however many lines each."""
+    decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
+    while (gap := between.match(text, end)) and (start := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise json.JSONDecodeError("nested too deeply", text, start) from None
+        except json.JSONDecodeError:
+            raise
+        except ValueError:
+            raise json.JSONDecodeError("a number is too long", text, start) from None
+        yield line, value
+
+
+def json_document(name: str, lines: Iterable[str], between: re.Pattern[str] = _SPACE) -> Rows:
+    """`json_values` of a whole file."""
+    try:
+        yield from json_values(limits.joined(name, lines), between)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+
+
+def json_lines(lines: Iterable[tuple[int, str]], on_bad: OnBadLine) -> Rows:
+    for number, line in lines:
+        try:
+            values = [orjson.loads(line)]
+        except orjson.JSONDecodeError:
+            try:  # Slower, but it reads NaN, blank lines and two values on one.
+                values = [value for _, value in json_values(line)]
+            except json.JSONDecodeError as error:
+                unfinished = not line.endswith("\n") and line.count("{") > line.count("}")
+                on_bad(number, f"not valid JSON ({error.msg})", unfinished and number > 1)
+                continue
+        for value in values:
+            yield number, value
+
+
+class Header(NamedTuple):
+    line: int
+    columns: list[str]
+    delimiter: str
+
+
+def find_header(head: Sequence[str], fits: Callable[[list[str]], bool]) -> Header | None:
+    """The first line whose cells fit, under the delimiter that gives the most of them."""
+    for number, line in enumerate(head, 1):
+        start = line[:10_000].replace("\0", "")
+        found = [
+            Header(number, columns, delimiter)
+            for delimiter in ",;\t|"
+            for cells in csv.reader([start], delimiter=delimiter, skipinitialspace=True)
+            if fits(columns := [*map(column_name, cells)])
+        ]
+        if found:
+            return max(found, key=lambda header: len(header.columns))
+    return None
+
+
+def csv_rows(
+    name: str, lines: Iterable[str], header: Header, on_bad: OnBadLine, *, ragged: bool = False
+) -> Rows:
+    """Of the file's `lines`, those below the header. `ragged` rows may lack their last cells."""
+    above, columns, delimiter = header
+    named = [column for column in columns if column]
+    twice = next((column for column in named if named.count(column) > 1), None)
+    require(not twice, f"{name}, line {above}: two columns are called {twice}. Rename one.")
+    needed, last = 0 if ragged else columns.index(named[-1]) + 1, "\n"
+
+    def body() -> Iterator[str]:
+        nonlocal last
+        for line in itertools.islice(lines, above, None):
+            yield (last := line)
+
+    def repeats_header(cells: list[str]) -> bool:  # As files that were joined do.
+        return all(column_name(c[:200]) == n for c, n in zip(cells, columns, strict=False))
+
+    csv.field_size_limit(limits.TEXT_CHARACTERS)  # One cell holds a whole prompt.
+    reader = csv.reader(body(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = above + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            unfinished = not last.endswith("\n") and line == above + reader.line_num
+            on_bad(line, f"not valid CSV ({error})", unfinished)
+            continue
+        if cells is None:
+            return
+        if _SPACE.fullmatch("".join(cells)) or repeats_header(cells):
+            continue
+        count = f"{len(cells)} cells under a header of {len(columns)}"
+        if "".join(cells[len(columns) :]).strip():
+            on_bad(line, f"{count}; quote text that holds {delimiter!r}", False)
+        elif len(cells) < needed:
+            on_bad(line, count, not last.endswith("\n"))
+        else:
+            yield line, dict(zip(columns, cells, strict=False))
+
+
+def is_arrow(stream: io.BufferedReader) -> bool:
+    """Parquet, or either of Arrow's own layouts."""
+    return stream.peek(8).startswith(_ARROW)
+
+
+def arrow_batches(name: str, stream: io.BufferedReader, size: int) -> Iterator[tuple[int, Any]]:
+    """Batches of about `size` rows, each with the number of its first."""
+    import pyarrow.parquet
+
+    mark, number = stream.peek(8), 1
+    file = stream if stream.seekable() else io.BytesIO(stream.read())
+    try:
+        if mark.startswith(b"PAR1"):
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(size)
+        elif mark.startswith(b"ARROW1"):
+            batches = pyarrow.ipc.open_file(file).read_all().to_batches(size)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        for batch in batches:
+            yield number, batch.rename_columns([*map(column_name, batch.schema.names)])
+            number += len(batch)
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
