@@ -27,6 +27,7 @@ from specjax.io.documents import Format, Json
 from specjax.io.options import option
 from specjax.ops.platform import on_cpu
 from specjax.settings import Decoding, Design, Training
+from specjax.study.costs import Step
 from specjax.study.profiling import Profiler
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
@@ -101,9 +102,13 @@ def measure(name: str, options: Options) -> Json:
 
     plain = engine(Drafter(), 1)
     profiler = Profiler(plain, max(options.budgets), [options.context])
-    (alone,) = profiler.rounds([("none", plain)]).steps
+
+    def step(name: str, own: Engine) -> Step:
+        return profiler.profile([(name, own)]).finish().steps[0]
+
+    alone = step("none", plain)
     rounds = [
-        profiler.rounds([(recipe, engine(drafter(target, recipe, budget), budget))]).steps[0]
+        step(recipe, engine(drafter(target, recipe, budget), budget))
         for recipe in options.recipes
         for budget in options.budgets
     ]

@@ -19,7 +19,7 @@ from specjax_launch.specjax_verbs.common import PromptFlags
 from specjax_launch.specjax_verbs.plan import Question
 
 import specjax
-from specjax.decode.engine import Engine, Request
+from specjax.decode.engine import Answer, Engine, Request
 from specjax.decode.generation import to_tokens
 from specjax.io.documents import Format, Json
 from specjax.io.options import option, required
@@ -29,7 +29,7 @@ from specjax.study.cells import Cell, Store
 from specjax.study.evaluation import evaluate
 from specjax.study.planner import Planner
 from specjax.study.profiling import Profiler
-from specjax.study.timing import interleave
+from specjax.study.timing import Lap, answer_in_steps, interleave
 from specjax.target.loading import Target
 
 SOURCE = PromptFlags("gsm8k,mbpp,mt-bench", limit=16)
@@ -48,6 +48,15 @@ def enough(prompts: Prompts, load: int) -> Prompts:
     return prompts[: max(8, 3 * load)]
 
 
+def race(engines: Sequence[Engine], prompts: Prompts) -> list[Lap[list[Answer]]]:
+    for engine in engines:
+        engine.warm_up()
+    runners = [functools.partial(answer_in_steps, engine) for engine in engines]
+    requests = [*map(Request, range(len(prompts)), prompts)]
+    laps: list[list[Lap[list[Answer]]]] = interleave(runners, [requests])
+    return [lap for (lap,) in laps]
+
+
 def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
     """What `specjax eval` predicts and measures, with its default confidence floor."""
     drafters = {name: specjax.load_drafter(name, target) for name in ("none", *DRAFTERS)}
@@ -64,26 +73,23 @@ def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
 
 def plain_scaling(target: Target, prompts: Prompts, _: Path) -> Json:
     """The same prompts and up to 160 new tokens, one at a time and 16 at a time."""
-    requests = [*map(Request, range(16), prompts)]
     drafter, longest = specjax.load_drafter("none", target), max(map(len, prompts))
     engines = [
         Engine(target, drafter, Decoding(160), longest_prompt=longest, concurrency=load)
         for load in (1, 16)
     ]
-    for engine in engines:
-        engine.warm_up()
-    (one,), (many,) = interleave([engine.answer for engine in engines], [requests])
+    one, many = race(engines, prompts[:32])
     return {"sixteen_over_one": one.seconds / many.seconds}
 
 
 def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Path) -> Json:
-    """The plan's choice, beside plain decoding and every choice predicted within 15% of it."""
+    """The plan's choice, beside plain decoding and the three that are predicted to be fastest."""
     speeds = planner.speeds["all"][:, load - 1]
     chosen = next(r[2:] for r in planner.schedule("all") if r.first <= load <= r.last)
     rivals = {
         candidate[:2]: speed
         for candidate, speed in zip(planner.candidates, speeds, strict=True)
-        if candidate.budget == 1 or speed > 0.85 * speeds.max()
+        if candidate.budget == 1 or candidate[:2] == chosen or speed >= np.sort(speeds)[-3]
     }
     decoding, longest = Decoding(TOKENS, min_confidence=0), max(map(len, prompts))
     engines = [
@@ -97,15 +103,9 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
         )
         for name, budget in rivals
     ]
-    for engine in engines:
-        engine.warm_up()
-    requests = [*map(Request, range(len(prompts)), enough(prompts, load))]
-    count = len(requests) if load == 1 else len(requests) // (3 * load)
-    timed = interleave([e.answer for e in engines], [requests[i::count] for i in range(count)])
-    tokens = sum(len(answer.token_ids) for lap in timed[0] for answer in lap.result)
-    measured = {
-        k: tokens / sum(lap.seconds for lap in laps) for k, laps in zip(rivals, timed, strict=True)
-    }
+    laps = race(engines, enough(prompts, load))
+    tokens = sum(len(answer.token_ids) for answer in laps[0].result)
+    measured = {key: tokens / lap.seconds for key, lap in zip(rivals, laps, strict=True)}
     return {
         "choice": chosen,
         "share_of_best": measured[chosen] / max(measured.values()),
@@ -125,11 +125,8 @@ def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
         )
         for name in ("none", *names)
     )
-    profiler, named = (
-        Profiler(plain, engines[0].budget, [128]),
-        list(zip(names, engines, strict=True)),
-    )
-    ms = np.array([[step.draft_ms for step in profiler.rounds(named).steps] for _ in range(9)])
+    profile = Profiler(plain, engines[0].budget, [128]).profile([*zip(names, engines, strict=True)])
+    ms = np.array([[step.draft_ms for step in profile.finish().steps] for _ in range(15)])
     ratios = np.quantile(ms[:, 1] / ms[:, 0], [0.25, 0.5, 0.75]).tolist()
     medians = dict(zip((Path(name).name for name in names), np.median(ms, 0).tolist(), strict=True))
     return {"draft_ms": medians, "quartiles_of_ratio": ratios}

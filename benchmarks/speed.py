@@ -115,7 +115,8 @@ def main(options: Options) -> None:
         return None if sits_out else contenders[name](tokens[number], options.max_new_tokens)
 
     turns = [functools.partial(turn, name) for name in contenders]
-    timed = interleave(turns, range(len(tokens)), lambda n: console.note(f"Timed prompt {n + 1}."))
+    with console.progress() as progress:
+        timed = interleave(turns, range(len(tokens)), lambda n: progress("Timing", n, len(tokens)))
     laps = {
         name: {i: Lap(lap.result, lap.seconds) for i, lap in enumerate(own) if lap.result}
         for name, own in zip(contenders, timed, strict=True)

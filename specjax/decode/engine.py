@@ -45,6 +45,13 @@ class Answer:
     drafter_state: State = None  # Only if the engine was asked to keep it.
 
 
+class Visit(NamedTuple):
+    """What the host finds when it steps in."""
+
+    so_far: list[tuple[Request, list[int]]]  # The new tokens in each slot, finished or not.
+    finished: list[Answer]
+
+
 def bucket(size: int, unit: int) -> int:
     """Rounds up to a multiple of `unit`, and to at most four sizes an octave: few to compile."""
     unit = max(unit, 1 << max(0, size.bit_length() - 3))
@@ -207,20 +214,17 @@ class Engine:
             ready = self._prefill(ready, np.int32(count), np.bool_(start + count == size))
         return ready
 
-    def run(
-        self,
-        requests: Iterable[Request],
-        on_tokens: OnTokens | None = None,
-        keep_drafter_state: bool = False,
-    ) -> Iterator[Answer]:
-        """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
+    def visits(
+        self, requests: Iterable[Request], rounds: int, keep_drafter_state: bool = False
+    ) -> Iterator[Visit]:
+        """Decodes up to `rounds` at a time. The answers' clocks stop while the caller works."""
         if self.controller and not self._is_warm:  # It would take compiling for a slow round.
             self.warm_up()
         waiting = iter(requests)
         running: dict[int, _Running] = {}
-        slots, spare = self.new_slots(), None
+        slots, spare, away = self.new_slots(), None, 0.0
         while True:
-            finished, began = False, time.perf_counter()
+            began = time.perf_counter() - away
             free = (row for row in range(self.concurrency) if row not in running)
             for row, request in zip(free, waiting, strict=False):
                 running[row] = _Running(request, began)
@@ -231,18 +235,36 @@ class Engine:
                     slots = self.place(slots, spare, np.int32(row))
             if not running:
                 return
-            while not finished:
+            while True:
                 tokens, length, active = map(np.array, slots.history)
+                visit, now = Visit([], []), time.perf_counter() - away
                 for row, own in list(running.items()):
-                    own.first_token = own.first_token or time.perf_counter()
+                    own.first_token = own.first_token or now
                     new = tokens[row, len(own.request.prompt) : length[row]].tolist()
-                    if on_tokens:
-                        on_tokens(own.request, new)
+                    visit.so_far.append((own.request, new))
                     if not active[row]:
-                        finished = True
-                        yield self._collect(slots, row, running.pop(row), new, keep_drafter_state)
-                if not finished:
-                    slots = self.advance(slots, 2 if on_tokens else _ROUNDS)
+                        answer = self._collect(slots, row, own, new, now, keep_drafter_state)
+                        visit.finished.append(answer)
+                        del running[row]
+                left = time.perf_counter()
+                yield visit
+                away += time.perf_counter() - left
+                if visit.finished:
+                    break
+                slots = self.advance(slots, rounds)
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        on_tokens: OnTokens | None = None,
+        keep_drafter_state: bool = False,
+    ) -> Iterator[Answer]:
+        """Yields answers as they finish. `on_tokens` is shown each answer so far, as it grows."""
+        for visit in self.visits(requests, 2 if on_tokens else _ROUNDS, keep_drafter_state):
+            if on_tokens:
+                for request, new in visit.so_far:
+                    on_tokens(request, new)
+            yield from visit.finished
 
     def answer(
         self, requests: Iterable[Request], on_tokens: OnTokens | None = None
@@ -251,9 +273,8 @@ class Engine:
         return sorted(self.run(requests, on_tokens), key=lambda answer: answer.request.number)
 
     def _collect(
-        self, slots: loop.Slots, row: int, own: _Running, new: list[int], keep_state: bool
+        self, slots: loop.Slots, row: int, own: _Running, new: list[int], now: float, keep: bool
     ) -> Answer:
-        now = time.perf_counter()
         commits, widths = np.array(slots.commits)[row], np.array(slots.widths)[row]
         return Answer(
             own.request,
@@ -263,5 +284,5 @@ class Engine:
             widths[commits > 0].tolist(),
             (own.first_token or now) - own.began,
             now - own.began,
-            jax.tree.map(lambda x: to_host(x[row]).copy(), slots.drafter) if keep_state else None,
+            jax.tree.map(lambda x: to_host(x[row]).copy(), slots.drafter) if keep else None,
         )

@@ -1,6 +1,7 @@
 """Acceptance and speed of drafters in live decoding, each beside plain decoding in the same run."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from specjax.settings import Decoding
 from specjax.study.costs import PLAIN, CostModel, Step, Timings, Trace, join
 from specjax.study.lineup import ADAPTIVE, Lineup
 from specjax.study.ties import margin_at_first_difference
-from specjax.study.timing import Lap, interleave, speedup
+from specjax.study.timing import Lap, answer_in_steps, interleave, speedup
 from specjax.target.loading import Target
 
 Laps = list[Lap[list[Answer]]]
@@ -131,6 +132,21 @@ def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
     return [requests[index::count] for index in range(count)]
 
 
+def _race(lineup: Lineup, laps: list[list[Request]], progress: Progress) -> list[Laps]:
+    """Each engine's laps. The profile is taken among them, off their clock."""
+    ends = np.cumsum([0, *map(len, laps)])
+
+    def between(laps_done: float) -> None:
+        done = float(np.interp(laps_done, range(len(ends)), ends))
+        progress(f"Decoding, {lineup.engines[0].concurrency} at a time", done, int(ends[-1]))
+        if lineup.profile:
+            lineup.profile.advance(done / ends[-1])
+
+    between(0)
+    runners = [functools.partial(answer_in_steps, engine) for engine in lineup.engines]
+    return interleave(runners, laps, between)
+
+
 def _settled(drafter: Drafter, budget: int | str) -> int | str:
     if isinstance(budget, int):
         return choose_budget(drafter, budget)
@@ -164,28 +180,17 @@ def evaluate(
     if min(map(len, requests.values())) < max(concurrencies):
         message = f"A set has fewer than {max(concurrencies)} prompts, so some slots stay empty."
         warnings.warn(message, UserNotice, stacklevel=2)
-    total, done = sum(map(len, requests.values())) * len(concurrencies), 0
-
-    def advance(lap: list[Request]) -> None:
-        nonlocal done
-        done += len(lap)
-        progress("Decoding", done, total)
-
     rows, pooled, profiles = [], [], []
     for concurrency in concurrencies:
         lineup = Lineup(
             target, drafters, speculative, decoding, lengths, concurrency, timings, progress
         )
-        engines, model = lineup.engines, lineup.model
-        advance([])
-        names = [PLAIN, *(name for name, _ in speculative)]
-        runners = [engine.answer for engine in engines]
-        timed = {
-            s: interleave(runners, _laps(r, concurrency), advance) for s, r in requests.items()
-        }
-        everything = [
-            [lap for laps in timed.values() for lap in laps[i]] for i in range(len(engines))
-        ]
+        laps = {name: _laps(own, concurrency) for name, own in requests.items()}
+        engines, names = lineup.engines, [PLAIN, *(name for name, _ in speculative)]
+        everything = _race(lineup, [lap for own in laps.values() for lap in own], progress)
+        ends = itertools.pairwise(np.cumsum([0, *map(len, laps.values())]))
+        timed = {s: [own[a:b] for own in everything] for s, (a, b) in zip(laps, ends, strict=True)}
+        model = lineup.model()
         totals = [
             _row(name, "all", engine, laps, everything[0], model)
             for name, engine, laps in zip(names, engines, everything, strict=True)

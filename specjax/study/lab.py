@@ -118,7 +118,9 @@ class Lab:
             training = dataclasses.replace(training, learning_rate=rate)
         data = self._corpus(self.store.home(corpus))
         try:
-            return train(self.target, data, home, training, self.bookkeeping, progress=self.progress)
+            return train(
+                self.target, data, home, training, self.bookkeeping, progress=self.progress
+            )
         except Diverged:  # In a sweep this is a result, and the other rates go on.
             return {"acceptance_length": 0.0}
 
@@ -187,11 +189,10 @@ class Lab:
             )  # fmt: skip
             profiler = Profiler(plain := build(Drafter()), max(budgets), prompts)
             if weights:
-                parts.append(
-                    profiler.rounds([(TIMED, build(self._drafter(weights), budget=budgets[0]))])
-                )
+                timed = build(self._drafter(weights), budget=budgets[0])
+                parts.append(profiler.profile([(TIMED, timed)]).finish())
             else:
-                parts += [profiler.target(budgets), profiler.rounds([(costs.PLAIN, plain)])]
+                parts.append(profiler.profile([(costs.PLAIN, plain)], budgets).finish())
         return costs.join(parts).to_json()
 
     def timings(self, profiles: Sequence[Cell]) -> costs.Timings:

@@ -13,8 +13,9 @@ from specjax.decode.generation import to_decoding
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
 from specjax.io.progress import Progress, silent
+from specjax.ops.platform import on_cpu
 from specjax.settings import Decoding
-from specjax.study.costs import PLAIN, CostModel, Timings, join
+from specjax.study.costs import PLAIN, CostModel, Timings
 from specjax.study.profiling import Profiler
 from specjax.target.loading import Target
 
@@ -32,7 +33,7 @@ def _table(
 
 
 class Lineup:
-    """Engines at one concurrency, and the cost model of their profile."""
+    """Engines at one concurrency, and a profile that may be taken while they work."""
 
     def __init__(
         self,
@@ -59,17 +60,19 @@ class Lineup:
         for index, (_, own) in enumerate(fixed):
             progress("Compiling", index, len(fixed))
             own.warm_up()
-        if timings is None:
-            sizes = [own.budget for _, own in fixed]
-            profiler = Profiler(fixed[0][1], max(sizes), prompts)
-            timings = join([profiler.target(sizes), profiler.rounds(fixed)])
-        self.model = CostModel(timings)
-        context = float(np.mean(prompts)) + decoding.max_new_tokens / 2
-        self.tables = {
-            name: _table(self.model, name, budgets(name, budget), concurrency, context)
-            for name, budget in entries
-            if budget == ADAPTIVE
-        }
+        sizes, self._timings = [own.budget for _, own in fixed], timings
+        self.profile = (
+            None if timings else Profiler(fixed[0][1], max(sizes), prompts).profile(fixed, sizes)
+        )
+        if self.profile and not on_cpu():  # An accelerator hardly drifts, and needs the memory.
+            self._timings, self.profile = self.profile.finish(), None
+        self.tables = {}
+        if adapting := [name for name, budget in entries if budget == ADAPTIVE]:
+            model, context = self.model(), float(np.mean(prompts)) + decoding.max_new_tokens / 2
+            self.tables = {
+                name: _table(model, name, budgets(name, ADAPTIVE), concurrency, context)
+                for name in adapting
+            }
         self.engines = [fixed[0][1]] + [
             engine(drafters[name], budget if isinstance(budget, int) else self.tables[name])
             for name, budget in entries
@@ -77,6 +80,11 @@ class Lineup:
         for own in self.engines:
             own.warm_up()
         progress("Compiling", len(fixed), len(fixed))
+
+    def model(self) -> CostModel:
+        timings = self.profile.finish() if self.profile else self._timings
+        assert timings
+        return CostModel(timings)
 
 
 def adaptive_budget(

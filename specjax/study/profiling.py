@@ -1,8 +1,10 @@
 """Times the compiled loop and its parts on made-up text, for a few seconds, to fit a cost model."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,9 @@ from specjax.ops.attention import chain
 from specjax.ops.platform import on_cpu
 from specjax.study.costs import OURS, Pass, Prefill, Step, Timings
 
+Measurement = Callable[[], Pass | Prefill | Step]
 _REPEATS = 5
+_OUTLIER = 1.5  # A time counts for at most so many medians.
 _EVERY_SIZE = 16  # Up to here each number of tokens is timed, since kernels work in tiles.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 _LONGEST_PREFILL = 512
@@ -74,13 +78,41 @@ class _Bench:
         slots = jax.block_until_ready(self.slots._replace(**jax.tree.map(jnp.array, fresh)))
         began = time.perf_counter()
         self.slots = jax.block_until_ready(function(slots, self.rounds, *arguments))
-        return 1e3 * (time.perf_counter() - began) / self.rounds
+        return 1e3 * (time.perf_counter() - began) / int(self.rounds)
 
 
-def _medians(measurements: Sequence[Callable[[], object]]) -> list:
-    """Taken in turns, after one turn that compiles."""
-    turns = [[measure() for measure in measurements] for _ in range(1 + _REPEATS)]
-    return np.median(np.array(turns[1:]), axis=0).tolist()
+def _typical(rows: Sequence[Any]) -> Any:
+    """The mean of each number that varies, since it is means that add up to a throughput."""
+    means = {}
+    for name, first in vars(rows[0]).items():
+        values = [getattr(row, name) for row in rows]
+        if any(value != first for value in values):
+            means[name] = float(np.minimum(values, _OUTLIER * np.median(values)).mean())
+    return dataclasses.replace(rows[0], **means)
+
+
+class Profile:
+    """Measurements taken in turns. Spread among other work, they share its drift."""
+
+    def __init__(self, measurements: Sequence[Measurement], blank: Timings) -> None:
+        self._measurements, self._blank = measurements, blank
+        self._taken: list[Pass | Prefill | Step] = []
+        for measure in measurements:  # This turn compiles.
+            measure()
+
+    def advance(self, share: float) -> None:
+        count = len(self._measurements)
+        while len(self._taken) < int(share * _REPEATS * count):
+            self._taken.append(self._measurements[len(self._taken) % count]())
+
+    def finish(self) -> Timings:
+        """Takes the turns that are left. After it, the profile starts again."""
+        self.advance(1)
+        count, taken, self._taken = len(self._measurements), self._taken, []
+        rows = [_typical(taken[index::count]) for index in range(count)]
+        kinds = {"steps": Step, "passes": Pass, "prefills": Prefill}
+        found: Any = {n: tuple(r for r in rows if isinstance(r, k)) for n, k in kinds.items()}
+        return dataclasses.replace(self._blank, **found)
 
 
 class Profiler:
@@ -92,9 +124,17 @@ class Profiler:
         self._contexts = (1 + self._context // 4, min(max(prompts) + answer, most))
         self._padded = plain.target.kernels is None
 
-    def _timings(self, **rows: tuple) -> Timings:
+    def profile(
+        self, engines: Sequence[tuple[str, Engine]], budgets: Sequence[int] = ()
+    ) -> Profile:
+        """A step of each named engine; with `budgets`, also the target's passes and prefills.
+
+        The engines have the plain one's concurrency.
+        """
+        measurements = self._target(budgets) if budgets else []
+        measurements += [functools.partial(self._round, name, _Bench(e)) for name, e in engines]
         name = self._plain.engine.target.identity.name
-        return Timings(**rows, engine=OURS, target=name, padded=self._padded)
+        return Profile(measurements, Timings(engine=OURS, target=name, padded=self._padded))
 
     def _pass_ms(self, tokens: int, context: int) -> float:
         engine = self._plain.engine
@@ -105,14 +145,17 @@ class Profiler:
         width = tokens // rows if self._padded else narrow
         return self._plain.ms(engine.bind(_passes, width), context, count)
 
-    def _prefill_ms(self, size: int) -> float:
-        engine = self._plain.engine
-        began = time.perf_counter()
-        jax.block_until_ready(engine.admit(Request(0, [0] * size)))
-        return 1e3 * (time.perf_counter() - began)
+    def _pass(self, tokens: int, context: int) -> Pass:
+        rows = min(self._plain.engine.concurrency, tokens)
+        return Pass(rows, tokens, context, self._pass_ms(tokens, context))
 
-    def target(self, budgets: Sequence[int]) -> Timings:
-        """Its passes and prefills. Where padding is computed, a pass has one of `budgets`."""
+    def _prefill(self, size: int) -> Prefill:
+        began = time.perf_counter()
+        jax.block_until_ready(self._plain.engine.admit(Request(0, [0] * size)))
+        return Prefill(size, 1e3 * (time.perf_counter() - began))
+
+    def _target(self, budgets: Sequence[int]) -> list[Measurement]:
+        """Where padding is computed, a pass has one of `budgets`."""
         rows = self._plain.engine.concurrency
         most = rows * self._widest
         widths = {1, self._widest, *(budgets if self._padded else _WIDTHS)}
@@ -122,20 +165,13 @@ class Profiler:
         }
         shapes = [(size, self._context) for size in sorted(sizes) if size <= most]
         shapes += [(size, context) for size in {rows, most} for context in self._contexts]
-        passes = _medians([functools.partial(self._pass_ms, *shape) for shape in shapes])
         lengths = np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])
-        prompts = sorted({*lengths.astype(int).tolist()})
-        prefills = _medians([functools.partial(self._prefill_ms, size) for size in prompts])
-        return self._timings(
-            passes=tuple(
-                Pass(min(rows, size), size, context, ms)
-                for (size, context), ms in zip(shapes, passes, strict=True)
-            ),
-            prefills=tuple(map(Prefill, prompts, prefills)),
-        )
+        return [
+            *(functools.partial(self._pass, *shape) for shape in shapes),
+            *(functools.partial(self._prefill, size) for size in sorted({*map(int, lengths)})),
+        ]
 
-    def _round(self, bench: _Bench) -> tuple[float, ...]:
-        """The fields of a `Step` after its concurrency."""
+    def _round(self, name: str, bench: _Bench) -> Step:
         engine, context = bench.engine, self._context
         whole = bench.ms(engine.advance, context)
         widths = np.asarray(bench.slots.widths)
@@ -144,15 +180,5 @@ class Profiler:
             engine.concurrency * engine.budget if self._padded else round(widths.sum() / rounds)
         )
         draft = bench.ms(engine.bind(_drafts, engine.rules), context) if engine.budget > 1 else 0
-        return whole * bench.rounds / rounds, context, tokens, draft, self._pass_ms(tokens, context)
-
-    def rounds(self, engines: Sequence[tuple[str, Engine]]) -> Timings:
-        """A step of each named engine. They have the plain one's concurrency."""
-        benches = [_Bench(engine) for _, engine in engines]
-        timed = _medians([functools.partial(self._round, bench) for bench in benches])
-        return self._timings(
-            steps=tuple(
-                Step(name, engine.budget, engine.concurrency, *own)
-                for (name, engine), own in zip(engines, timed, strict=True)
-            )
-        )
+        times = (float(whole * bench.rounds / rounds), context, tokens, draft)
+        return Step(name, engine.budget, engine.concurrency, *times, self._pass_ms(tokens, context))

@@ -1,14 +1,18 @@
 """Times contenders on the same work in turns, so that a drifting machine treats them alike."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from specjax.decode.engine import Answer, Engine, Request
+
 Work = TypeVar("Work")
 Result = TypeVar("Result")
+Steps = Generator[float, None, Result]  # Yields the share of its work that is done.
 _RESAMPLES = 2000
+_TURN = 16  # Rounds. Fewer would make the host's visits count on an accelerator.
 
 
 class Lap(NamedTuple, Generic[Result]):
@@ -16,19 +20,48 @@ class Lap(NamedTuple, Generic[Result]):
     seconds: float
 
 
+def answer_in_steps(engine: Engine, requests: Sequence[Request]) -> Steps[list[Answer]]:
+    """`engine.answer`, for `interleave`."""
+    answers: list[Answer] = []
+    for visit in engine.visits(requests, _TURN):
+        answers += visit.finished
+        running = sum(len(new) for _, new in visit.so_far)
+        running -= sum(len(answer.token_ids) for answer in visit.finished)
+        yield (len(answers) + running / engine.decoding.max_new_tokens) / len(requests)
+    return sorted(answers, key=lambda answer: answer.request.number)
+
+
+def _steps(contender: Callable[[Work], Result | Steps[Result]], item: Work) -> Steps[Result]:
+    result = contender(item)
+    return (yield from result) if isinstance(result, Generator) else result
+
+
 def interleave(
-    contenders: Sequence[Callable[[Work], Result]],
+    contenders: Sequence[Callable[[Work], Result | Steps[Result]]],
     work: Sequence[Work],
-    on_done: Callable[[Work], None] = lambda item: None,
+    between: Callable[[float], None] = lambda items_done: None,
 ) -> list[list[Lap[Result]]]:
-    """For each contender, a lap for each item of work. Who goes first rotates."""
+    """For each contender, a lap for each item of work. Who goes first rotates.
+
+    Contenders that work in steps share a lap's time, as whoever is furthest behind goes next.
+    `between` is called off the clock, after each step.
+    """
     laps: list[list[Lap[Result]]] = [[] for _ in contenders]
     for turn, item in enumerate(work):
-        for index in np.roll(np.arange(len(contenders)), turn).tolist():
-            began = time.perf_counter()
-            result = contenders[index](item)
-            laps[index].append(Lap(result, time.perf_counter() - began))
-        on_done(item)
+        order = np.roll(np.arange(len(contenders)), turn).tolist()
+        running = {index: _steps(contenders[index], item) for index in order}
+        shares, seconds = np.zeros((2, len(contenders)))
+        while running:
+            index, began = min(running, key=shares.__getitem__), time.perf_counter()
+            try:
+                shares[index] = next(running[index])
+                seconds[index] += time.perf_counter() - began
+            except StopIteration as end:
+                seconds[index] += time.perf_counter() - began
+                laps[index].append(Lap(end.value, float(seconds[index])))
+                shares[index] = 1
+                del running[index]
+            between(turn + float(shares.mean()))
     return laps
 
 
