@@ -7,13 +7,15 @@ those named in its metadata under "without".
 import dataclasses
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from absl import flags
 
-from specjax.io.errors import UserError, did_you_mean
+from specjax.io import limits
+from specjax.io.errors import UserError, did_you_mean, require
+from specjax.io.files import open_text
 
 Options = TypeVar("Options")
 _PRESETS = Path(__file__).with_name("presets")
@@ -73,12 +75,29 @@ def _build(options: type[Options], values: flags.FlagValues) -> Options:
     return options(**arguments)
 
 
-def _with_preset(argument: str) -> str:
-    """A --flagfile that is no file may be the name of a preset."""
-    flag, _, name = argument.partition("=")
-    preset = _PRESETS / f"{name}.flags"
-    is_preset = flag == "--flagfile" and not Path(name).is_file() and preset.is_file()
-    return f"{flag}={preset}" if is_preset else argument
+def expand(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
+    """With the lines of each --flagfile in its place. One that is no file may name a preset.
+
+    absl would do it, but reads files in the locale's encoding and knows no byte-order mark.
+    """
+    arguments = iter(arguments)
+    for argument in arguments:
+        flag, equals, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        name = name if equals else next(arguments, "")
+        require(bool(name), "--flagfile needs a file, or the name of a preset.")
+        require(name not in within, f"The flagfile {name} includes itself.")
+        is_preset = name in _presets() and not Path(name).is_file()
+        with open_text(_PRESETS / f"{name}.flags" if is_preset else name) as text:
+            lines = [line.strip() for line in limits.lines(name, text)]
+        given = (line for line in lines if line and not line.startswith(("#", "//")))
+        yield from expand(given, (*within, name))
+
+
+def _presets() -> list[str]:
+    return sorted(preset.stem for preset in _PRESETS.glob("*.flags"))
 
 
 def parse(options: type[Options], arguments: list[str]) -> Options:
@@ -90,10 +109,12 @@ def parse(options: type[Options], arguments: list[str]) -> Options:
         else:
             flags.DEFINE(_parser(kind), field.name, None, field.metadata["help"], values)
     try:
-        _, *stray = values(["", *map(_with_preset, arguments)])
+        _, *stray = values(["", *expand(arguments)])
     except flags.UnrecognizedFlagError as error:
         hint = did_you_mean(f"--{error.flagname}", (f"--{name}" for name in values))
         raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
+    except RecursionError:  # In absl's search for a similar name.
+        raise UserError("A flag's name is far too long. Write --flag=value.") from None
     except flags.Error as error:
         raise UserError(str(error)) from None
     if stray:
@@ -115,6 +136,6 @@ def describe(options: type) -> str:
             shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
             head += f"  (default: {shown})"
         entries.append(f"  {head}\n{flags.text_wrap(field.metadata['help'], 96, ' ' * 6)}")
-    presets = ", ".join(sorted(preset.stem for preset in _PRESETS.glob("*.flags")))
+    presets = ", ".join(_presets())
     about = f"Reads more flags from a file, one a line, or from a preset of specjax: {presets}."
     return "\n".join([*entries, f"  --flagfile\n{flags.text_wrap(about, 96, ' ' * 6)}"])

@@ -64,30 +64,19 @@ class Options:
 
 
 def commands(plan: Json) -> Iterator[tuple[str, str]]:
-    """For each engine that has a drafter worth serving, a sentence and the shell's lines."""
-    target = plan["target"] or "TARGET"
+    """For each engine that has a drafter worth serving, a sentence and the shell's lines.
+
+    Only its flags are given, since the user's own command knows the base model and its adapters.
+    """
     for engine, serving in ENGINES.items():
         if own := plan.get(engine):
-            if engine == "vllm":
-                serve = [
-                    "vllm",
-                    "serve",
-                    target,
-                    "--speculative-config",
-                    json.dumps(own["speculative_config"]),
-                ]
-            else:
-                serve = [
-                    "python",
-                    "-m",
-                    "sglang.launch_server",
-                    f"--model-path={target}",
-                    *own["flags"],
-                ]
-            lines = [shlex.join(line) for line in (own["export"], serve) if line]
+            config = json.dumps(own.get("speculative_config"))
+            added = own["flags"] if engine == "sglang" else ["--speculative-config", config]
+            steps = "Export it, and add" if own["export"] else "Add"
             yield (
-                f"For {serving.title}, {own['drafter']} pays up to {own['pays_up_to']} at a time:",
-                "\n".join(lines),
+                f"For {serving.title}, {own['drafter']} pays up to {own['pays_up_to']} at a time. "
+                f"{steps} these flags to your server's command:",
+                "\n".join(shlex.join(line) for line in (own["export"], added) if line),
             )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from retention.quantities import LONGEST, SECOND, duration
 from retention.settings import Reading, TimeUnit
 from specjax.io.errors import UserError, require
+from specjax.io.rows import to_float
 
 _PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _SUFFIXES: dict[TimeUnit, str] = {
@@ -20,7 +21,6 @@ _SUFFIXES: dict[TimeUnit, str] = {
     "ns": "ns|nanos|nanoseconds",
 }
 _UNIX = (9.4e8, 4.2e9)  # The years 2000 to 2100, in seconds.
-_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")  # 1,500 could be either.
 _ASK = "Give --time_unit=s, ms, us or ns."
 
 
@@ -33,7 +33,7 @@ def arrival(value: Any) -> tuple[float, bool]:
     if isinstance(value, str):
         text = value.strip()
         try:
-            value = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+            value = to_float(text)
         except ValueError:
             with contextlib.suppress(ValueError):  # The year comes first, so the order is sure.
                 value = datetime.datetime.fromisoformat(text.removesuffix(" UTC").replace("/", "-"))

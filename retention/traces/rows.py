@@ -57,7 +57,8 @@ def read_rows(
         return _arrow(name, stream, take_all), True
     on_bad = functools.partial(bad.report, name)
     # Bytes that are not text spoil only their own line.
-    text = io.TextIOWrapper(stream, text_encoding(stream), errors="surrogateescape")
+    encoding = text_encoding(stream)
+    text = io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "replace")
     head = list(itertools.islice(limits.lines(name, text), rows.HEAD_LINES))
     lines = itertools.chain(head, limits.lines(name, text))
     filled = [line.strip() for line in head if line.strip()]

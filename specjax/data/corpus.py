@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from specjax.io.documents import Format
+from specjax.io.documents import Format, understanding
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, replacing
 from specjax.target.loading import Target
@@ -117,7 +117,8 @@ def load_corpus(path: PathLike) -> Corpus:
         (folder / MANIFEST).exists(),
         f"{folder} is not a corpus: it has no {MANIFEST}. Give the --output of `specjax data`.",
     )
-    target = Identity(**FORMAT.read(folder / MANIFEST)["target"])
+    with understanding(folder / MANIFEST):
+        target = Identity(**FORMAT.read(folder / MANIFEST)["target"])
     shards = [read_shard(file) for file in sorted(folder.glob(SHARDS))]
     require(bool(shards), f"{folder} has no answers yet. Let `specjax data` finish.")
     _, groups, tasks = map(list, zip(*itertools.chain.from_iterable(shards), strict=True))

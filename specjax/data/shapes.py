@@ -41,6 +41,8 @@ def _logged_answer(fields: Json) -> list[Json]:
     if isinstance(whole := unpacked(answer), dict) and isinstance(whole.get("choices"), list):
         answer = whole
     if isinstance(answer, dict) and (choices := answer.get("choices")):
+        if not isinstance(choices, list):
+            raise ValueError(f"choices must be a list, not {choices!r:.40}")
         answer = isinstance(choices[0], dict) and (
             choices[0].get("message") or choices[0].get("text")
         )

@@ -15,8 +15,8 @@ from specjax.drafters.eagle import EagleConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.learned import Blueprint, Learned
 from specjax.formats.released import ALIASES, parse_released
-from specjax.io.documents import Format, Json, read_json
-from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.documents import Format, Json, read_json, understanding
+from specjax.io.errors import UserNotice, require
 from specjax.io.files import replacing
 from specjax.ops.mesh import to_host
 from specjax.ops.rotary import Rotary
@@ -65,16 +65,11 @@ def _revived(kind: type, stored: Json) -> Any:
     return kind(**values | {k: _revived(nested[k], stored[k]) for k in nested.keys() & stored})
 
 
-def _ours(document: Json, where: Path) -> tuple[Blueprint, int | None]:
-    try:
-        name = next((name for name in BACKBONES if name in document), "block")
-        switches = {key: document[key] for key in _SWITCHES if key in document}
-        network = _revived(BACKBONES[name][0], document[name])
-        return Blueprint(network, **switches), document["draft_vocabulary"]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{where} has a key that is missing, unknown or mistyped: {error}."
-        ) from None
+def _ours(document: Json) -> tuple[Blueprint, int | None]:
+    name = next((name for name in BACKBONES if name in document), "block")
+    switches = {key: document[key] for key in _SWITCHES if key in document}
+    network = _revived(BACKBONES[name][0], document[name])
+    return Blueprint(network, **switches), document["draft_vocabulary"]
 
 
 def find_drafter(name: str) -> Path:
@@ -110,25 +105,27 @@ class StoredDrafter:
         self.fault: str | None = None
         self.marked_ids: np.ndarray | None = None  # The vocabulary according to t2d.
         path = self.folder / "config.json"
-        self.document = document = read_json(path)
-        if "format" in document:
-            blueprint, size = _ours(FORMAT.read(path), path)
-            self._check_target(blueprint, document["target"]["layers"], document["target"])
-            self._open()
-            ids = self.read(_IDS, (size,)) if size else None
-            self.blueprint = dataclasses.replace(blueprint, ids=self._checked(ids, _IDS))
-        else:
-            released = parse_released(document, target.config.layers, str(path))
-            blueprint = Blueprint(released.network, budget=released.network.drafts + 1)
-            self._check_target(blueprint, released.target_layers, document.get(EXPORTED_FOR))
-            self._open()
-            ids = self._checked(self._mapped_ids(released.draft_vocabulary), "i + d2t[i]")
-            self.blueprint = self._with_tables(
-                dataclasses.replace(blueprint, ids=ids), released.stores
-            )
+        self.document = read_json(path)
+        with understanding(path):
+            self.blueprint = self._own(path) if "format" in self.document else self._released(path)
         require(
             not (strict and self.fault), f"{self.fault} `specjax check` looks for the right one."
         )
+
+    def _own(self, path: Path) -> Blueprint:
+        blueprint, size = _ours(FORMAT.read(path))
+        self._check_target(blueprint, self.document["target"]["layers"], self.document["target"])
+        self._open()
+        ids = self.read(_IDS, (size,)) if size else None
+        return dataclasses.replace(blueprint, ids=self._checked(ids, _IDS))
+
+    def _released(self, path: Path) -> Blueprint:
+        released = parse_released(self.document, self._target.config.layers, str(path))
+        blueprint = Blueprint(released.network, budget=released.network.drafts + 1)
+        self._check_target(blueprint, released.target_layers, self.document.get(EXPORTED_FOR))
+        self._open()
+        ids = self._checked(self._mapped_ids(released.draft_vocabulary), "i + d2t[i]")
+        return self._with_tables(dataclasses.replace(blueprint, ids=ids), released.stores)
 
     def _open(self) -> None:
         self._checkpoint, self._stored_as = Checkpoint(self.folder), {}
@@ -140,7 +137,8 @@ class StoredDrafter:
         return self._checkpoint.read(self._stored_as.get(name, name), shape)
 
     def build(self, blueprint: Blueprint | None = None, trainable: bool = False) -> Learned:
-        drafter = build(blueprint or self.blueprint, self.read, self._target, trainable)
+        with understanding(self.folder / "config.json"):
+            drafter = build(blueprint or self.blueprint, self.read, self._target, trainable)
         self.require_all_read()
         return drafter
 

@@ -30,6 +30,21 @@ def read_json(path: PathLike) -> Json:
     return document
 
 
+@contextlib.contextmanager
+def understanding(where: object) -> Iterator[None]:
+    """Around code that takes a document's keys on trust: whatever goes wrong is the document's."""
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"{where} lacks the key {error}.") from None
+    except (TypeError, AttributeError, IndexError, ValueError, ArithmeticError) as error:
+        raise UserError(
+            f"{where} has a key that is missing, unknown or mistyped ({error})."
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """A stored format. Readers accept every version up to `version`."""
@@ -46,9 +61,10 @@ class Format:
     def read(self, path: PathLike) -> Json:
         document = read_json(path)
         require(document.get("format") == self.name, f"{path} is not a {self.name} file.")
-        version = document.get("version")
+        version = document.get("version", "")
+        require(isinstance(version, int | float), f"{path}: version is {version!r}, not a number.")
         require(
-            isinstance(version, int) and version <= self.version,
+            version <= self.version,
             f"{path} has format version {version}; this release reads up to {self.version}. "
             "Upgrade specjax.",
         )

@@ -8,6 +8,7 @@ from specjax.io.errors import UserError, require
 
 TEXT_CHARACTERS = 2**29  # Of a line, or of JSON that is not JSON Lines: what is parsed at once.
 PROMPT_CHARACTERS = 2**23  # Of a text that is tokenised.
+LAYERS = 2**12  # Of a model.
 REQUEST_IDS = 2**24  # Blocks of one request in a cache's log.
 FREE_BYTES, RATIO = 2**26, 1000  # Past so many bytes, a file may unpack to so many times its size.
 

@@ -23,12 +23,19 @@ OnBadLine = Callable[[int, str, bool], None]
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 HEAD_LINES = 30  # How far down a header may stand, under a title.
 _SPACE = re.compile(r"[\s\x1a\ufeff]*")  # Files that were joined keep their marks.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")  # 1,500 could be either.
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
 def column_name(header: str) -> str:
     """`Time (ms)` and `time_ms` are one column."""
     return re.sub(r"\W+", "_", header.lower()).strip("_")
+
+
+def to_float(value: Any) -> float:
+    """Like `float`, but it also reads a comma that can only be a decimal one."""
+    is_decimal = isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip())
+    return float(value.replace(",", ".") if is_decimal else value)
 
 
 def json_values(text: str, between: re.Pattern[str] = _SPACE) -> Rows:

@@ -15,8 +15,8 @@ from specjax.data.turns import Turn
 from specjax.decode.generation import acceptance_length, generate_many
 from specjax.drafters.lookup import Lookup
 from specjax.formats.drafter import load_drafter
-from specjax.io.documents import Format, Json
-from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.documents import Format, Json, understanding
+from specjax.io.errors import UserNotice, require
 from specjax.io.http import Transient, concurrently
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
@@ -209,9 +209,7 @@ def document(loads: Sequence[Load], target: Outline, decoding: Decoding) -> Json
 
 
 def read_loads(path: str) -> list[Load]:
-    try:
+    with understanding(path):
         loads = [Load(**row) for row in FORMAT.read(path)["results"]]
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} has a key that is missing or unknown: {error}.") from None
     require(any(x.drafter == "none" for x in loads), f"{path} has no row for the drafter none.")
     return loads

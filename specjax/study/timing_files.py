@@ -8,17 +8,18 @@ from specjax.data.rows import read_rows
 from specjax.data.tally import Tally
 from specjax.io.documents import Json
 from specjax.io.errors import require
-from specjax.io.rows import column_name
+from specjax.io.rows import column_name, to_float
 from specjax.study.costs import FORMAT, PLAIN, Pass, Prefill, Step, Timings
 
 Row = TypeVar("Row", Step, Pass, Prefill)
 _MAY_BE_ZERO = ("context", "draft_ms")
+_SUMMARIES = ("total", "sum", "mean", "average")  # What a spreadsheet has under its rows.
 
 
 def _number(name: str, given: Any, whole: bool, where: str) -> float:
     try:
-        value = float(given)
-    except (TypeError, ValueError):
+        value = to_float(given)
+    except (TypeError, ValueError, OverflowError):
         value = math.nan
     in_range = 0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)
     kind = "whole number" if whole else "number, written like 12.5"
@@ -77,6 +78,10 @@ def parse_timings(document: Json, where: str) -> Timings:
     )
 
 
+def _is_summary(row: Any) -> bool:
+    return isinstance(row, dict) and column_name(str(row.get("drafter"))) in _SUMMARIES
+
+
 def read_timings(path: str) -> Timings:
     """A timings document, any result that has one under "timings", or a file of steps."""
     rows = list(read_rows(path, ("round_ms",), Tally()))
@@ -84,4 +89,4 @@ def read_timings(path: str) -> Timings:
     first = rows[0][1]
     if isinstance(first, dict) and "format" in first:
         return parse_timings(first.get("timings") or first, path)
-    return Timings(tuple(_step(row, where) for where, row in rows))
+    return Timings(tuple(_step(row, where) for where, row in rows if not _is_summary(row)))

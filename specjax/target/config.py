@@ -4,7 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from specjax.io.documents import Json
+from specjax.io import limits
+from specjax.io.documents import Json, understanding
 from specjax.io.errors import UserError, require
 from specjax.ops.rotary import Rotary
 from specjax.target.fp8 import scale_block
@@ -64,9 +65,10 @@ class DecoderConfig:
 
 
 def _positive(keys: Json, name: str, kind: Any = int) -> Any:
-    value = keys.get(name)
-    valid = isinstance(value, int | kind) and not isinstance(value, bool) and value > 0
-    require(valid, f"{name} is {value!r}, but must be a positive number")
+    value: Any = keys.get(name)
+    noun = "whole number" if kind is int else "number"
+    valid = type(value) in (int, float) and 0 < value < 2**63 and kind(value) == value
+    require(valid, f"{name} is {value!r}, but must be a positive {noun}")
     return kind(value)
 
 
@@ -109,6 +111,7 @@ def _rotary(keys: Json) -> Rotary:
 
 def _windows(keys: Json, family: str) -> tuple[int, ...]:
     layers, window = _positive(keys, "num_hidden_layers"), keys.get("sliding_window") or 0
+    require(layers <= limits.LAYERS, f"num_hidden_layers is over {limits.LAYERS}")
     if family == "mistral":
         return (window,) * layers
     if family == "qwen3_moe":
@@ -187,11 +190,8 @@ def _parse(document: Json) -> DecoderConfig:
 
 
 def parse_config(document: Json, where: str) -> DecoderConfig:
-    try:
-        return _parse(document)
-    except (
-        UserError,
-        TypeError,
-        AttributeError,
-    ) as error:  # The last two: a value's type is wrong.
-        raise UserError(f"{where}: {error}.") from None
+    with understanding(where):
+        try:
+            return _parse(document)
+        except UserError as error:
+            raise UserError(f"{where}: {error}.") from None

@@ -99,11 +99,20 @@ def open_outline(
         config = dataclasses.replace(config, vocabulary=lora.vocabulary)
 
     files = (home / "generation_config.json" for home in homes)
-    stated = (
-        keys.get("eos_token_id") for keys in [*map(read_json, filter(Path.exists, files)), document]
+    generation = [*map(read_json, filter(Path.exists, files)), document]
+    stated = {k: v for keys in reversed(generation) for k, v in keys.items() if v is not None}
+    ends, penalty = stated.get("eos_token_id", []), stated.get("repetition_penalty", 1)
+    end_tokens = tuple(ends) if isinstance(ends, list) else (ends,)
+    require(
+        all(isinstance(token, int) for token in end_tokens),
+        f"{name}: eos_token_id is {ends!r}, but must be a token id or a list of them.",
     )
-    ends = next((ids for ids in stated if ids is not None), ())
-    end_tokens = (ends,) if isinstance(ends, int) else tuple(ends)
+    if penalty != 1:
+        message = (
+            f"{name} asks for a repetition_penalty of {penalty}, which is not applied. Set it to 1 "
+            "in transformers or your engine to compare answers."
+        )
+        warnings.warn(message, UserNotice, stacklevel=3)
     source = Path(lora.origin if lora else origin(name))
     label = source.name if source.is_absolute() else source.as_posix()
     identity = Identity(label, "", config.vocabulary, config.width, config.layers)

@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import specjax
+from specjax.formats.released import parse_released
 from specjax.formats.stored import StoredDrafter
 
 NAMES = [
@@ -202,3 +203,17 @@ def test_a_seven_slot_dcore_warns_that_its_alignment_is_unstated(qwen, edited):
         assert specjax.load_drafter(edited("dflare", {"block_size": 7}), qwen).budget == 7
     stated = edited("dflare", {"block_size": 7, "shift_label": True})
     assert specjax.load_drafter(stated, qwen).budget == 8
+
+
+@pytest.mark.parametrize("spelling", [{"rope_theta": 77}, {"rope_parameters": {"rope_theta": 77}}])
+def test_a_drafters_rope_base_is_read_in_both_spellings(reference_data, spelling):
+    paths = sorted(reference_data("reference_checkpoints").glob("*/config.json"))
+    drafters = [path for path in paths if path.parent.name != "target"]
+    for path in drafters:
+        document = json.loads(path.read_text())
+        layer = document.get("transformer_layer_config", document)
+        for key in ("rope_theta", "rope_parameters", "rope_scaling"):
+            layer.pop(key, None)
+        layer.update(spelling)
+        assert parse_released(document, 8, str(path)).network.decoder.rotary.base == 77
+    assert len(drafters) == 9

@@ -26,6 +26,8 @@ def folder(target_folder, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers is over 4096"),
+        ({"eos_token_id": "</s>"}, "eos_token_id is '</s>'"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \[48, 32\]"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ({"num_hidden_layers": 2}, "no use for, such as model.layers.2"),
@@ -93,3 +95,9 @@ def test_thinking_is_off_unless_asked_for(target):
     chat = target.chat
     assert chat.decode(chat.encode("hi")) == "uhia<think></think>"
     assert chat.decode(chat.encode("hi", thinking=True)) == "uhia<think>"
+
+
+def test_a_repetition_penalty_is_not_dropped_in_silence(folder):
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    with pytest.warns(specjax.UserNotice, match=r"repetition_penalty of 1\.1"):
+        specjax.load_target(folder)
