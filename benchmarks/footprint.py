@@ -5,13 +5,12 @@ python benchmarks/footprint.py --output=footprint.json
 
 import dataclasses
 import json
-import os
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+from processes import BIN, finish
 from specjax_launch import flags
 
 import specjax
@@ -33,16 +32,13 @@ class Options:
 
 def command(prompt: str, tokens: int) -> tuple[float, float]:
     """Seconds until `specjax generate` prints, and GB at its peak."""
-    program = Path(sys.executable).with_name("specjax")
-    arguments = [str(program), "generate", f"--prompt={prompt}", f"--max_new_tokens={tokens}"]
+    arguments = [f"{BIN}/specjax", "generate", f"--prompt={prompt}", f"--max_new_tokens={tokens}"]
     began = time.perf_counter()
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         assert child.stdout and child.stdout.read(1), "specjax generate failed"
         waited = time.perf_counter() - began
         child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    assert not status
-    return waited, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return waited, finish(child)[0]
 
 
 def long_text(tokens: int) -> tuple[str, int]:

@@ -9,17 +9,13 @@ after the last, so that 200 million lookups fill a week. That one takes 2.7 GB o
 
 import argparse
 import heapq
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import orjson
+from processes import BIN, measure
 
 import retention
 from specjax.io.documents import provenance
@@ -49,23 +45,6 @@ def write_log(rows: list[dict], lookups: float, path: Path) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
         merged = heapq.merge(*map(copy, range(copies)), key=lambda entry: entry[0])
         file.writelines(line for _, line in merged)
-
-
-def measure(*command: str | Path) -> tuple[dict, float, float]:
-    """The command's JSON, its seconds, and its peak memory in GB."""
-    start = time.perf_counter()
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        taken, process.returncode = time.perf_counter() - start, status
-        if status:
-            raise SystemExit(f"{command[0]} failed.")
-        output.seek(0)
-        return (
-            json.load(output),
-            taken,
-            usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
-        )
 
 
 def compare_lru(rows: list[dict], peer: Path, path: Path) -> None:
@@ -99,7 +78,7 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="A folder that keeps the logs for the next run.")
     options = parser.parse_args()
     rows = [orjson.loads(line) for line in options.trace.read_bytes().splitlines()]
-    ours = [str(Path(sys.executable).with_name("retention")), "optimize", *PAPERS, "--json"]
+    ours = [str(BIN / "retention"), "optimize", *PAPERS, "--json"]
     print(provenance("numba", "ortools", "orjson"))
     with tempfile.TemporaryDirectory() as folder:
         logs = options.logs or Path(folder)
@@ -116,7 +95,7 @@ def main() -> None:
             if options.peer and millions == 20:
                 flags = [f"--trace={path}", "--budgets-gib=2048", *PEER_FLAGS]
                 _, *runs["kvcache-simulator"] = measure(options.peer, "run", *flags)
-            for name, (taken, peak) in runs.items():
+            for name, (taken, peak, _) in runs.items():
                 rate = 1e6 * taken / lookups
                 print(
                     f"| {name} | {lookups:,} | {taken:.1f} | {rate:.2f} | {peak:.2f} |", flush=True

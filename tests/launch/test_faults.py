@@ -1,6 +1,7 @@
 """The commands as processes: killed, interrupted, doubled, and denied their folder."""
 
 import contextlib
+import http.server
 import json
 import os
 import random
@@ -8,11 +9,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
+from launch import retention_verbs
 from launch.specjax_verbs import main
 from specjax.data.corpus import digest, load_corpus
 from specjax.io.files import exclusive
@@ -32,7 +35,12 @@ def commands(target_folder, tmp_path_factory):
     arguments = {
         "data": ["data", target, f"--prompts={home}/prompts.jsonl", "--max_new_tokens=30"],
         "train": ["train", target, f"--data={home}/data", *training],
-    }
+        "study": [
+            "study", target, f"--prompts={home}/prompts.jsonl", "--limit=40", "--drafters=ngram",
+            "--max_new_tokens=30", "--budgets=3", "--temperatures=1/0",
+            "--only=drafter,record,replay",
+        ],
+    }  # fmt: skip
     for verb, own in arguments.items():
         assert not main([*own, f"--output={home / verb}"])
     return {verb: (own, home / verb) for verb, own in arguments.items()}
@@ -41,6 +49,8 @@ def commands(target_folder, tmp_path_factory):
 def outcome(verb, folder):
     if verb == "data":
         return digest(load_corpus(folder).samples)
+    if verb == "study":
+        return json.loads((folder / "results.json").read_text())["acceptance"][0]
     return [(folder / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
 
 
@@ -63,6 +73,7 @@ def under_way(arguments, folder, sign):
     ("verb", "sign", "stop"),
     [
         ("data", "answers-000001*", signal.SIGKILL),
+        ("study", "cells/record-*/answer-*", signal.SIGKILL),
         ("train", "checkpoints/3*", signal.SIGKILL),
         ("train", "checkpoints/5*", signal.SIGINT),
     ],
@@ -79,13 +90,45 @@ def test_a_stopped_command_resumes_to_the_same_result(commands, tmp_path, verb, 
 
 
 @pytest.mark.parametrize("writes", [0, 1, 2, 5])
-def test_data_outlives_a_full_disk(commands, tmp_path, capsys, writes):
-    arguments, unbroken = commands["data"]
+@pytest.mark.parametrize("verb", ["data", "study"])
+def test_a_command_outlives_a_full_disk(commands, tmp_path, capsys, verb, writes):
+    arguments, unbroken = commands[verb]
     with full_after(writes):
         assert main([*arguments, f"--output={tmp_path}"]) == 1
     assert "No space left on device" in capsys.readouterr().err
     assert not main([*arguments, f"--output={tmp_path}"])
-    assert outcome("data", tmp_path) == outcome("data", unbroken)
+    assert outcome(verb, tmp_path) == outcome(verb, unbroken)
+
+
+def test_a_full_disk_leaves_the_earlier_profile(tmp_path, capsys):
+    arguments = ["optimize", "--grouping=global", f"--output={tmp_path / 'profile.json'}"]
+    (tmp_path / "profile.json").write_text("earlier")
+    with full_after(0):
+        assert retention_verbs.main(arguments) == 1
+    assert "profile.json cannot be written: No space" in capsys.readouterr().err
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_model_whose_download_fails_is_named(tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "1000")
+            self.end_headers()
+            self.wfile.write(b"{")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        ran = subprocess.run(
+            [BIN / "specjax", "generate", "--target=some/model", "--prompt=a"],
+            env=hub | {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"},
+            capture_output=True,
+            text=True,
+        )
+        server.shutdown()
+    assert ran.returncode == 1 and "Traceback" not in ran.stderr
+    assert "'some/model' is neither a folder nor a model" in ran.stderr
 
 
 @pytest.mark.parametrize("verb", ["data", "train"])

@@ -10,15 +10,7 @@ import sys
 from pathlib import Path
 
 from tests import engines
-
-ROOT = Path(__file__).parents[2]
-
-
-def commands():
-    blocks = re.findall(
-        r"```sh\n(.*?)```", (ROOT / "docs" / "production.md").read_text(), re.DOTALL
-    )
-    return "".join(blocks).replace("\\\n", "").splitlines()
+from tests.launch.test_manual import ROOT, shell_lines
 
 
 @engines.needs_vllm
@@ -28,7 +20,7 @@ def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     url = ""
     with contextlib.ExitStack() as server:
-        for number, line in enumerate(commands()):
+        for number, line in enumerate(shell_lines("docs/production.md")):
             print("$", line, flush=True)
             if line.startswith("vllm "):
                 server.close()
