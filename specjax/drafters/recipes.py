@@ -48,6 +48,15 @@ BLOCK_COLUMNS = ("context", "head", "confidence", "shifted", "convolved")  # Not
 SHAPE_COLUMNS = (*BLOCK_COLUMNS, "primed", "standardized", "own_head")
 DECODING_COLUMNS = ("lookup", "branches", "int8")  # Training does not depend on these.
 
+_SHORT_TRAINING = Recipe(
+    primed=True,
+    standardized=True,
+    loss="kl",
+    weighting="dpace",
+    teacher_temperature=0.7,
+    optimizer="muon",
+    lookup=True,
+)
 RECIPES = {
     "eagle3": Recipe("eagle", tap_count=3, own_head=True, loss="kl"),  # arXiv 2503.01840
     "dflash": Recipe(),  # arXiv 2602.06036
@@ -58,28 +67,9 @@ RECIPES = {
     "dcore": Recipe(context="mixture", tap_count=9, weighting="dpace"),  # arXiv 2610.24993
     "dflash2": Recipe(head="selector", convolved=True),
     # Ours: a block for short training, and the fastest combination that we measured on a CPU.
-    "primed": Recipe(
-        shifted=True,
-        primed=True,
-        standardized=True,
-        loss="kl",
-        weighting="dpace",
-        teacher_temperature=0.7,
-        optimizer="muon",
-        lookup=True,
-    ),
-    "kestrel": Recipe(
-        "eagle",
-        primed=True,
-        standardized=True,
-        last_tap=True,
-        loss="kl",
-        weighting="dpace",
-        teacher_temperature=0.7,
-        optimizer="muon",
-        lookup=True,
-        branches=4,
-        int8=True,
+    "primed": dataclasses.replace(_SHORT_TRAINING, shifted=True),
+    "kestrel": dataclasses.replace(
+        _SHORT_TRAINING, backbone="eagle", last_tap=True, branches=4, int8=True
     ),
 }
 

@@ -17,7 +17,7 @@ from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
 from specjax.study.costs import PLAIN, CostModel, Step, Timings, Trace, join
 from specjax.study.lineup import ADAPTIVE, Lineup
-from specjax.study.ties import margin_at_first_difference
+from specjax.study.ties import first_difference
 from specjax.study.timing import Lap, answer_in_steps, interleave, speedup
 from specjax.target.loading import Target
 
@@ -89,7 +89,7 @@ def _row(
     tokens, seconds = costs(laps).sum(0)
     greedy = engine.decoding.sampling.greedy
     margins = [
-        margin_at_first_difference(engine.target, a.request.prompt, a.token_ids, b.token_ids)
+        first_difference(engine.target, a.request.prompt, a.token_ids, b.token_ids)[1]
         for a, b in zip(answers, expected, strict=True)
         if greedy and a.token_ids != b.token_ids
     ]

@@ -40,13 +40,9 @@ def answer_logits(
         yield _logits(target.decoder, hidden, first, count), np.resize(tokens, _ROWS), len(tokens)
 
 
-def _last_logits(target: Target, tokens: Sequence[int]) -> np.ndarray:
-    return np.asarray(next(answer_logits(target, tokens, [0]))[0])[0]
-
-
 def next_logits(target: Target, tokens: Sequence[int]) -> np.ndarray:
-    """The logits [V] after `tokens`, from one pass over all of them."""
-    return _last_logits(target, tokens).astype(np.float32)
+    """The logits [V] after `tokens`, in the target's precision, from one pass over all of them."""
+    return np.asarray(next(answer_logits(target, tokens, [0]))[0])[0]
 
 
 def tie_margin(logits: jax.Array | np.ndarray) -> jax.Array:
@@ -64,12 +60,6 @@ def first_difference(
     place = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
     if place is None:
         return min(len(one), len(other)), 0.0, False
-    logits = _last_logits(target, [*prompt, *one[:place]])
+    logits = next_logits(target, [*prompt, *one[:place]])
     margin = float(logits.max()) - float(logits[[one[place], other[place]]].min())
     return place, margin, margin <= float(tie_margin(logits))
-
-
-def margin_at_first_difference(
-    target: Target, prompt: Sequence[int], one: Sequence[int], other: Sequence[int]
-) -> float:
-    return first_difference(target, prompt, one, other)[1]

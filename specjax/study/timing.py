@@ -39,12 +39,12 @@ def _steps(contender: Callable[[Work], Result | Steps[Result]], item: Work) -> S
 def interleave(
     contenders: Sequence[Callable[[Work], Result | Steps[Result]]],
     work: Sequence[Work],
-    between: Callable[[float], None] = lambda items_done: None,
+    between: Callable[[float], None] = lambda _: None,
 ) -> list[list[Lap[Result]]]:
     """For each contender, a lap for each item of work. Who goes first rotates.
 
     Contenders that work in steps share a lap's time, as whoever is furthest behind goes next.
-    `between` is called off the clock, after each step.
+    After each step, and off the clock, `between` is told how many items are done.
     """
     laps: list[list[Lap[Result]]] = [[] for _ in contenders]
     for turn, item in enumerate(work):
