@@ -7,7 +7,7 @@ import specjax
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.tree import Tree
-from specjax.study.ties import margin_at_first_difference
+from specjax.study.ties import first_difference
 from tests import tiny
 
 PROMPTS = [np.random.default_rng(n).integers(9, size=n).tolist() for n in (1, 5, 128, 17, 300, 40)]
@@ -106,13 +106,13 @@ def test_in_bf16_answers_part_only_at_ties(target_folder, target, expected):
     coarse = specjax.load_target(target_folder, "bfloat16")
     answers = specjax.generate_many(coarse, drafters(coarse)["both"], PROMPTS, max_new_tokens=30)
     margins = [
-        margin_at_first_difference(target, prompt, answer.token_ids, exact)
+        first_difference(target, prompt, answer.token_ids, exact)[1]
         for prompt, answer, exact in zip(PROMPTS, answers, expected, strict=True)
         if answer.token_ids != exact
     ]
     assert margins and max(margins) < 0.15
     fault = [expected[1][0], (expected[1][1] + 1) % 260]
-    assert margin_at_first_difference(target, PROMPTS[1], expected[1], fault) > 1
+    assert first_difference(target, PROMPTS[1], expected[1], fault)[1] > 1
 
 
 def test_an_answer_ends_with_the_context(target):
