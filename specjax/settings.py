@@ -75,6 +75,7 @@ class Design:
     """Departures from a recipe. What is None is left to the recipe and the hardware."""
 
     layers: int | None = option(None, "The drafter's depth. Default: 1 on a CPU, else 5.")
+    mlp_width: int | None = option(None, "Of its feed-forward layers. Default: the target's.")
     taps: tuple[int, ...] | None = option(
         None, "Zero-based target blocks whose outputs the drafter reads. Default: evenly spread."
     )
@@ -113,7 +114,7 @@ class Design:
     mask_token: int | None = option(None, "The token whose embedding fills the empty slots.")
 
     def __post_init__(self) -> None:
-        at_least(1, self, "layers", "drafts", "head_rank")
+        at_least(1, self, "layers", "mlp_width", "drafts", "head_rank")
         at_least(0, self, "taps", "vocabulary", "mask_token", "window", "branches")
         at_least(0.01, self, "teacher_temperature")
 

@@ -66,15 +66,20 @@ def _entry(text: str, study: Study, shared: Training | None) -> Entry:
 def parse_entries(
     recipes: tuple[str, ...], drafters: tuple[str, ...], study: Study, shared: Training
 ) -> list[Entry]:
-    entries: dict[str, Entry] = {}
+    entries: list[Entry] = []
     for text, training in [*((d, None) for d in drafters), *((r, shared) for r in recipes)]:
         try:
             entry = _entry(text, study, training)
-            require(entry.name not in entries, "Another has the same name. Add :label=NAME.")
+            taken = {budget for e in entries if e.name == entry.name for budget in e.budgets}
+            require(
+                taken.isdisjoint(entry.budgets),
+                "Another has the same name and budget. Add :label=NAME.",
+            )
         except UserError as error:
             raise UserError(f"In {text}: {error}") from None
-        entries[entry.name] = entry
+        entries.append(entry)
     require(bool(entries), "Nothing to study. Give --recipes or --drafters.")
-    unknown = [name for name in study.live if name not in entries]
-    require(not unknown, f"--live has {', '.join(unknown)}; choose among {', '.join(entries)}.")
-    return list(entries.values())
+    names = dict.fromkeys(entry.name for entry in entries)
+    unknown = [name for name in study.live if name not in names]
+    require(not unknown, f"--live has {', '.join(unknown)}; choose among {', '.join(names)}.")
+    return entries

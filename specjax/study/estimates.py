@@ -18,16 +18,17 @@ class Shape(NamedTuple):
     vocabulary: int
     width: int
     layers: int
-    layer: int  # Parameters in one.
+    mlp_width: int
+    attention_width: int  # Of the queries and keys together.
 
-
-def _shape(vocabulary: int, width: int, layers: int, mlp: int, attention: int) -> Shape:
-    return Shape(vocabulary, width, layers, width * (3 * mlp + 2 * attention))
+    def layer(self, mlp_width: int | None = None) -> int:
+        """Parameters in one."""
+        return self.width * (3 * (mlp_width or self.mlp_width) + 2 * self.attention_width)
 
 
 _KNOWN = {  # The paper's, so that its dry run needs no network.
-    "Qwen/Qwen3-4B": _shape(151936, 2560, 36, 9728, 40 * 128),
-    "Qwen/Qwen3-8B": _shape(151936, 4096, 36, 12288, 40 * 128),
+    "Qwen/Qwen3-4B": Shape(151936, 2560, 36, 9728, 40 * 128),
+    "Qwen/Qwen3-8B": Shape(151936, 4096, 36, 12288, 40 * 128),
 }
 
 
@@ -38,7 +39,7 @@ def find_shape(target: str) -> Shape:
 
 
 def shape_of(c: DecoderConfig) -> Shape:
-    return _shape(c.vocabulary, c.width, c.layers, c.mlp_width, (c.heads + c.kv_heads) * c.head_dim)
+    return Shape(c.vocabulary, c.width, c.layers, c.mlp_width, (c.heads + c.kv_heads) * c.head_dim)
 
 
 def sequence_flops(
@@ -70,7 +71,7 @@ class Cost(NamedTuple):
 class Estimator:
     def __init__(self, shape: Shape, training: Training, on_cpu: bool | None) -> None:
         self._shape, self._on_cpu = shape, platform.on_cpu() if on_cpu is None else on_cpu
-        self._pass = 2 * (shape.layers * shape.layer + shape.vocabulary * shape.width)
+        self._pass = 2 * (shape.layers * shape.layer() + shape.vocabulary * shape.width)
         self._draft = 2 * sum(self._drafter(training))
 
     def _drafter(self, training: Training) -> tuple[int, int]:
@@ -78,7 +79,8 @@ class Estimator:
         shape, design = self._shape, training.design
         pruned = 8192 * self._on_cpu if design.vocabulary is None else design.vocabulary
         layers = design.layers or (1 if self._on_cpu else 5)
-        return layers * shape.layer, min(pruned or shape.vocabulary, shape.vocabulary) * shape.width
+        head = min(pruned or shape.vocabulary, shape.vocabulary) * shape.width
+        return layers * shape.layer(design.mlp_width), head
 
     def _answering(self, text: Text, width: float = 1) -> float:
         return text.rows * self._pass * (text.prompt + text.answer * width / _DECODING_EFFICIENCY)

@@ -27,6 +27,7 @@ _EAGLE_BUDGET = 8  # Its steps recur, so the weights of this budget serve any.
 
 
 class Contender(NamedTuple):
+    name: str  # Of the weights. A server loads one set, so those for each budget stay apart.
     entry: Entry
     budget: int
     weights: list[Weights]  # One for each seed.
@@ -35,17 +36,17 @@ class Contender(NamedTuple):
     profile: Cell
     live: list[Cell]
 
-    @property
-    def name(self) -> str:
-        """Of the weights. A server loads one set, so those trained for each budget stay apart."""
-        alone = len({_trained_for(self.entry, budget) for budget in self.entry.budgets}) == 1
-        return self.entry.name if alone else f"{self.entry.name}@{self.budget}"
-
 
 def _trained_for(entry: Entry, budget: int) -> int | None:
     if entry.training is None or entry.training.init:
         return None
     return _EAGLE_BUDGET if find_recipe(entry.training.recipe_name).backbone == "eagle" else budget
+
+
+def _name(entry: Entry, budget: int, entries: Sequence[Entry]) -> str:
+    namesakes = (other for other in entries if other.name == entry.name)
+    weights = {(e.budgets, _trained_for(e, own)) for e in namesakes for own in e.budgets}
+    return entry.name if len(weights) == 1 else f"{entry.name}@{budget}"
 
 
 def _given(settings: Any) -> Json:
@@ -113,7 +114,11 @@ class Experiment:
         self._mix = protocol.specmix(lab.tasks)
         budgets = sorted({budget for entry in entries for budget in entry.budgets})
         self.profile = self._profile("plain decoding", None, (), budgets, study.pairs[0])
-        self.contenders = [self._contender(e, budget) for e in entries for budget in e.budgets]
+        self.contenders = [
+            self._contender(_name(entry, budget, entries), entry, budget)
+            for entry in entries
+            for budget in entry.budgets
+        ]
 
     def _cell(
         self,
@@ -164,14 +169,15 @@ class Experiment:
         first, *others = (
             dataclasses.replace(entry.training, budget=trained_for, seed=s) for s in entry.seeds
         )
-        rates = (first.learning_rate,) if first.learning_rate else self.study.learning_rates
+        own, shared = first.learning_rate, self.study.learning_rates
+        rates: Sequence[float | None] = shared if shared and not own else (own,)
         sweep = tuple(
-            self._train(entry.name, dataclasses.replace(first, learning_rate=rate))
-            for rate in rates or (None,)
+            self._train(entry.name, dataclasses.replace(first, learning_rate=r)) for r in rates
         )
         yield Weights("", sweep, entry.suffix)
-        for training in others:
-            cell = self._train(entry.name, training, sweep if len(rates) > 1 else ())
+        rate, deciding = (None, sweep) if len(rates) > 1 else (rates[0], ())
+        for other in others:
+            cell = self._train(entry.name, dataclasses.replace(other, learning_rate=rate), deciding)
             yield Weights("", (cell,), entry.suffix)
 
     def _rules(self, pair: Temperatures) -> Json:
@@ -196,7 +202,7 @@ class Experiment:
             self._estimator.profile(sum(loads), max(budgets)),
         )
 
-    def _contender(self, entry: Entry, budget: int) -> Contender:
+    def _contender(self, name: str, entry: Entry, budget: int) -> Contender:
         study, lab, estimator = self.study, self.lab, self._estimator
         label = f"{entry.name} at budget {budget}"
         weights = list(self._weights(entry, budget))
@@ -242,7 +248,7 @@ class Experiment:
             )
             for slots in (study.concurrency if is_live else ())
         ]
-        return Contender(entry, budget, weights, drafters, replays, profile, live)
+        return Contender(name, entry, budget, weights, drafters, replays, profile, live)
 
     @functools.cached_property
     def cells(self) -> list[Cell]:

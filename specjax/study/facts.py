@@ -72,7 +72,8 @@ def _trained(name: str, drafter: Drafter, suffix: str, target: Target) -> Json:
     conditions = {name: training[key] for key, name in _CONDITIONS.items()}
     conditions["optimizer"] = training["design"]["optimizer"]
     conditions["start"] = training["init"] or "fresh"
-    conditions |= {"layers": blueprint.network.decoder.layers, "vocabulary": vocabulary}
+    shape = blueprint.network.decoder
+    conditions |= {"layers": shape.layers, "inner width": shape.mlp_width, "vocabulary": vocabulary}
     conditions["lookup"] = "mixed in" if recipe.lookup else "no"
     return facts | {
         "training_flops": flops * training["steps"] * training["batch_size"],

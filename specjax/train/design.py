@@ -104,9 +104,10 @@ def _network(
     taps = default_taps(recipe, config.layers) if design.taps is None else design.taps
     check_taps(taps, config.layers)
     layers = design.layers or (1 if on_cpu() or is_eagle else 5)
-    sizes = ("vocabulary", "width", "mlp_width", "heads", "kv_heads", "head_dim")
+    sizes = ("vocabulary", "width", "heads", "kv_heads", "head_dim")
     shape = DecoderConfig(
         **{name: getattr(config, name) for name in (*sizes, "context", "epsilon", "rotary")},
+        mlp_width=design.mlp_width or config.mlp_width,
         windows=(design.window or 0,) * layers,
         head_norms=not is_eagle,
     )
@@ -167,6 +168,7 @@ def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
         "head_rank": network.head.rank if isinstance(network, BlockConfig) else None,
         "budget": blueprint.budget,
         "layers": network.decoder.layers,
+        "mlp_width": network.decoder.mlp_width,
         "window": max(network.decoder.windows),
         "vocabulary": 0 if blueprint.ids is None else len(blueprint.ids),
     }

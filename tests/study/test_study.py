@@ -12,6 +12,7 @@ import pytest
 
 from launch import console
 from launch.specjax_verbs import main
+from specjax.study import lab
 from tests import tiny
 from tests.browser import look_at
 
@@ -54,7 +55,7 @@ def flags(tmp_path_factory, target_folder):
         f"--train_prompts={home / 'train.jsonl'}", "--train_new_tokens=20", "--max_new_tokens=20",
         "--drafters=ngram", f"--recipes=dflash:seeds=0/1:label=_{HOSTILE}", "--steps=3",
         "--budgets=4", "--temperatures=0/0,1|0", "--concurrency=2",
-        "--live=ngram", "--live_prompts=1",
+        "--live=ngram", "--live_prompts=1", "--mlp_width=24",
     ]  # fmt: skip
 
 
@@ -83,6 +84,7 @@ def test_from_prompts_to_results(finished):
     assert results["acceptance"][1]["against"]["ngram"]["differs"]
     trained = results["drafters"][names[1]]
     assert (trained["seeds"], trained["conditions"]["updates"]) == (2, 3)
+    assert trained["conditions"]["inner width"] == 24
     assert 0 < trained["parameters"] < trained["training_flops"]
     plain, lookup = results["live"]
     assert lookup["same_as_plain"] == 2 and plain["predicted_tokens_per_second"] > 0
@@ -152,6 +154,31 @@ def test_a_sweep_keeps_the_best_rate_and_a_failed_drafter_stops_no_other(again, 
     assert status == 1 and "1 cells failed" in err and "it has no config.json" in err
     assert [*results["drafters"]] == ["ngram", "dflash"]
     assert results["drafters"]["dflash"]["learning_rate"] == 0.003
+
+
+@pytest.mark.parametrize("rates", ["0.003", "1e30,0.003"])
+def test_every_seed_trains_at_the_chosen_rate(again, monkeypatch, rates):
+    asked = {}
+
+    def train(target, corpus, home, training, *_, **__):
+        asked[training.seed] = rate = training.learning_rate
+        return {"acceptance_length": 1 + (rate == 0.003), "learning_rate": rate}
+
+    monkeypatch.setattr(lab, "train", train)
+    again("--recipes=dflash:seeds=0/1", f"--learning_rates={rates}", "--only=train")
+    assert asked == {0: 0.003, 1: 0.003}
+
+
+def test_a_contender_may_differ_between_its_budgets(again, finished):
+    source = finished[0] / finished[1]["drafters"][f"_{HOSTILE}"]["path"]
+    both = "ngram:label=mine:budgets=2,{}:label=mine:budgets={}"
+    _, results, _ = again(f"--drafters={both.format(source, 4)}", "--recipes=", "--live=", UNTIMED)
+    assert {n: d["entry"] for n, d in results["drafters"].items()} == {
+        "mine@2": "mine",
+        "mine@4": "mine",
+    }
+    status, _, err = again(f"--drafters={both.format(source, 2)}")
+    assert status == 1 and "same name and budget" in err
 
 
 def test_an_export_and_a_warm_start_accept_what_their_source_does(again, finished, tmp_path):
