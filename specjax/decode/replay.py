@@ -2,9 +2,12 @@
 
 A draft that is not sampled stands while it equals the record. A sampled chain, teacher-forced along
 the record, accepts recorded token x with probability min(1, q(x)/p(x)): given its output, that is
-the law of token-wise verification. A round is scored from every anchor, so the rounds of any
-budget up to the given one can be read off. That takes a drafter whose proposal depends on the text
-alone, not on where earlier rounds ended.
+the law of token-wise verification. In block verification, k drafts stand with probability
+min(1, r₁, …, r_k), where r_j is the product of q/p over the first j.
+
+A round is scored from every anchor, so the rounds of any budget up to the given one can be read
+off. That takes a drafter whose proposal depends on the text alone, not on where earlier rounds
+ended.
 """
 
 import dataclasses
@@ -122,8 +125,10 @@ def with_taps(target: Target, own: Record, taps: Sequence[int]) -> Record:
     return own._replace(taps={**own.taps, **_by_layer(target, taps, state)})
 
 
-def _accepted(proposal: Proposal, text: jax.Array, odds: jax.Array) -> jax.Array:
-    """[B]: the drafts that stand, given the `text` [B,K] to come and p × a coin for each token."""
+def accepted_drafts(
+    proposal: Proposal, text: jax.Array, p: jax.Array, sampling: Sampling, coins: jax.Array
+) -> jax.Array:
+    """[B]: the drafts that stand, given the `text` [B,K] to come, and each token's p and coin."""
     if proposal.parents is not None:
         depth = trees.ancestry(proposal.parents).sum(-1) - 1
         passed = proposal.tokens == trees.take(text, depth[:, 1:] - 1)
@@ -131,7 +136,9 @@ def _accepted(proposal: Proposal, text: jax.Array, odds: jax.Array) -> jax.Array
     if proposal.probabilities is None:
         return follow(proposal, proposal.tokens == text)
     q = (proposal.probabilities * (proposal.ids == text[..., None])).sum(-1)
-    return follow(proposal, odds < q)
+    if sampling.block_verification:
+        return follow(proposal, coins[:, :1] < jnp.cumprod(q / jnp.maximum(p, 1e-30), axis=1))
+    return follow(proposal, p * coins < q)
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -168,11 +175,12 @@ def _score(
         assert forces or proposal.probabilities is None, "sampled drafts must be stepwise"
         keys = sample.fold(sample.fold(slots.keys, length), loop.Stream.COINS)
         coins = jax.vmap(lambda key: jax.random.uniform(key, (rules.drafts,)))(keys)
+        accepted = accepted_drafts(proposal, coming, p, rules.sampling, coins)
         # The drafter is shown the record a token at a time, so that it cannot read ahead.
         tokens = tokens.at[rows, length].set(coming[:, 0])
         slots = slots._replace(
             history=History(tokens, length + active, active),
-            commits=slots.commits.at[rows, length - 1].set(_accepted(proposal, coming, p * coins)),
+            commits=slots.commits.at[rows, length - 1].set(accepted),
             widths=slots.widths.at[rows, length - 1].set(proposal.length),
             drafter=state,
         )

@@ -10,6 +10,8 @@ import scipy.stats
 import specjax
 from specjax.decode import replay
 from specjax.decode.engine import Engine, Request
+from specjax.decode.verify import verify
+from specjax.drafters.interface import Proposal
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.settings import Decoding, Sampling
@@ -105,6 +107,23 @@ def test_sampled_replay_accepts_as_live_decoding_does(small):
         )
         assert errors_apart(ours, found[-1]) < 2.6
     assert errors_apart(ours, found[0]) > 5  # The test can tell the two rules apart.
+
+
+def test_replay_follows_each_rule_of_verification():
+    """Every position has the same p and q, so one round can be drawn many times at once."""
+    rng, shape = np.random.default_rng(0), (40_000, 4)
+    p, q = np.array([0.6, 0.3, 0.1]), np.array([0.3, 0.3, 0.4])
+    drafts, text = (rng.choice(3, shape, p=law) for law in (q, p))
+    length, laws = np.full(shape[0], 4), np.tile(q, (*shape, 1))
+    proposal = Proposal(drafts, length, None, None, np.arange(3), laws)
+    logits, coins, shares = np.tile(np.log(p), (shape[0], 5, 1)), rng.random(shape), []
+    for block in (False, True):
+        rule = Sampling(1.0, draft_temperature=1.0, block_verification=block)
+        live = verify(logits, proposal, rule, coins).accepted
+        ours = replay.accepted_drafts(proposal, text, p[text], rule, coins)
+        shares.append(np.bincount(live) / shape[0])
+        assert np.bincount(ours) / shape[0] == pytest.approx(shares[-1], abs=0.01)
+    assert shares[1][-1] > shares[0][-1] + 0.05
 
 
 def test_a_record_holds_what_one_pass_of_the_target_gives(small):

@@ -1,0 +1,73 @@
+"""What block verification adds to a sampled chain's acceptance, by replay on the same answers.
+
+python benchmarks/block_verification.py --flagfile=benchmarks/protocol.flags --output=block.json
+"""
+
+import dataclasses
+import json
+import sys
+
+import numpy as np
+from specjax_launch import flags
+from specjax_launch.specjax_verbs.common import Common, PromptFlags
+
+import specjax
+from specjax.decode import replay
+from specjax.decode.engine import Request
+from specjax.decode.generation import to_tokens
+from specjax.io.documents import Format
+from specjax.io.options import option
+from specjax.settings import Decoding, Sampling
+from specjax.study.statistics import Bootstrap, Sample
+
+RULES = {
+    "greedy drafts": Sampling(1.0),
+    "sampled drafts": Sampling(1.0, draft_temperature=1.0),
+    "block verification": Sampling(1.0, draft_temperature=1.0, block_verification=True),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    common: Common
+    source: PromptFlags
+    max_new_tokens: int = option(160, "The longest answer.")
+    drafter: str = option("bundled+chain", "One that can sample its drafts.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+
+def rounds(accepted: np.ndarray) -> int:
+    """To finish an answer, from the drafts that stand at each anchor."""
+    anchor = count = 0
+    while anchor < len(accepted):
+        anchor, count = anchor + accepted[anchor] + 1, count + 1
+    return count
+
+
+def main(options: Options) -> None:
+    prompts, target = options.source.read(), options.common.load_target()
+    drafter = specjax.load_drafter(options.drafter, target)
+    decodings = {
+        name: Decoding(options.max_new_tokens, rule, min_confidence=0)
+        for name, rule in RULES.items()
+    }
+    requests = [Request(n, to_tokens(p.messages, target, False)) for n, p in enumerate(prompts)]
+    records = list(replay.record(target, requests, decodings["greedy drafts"], drafter.taps))
+    samples = {
+        name: Sample(np.array([[rounds(own.accepted) for own in replays]]), retrained=False)
+        for name, decoding in decodings.items()
+        for replays in [replay.replay(target, drafter, records, decoding)]
+    }
+    tokens = np.array([len(record.answer) - 1 for record in records])
+    bootstrap = Bootstrap(tokens, np.array([prompts[r.number].task for r in records]), samples)
+    result = {
+        "acceptance_length": {name: bootstrap.acceptance(name) for name in RULES},
+        "block_over": {name: bootstrap.ratio("block verification", name) for name in [*RULES][:2]},
+    }
+    print(json.dumps(result, indent=1))
+    if options.output:
+        Format("specjax-block-verification", 1).write(options.output, result | target.provenance())
+
+
+if __name__ == "__main__":
+    main(flags.parse(Options, sys.argv[1:]))
