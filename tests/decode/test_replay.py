@@ -112,7 +112,7 @@ def test_sampled_replay_accepts_as_live_decoding_does(small):
 def test_replay_follows_each_rule_of_verification():
     """Every position has the same p and q, so one round can be drawn many times at once."""
     rng, shape = np.random.default_rng(0), (40_000, 4)
-    p, q = np.array([0.6, 0.3, 0.1]), np.array([0.3, 0.3, 0.4])
+    p, q = np.float32([[0.6, 0.3, 0.1], [0.3, 0.3, 0.4]])
     drafts, text = (rng.choice(3, shape, p=law) for law in (q, p))
     length, laws = np.full(shape[0], 4), np.tile(q, (*shape, 1))
     proposal = Proposal(drafts, length, None, None, np.arange(3), laws)
