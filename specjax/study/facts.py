@@ -99,7 +99,7 @@ def describe(name: str, suffix: str, target: Target) -> Json:
     if is_trained(name):
         return facts | _trained(name, drafter, suffix, target)
     shape = find_shape(name)
-    parameters = shape.layers * shape.layer + shape.vocabulary * shape.width
+    parameters = shape.layers * shape.layer() + shape.vocabulary * shape.width
     kind = {"method": "draft_model", "recipe": "draft model", "engines": [] if suffix else ["vllm"]}
     return facts | kind | {"parameters": parameters}
 

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from launch import console
 from launch.specjax_verbs import main
@@ -167,6 +168,13 @@ def test_every_seed_trains_at_the_chosen_rate(again, monkeypatch, rates):
     monkeypatch.setattr(lab, "train", train)
     again("--recipes=dflash:seeds=0/1", f"--learning_rates={rates}", "--only=train")
     assert asked == {0: 0.003, 1: 0.003}
+
+
+def test_a_smaller_model_is_described_by_its_matrices(again, target_folder):
+    _, results, _ = again(f"--drafters=ngram,{target_folder}:label=model", "--only=drafter")
+    stored = safetensors.numpy.load_file(target_folder / "model.safetensors")
+    matrices = (x.size for name, x in stored.items() if x.ndim == 2 and "lm_head" not in name)
+    assert results["drafters"]["model"]["parameters"] == sum(matrices)
 
 
 def test_a_contender_may_differ_between_its_budgets(again, finished):
