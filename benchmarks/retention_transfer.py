@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tables import print_header, print_row
 
 import retention
 from retention.traces.trace import Trace
@@ -52,16 +53,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def held_out_utility(trace: Trace, price: str, split: str, settings: dict[str, Any]) -> float:
     result = retention.optimize(trace, price=price, split=split, **settings)
     return result.windows["test"].utility_per_lookup(result.price)
-
-
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
 
 
 def case(name: str, trace: Trace, price: str, split: str, show: bool) -> np.ndarray:

@@ -96,7 +96,7 @@ def _recommend(planner: Planner, task: str, drafter: str) -> Iterator[str]:
     budgets = ", ".join(f"{entry.budget} for {_loads(entry)}" for entry in ranges)
     yield f"Set its budget to {budgets}."
     if last < most:
-        yield f"From {last + 1} requests at a time, speculation stops paying: switch it off."
+        yield f"From {last + 1} requests at a time, it stops paying: switch speculation off."
     else:
         yield f"It still pays at {most}, the highest load considered: {gains[-1]:.2f}×."
     ranked = planner.rank(task)

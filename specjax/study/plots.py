@@ -56,13 +56,14 @@ class Plots:
         """A speed-up s needs an acceptance length of s × round / plain step."""
         x, (low, high) = np.array([0, panel.get_xlim()[1] * 1.08]), panel.get_ylim()
         needs = 1 + x / plain
-        for speed in MaxNLocator(7).tick_values(low / needs[1], high / needs[0]):
-            if speed > 0:
-                panel.plot(
-                    x, speed * needs, color=_GREY, lw=0.8, ls="-" if speed == 1 else ":", zorder=1
-                )
-                if low < speed * needs[1] < high:
-                    panel.text(x[1], speed * needs[1], f" {speed:.3g}×", color=_GREY, va="center")
+        for speed in sorted({1, *MaxNLocator(7).tick_values(low / needs[1], high / needs[0])}):
+            start, end = speed * needs
+            if speed > 0 and start < high and end > low:
+                style = "-" if np.isclose(speed, 1) else ":"
+                panel.plot(x, [start, end], color=_GREY, lw=0.8, ls=style, zorder=1)
+                top = min(end, high)  # The label stands where the line leaves the panel.
+                right = x[1] * (top - start) / (end - start)
+                panel.text(right, top, f" {speed:.3g}×", color=_GREY, va="top", size="small")
         panel.set(xlim=x, ylim=(low, high))
 
     def acceptance_against_cost(self) -> Figure | None:
