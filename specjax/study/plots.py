@@ -63,7 +63,8 @@ class Plots:
                 panel.plot(x, [start, end], color=_GREY, lw=0.8, ls=style, zorder=1)
                 top = min(end, high)  # The label stands where the line leaves the panel.
                 right = x[1] * (top - start) / (end - start)
-                panel.text(right, top, f" {speed:.3g}×", color=_GREY, va="top", size="small")
+                if right > x[1] / 8:  # Further left the lines crowd.
+                    panel.text(right, top, f" {speed:.3g}×", color=_GREY, va="top", size="small")
         panel.set(xlim=x, ylim=(low, high))
 
     def acceptance_against_cost(self) -> Figure | None:
