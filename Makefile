@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: install demo test lint oracle
+.PHONY: install demo test test-slow lint oracle
 
 install: .venv/installed
 
@@ -23,7 +24,11 @@ demo: install
 	$(BIN)/specjax study --flagfile=study_demo --output=runs/demo
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m 'not slow'
+
+# Killed processes, several devices, every recipe's conformance, and other long sweeps.
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ from specjax.data.corpus import digest, load_corpus
 from specjax.io.files import exclusive
 from tests.faults import full_after
 
+pytestmark = pytest.mark.slow
 BIN = Path(sys.executable).parent
 
 

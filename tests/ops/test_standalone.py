@@ -30,6 +30,7 @@ def native(tmp_path_factory):
     return results(tmp_path_factory.mktemp("native"), ["c++", "-O1", "-march=native"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDS)
 def test_other_builds_agree(native, tmp_path, name, monkeypatch):
     compiler, runner = BUILDS[name]

@@ -22,6 +22,7 @@ QUESTIONS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", LOGS)
 def test_each_real_log_becomes_a_page(reference_data, command, tmp_path, log):
     page = tmp_path / "page.html"

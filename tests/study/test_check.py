@@ -58,6 +58,7 @@ def plant(exported, folder, fault):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, "taps", "alignment", "rope_base"])
 def test_a_planted_convention_is_named(target, prompts, exported, tmp_path, fault):
     stored = StoredDrafter(str(plant(exported, tmp_path / "planted", fault)), target)
@@ -99,6 +100,7 @@ def test_mismatches_are_ties_in_bf16_and_faults_under_a_wrong_rule(
     assert kinds(target, 0.04) == ({"fault"}, False)
 
 
+@pytest.mark.slow
 def test_the_distribution_test_has_the_power_that_it_states(target, prompts, monkeypatch):
     decoding = Decoding(40, Sampling(0.8, top_k=30))
     exact = distribution.fit(target, Lookup(), prompts, decoding, 2000)

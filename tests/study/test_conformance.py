@@ -13,18 +13,22 @@ from specjax.formats.stored import save_drafter
 from tests import tiny
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(r, marks=() if r == "dspark" else pytest.mark.slow) for r in RECIPES]
+)
 def test_every_recipe_conforms(recipe):
     """Among others, github.com/sgl-project/SpecForge/issues/455: labels were one slot off."""
     findings = conformance(recipe)
     assert len(findings) == 4 and [f for f in findings if not f.passed] == []
 
 
+@pytest.mark.slow
 def test_a_researchers_recipe_conforms_from_the_command_line(capsys):
     assert not main(["check", "--conformance", "--recipe=examples.own_recipe:bottleneck", "--json"])
     assert [f["passed"] for f in json.loads(capsys.readouterr().out)["findings"]] == [True] * 4
 
 
+@pytest.mark.slow
 def test_a_head_that_is_shown_the_answer_does_not_conform(monkeypatch):
     fed = block.fed
     monkeypatch.setattr(block, "fed", lambda *given: jnp.roll(fed(*given), -1, axis=-1))

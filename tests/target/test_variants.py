@@ -232,6 +232,7 @@ def test_experts_equal_transformers(tmp_path, torch, changes):
     assert_equal_logits(specjax.load_target(tmp_path / "fused"), model, torch)
 
 
+@pytest.mark.slow
 def test_an_adapted_fp8_mixture_decodes_losslessly_with_a_trained_drafter(tmp_path, capsys):
     quantize(tiny.write_target(tmp_path / "base", **EXPERTS | {"num_hidden_layers": 2}), *BLOCKWISE)
     tuned = write_adapter(tmp_path / "tuned", tmp_path / "base")
@@ -274,6 +275,7 @@ assert all(a.token_ids == b.token_ids for a, b in zip(*answers))
 """
 
 
+@pytest.mark.slow
 def test_experts_are_shared_out_over_a_mesh(tmp_path):
     folder = tiny.write_target(tmp_path, **EXPERTS | {"num_hidden_layers": 1})
     subprocess.run([sys.executable, "-c", MESH_SCRIPT, folder], check=True, cwd=ROOT)

@@ -223,6 +223,7 @@ def test_sigterm_saves_and_checkpoints_may_outlive_the_output(target, corpus, un
     assert stored(tmp_path / "new" / "latest") == stored(unbroken / "latest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [0, 1, 3, 6, 9])
 def test_a_disk_that_fills_loses_nothing(target, corpus, unbroken, tmp_path, writes):
     with full_after(writes), pytest.raises(specjax.UserError, match="No space left"):

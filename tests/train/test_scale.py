@@ -13,6 +13,7 @@ from launch.specjax_verbs import main
 from specjax.data.corpus import load_corpus
 from tests import engines, tiny
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 DATA = "--max_new_tokens=12 --concurrency=4 --features=online"
 TRAIN = (
