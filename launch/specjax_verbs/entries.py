@@ -59,6 +59,10 @@ def _entry(text: str, study: Study, shared: Training | None) -> Entry:
         return Entry(name, "released", source, suffix, given.get("recipe"), None, budgets, (0,))
     training = dataclasses.replace(_overridden(shared, own.training, [*given]), recipe=source)
     find_recipe(source, training.design)
+    require(
+        budgets[-1] <= (study.train_budget or budgets[-1]),
+        f"A budget of {budgets[-1]} is beyond --train_budget.",
+    )
     seeds = tuple(dict.fromkeys(own.seeds or study.seeds))
     return Entry(name, "retrained", "", suffix, source, training, budgets, seeds)
 

@@ -37,18 +37,6 @@ class Contender(NamedTuple):
     live: list[Cell]
 
 
-def _trained_for(entry: Entry, budget: int) -> int | None:
-    if entry.training is None or entry.training.init:
-        return None
-    return _EAGLE_BUDGET if find_recipe(entry.training.recipe_name).backbone == "eagle" else budget
-
-
-def _name(entry: Entry, budget: int, entries: Sequence[Entry]) -> str:
-    namesakes = (other for other in entries if other.name == entry.name)
-    weights = {(e.budgets, _trained_for(e, own)) for e in namesakes for own in e.budgets}
-    return entry.name if len(weights) == 1 else f"{entry.name}@{budget}"
-
-
 def _given(settings: Any) -> Json:
     """What departs from the defaults, so that a release which adds a setting changes no key."""
     values: Json = {}
@@ -115,7 +103,7 @@ class Experiment:
         budgets = sorted({budget for entry in entries for budget in entry.budgets})
         self.profile = self._profile("plain decoding", None, (), budgets, study.pairs[0])
         self.contenders = [
-            self._contender(_name(entry, budget, entries), entry, budget)
+            self._contender(self._name(entry, budget, entries), entry, budget)
             for entry in entries
             for budget in entry.budgets
         ]
@@ -161,11 +149,31 @@ class Experiment:
             self._estimator.train(training, self._corpus_text),
         )
 
+    def _trained_for(self, entry: Entry, budget: int) -> int | None:
+        if entry.training is None or entry.training.init:
+            return None
+        is_eagle = find_recipe(entry.training.recipe_name).backbone == "eagle"
+        return _EAGLE_BUDGET if is_eagle else self.study.train_budget or budget
+
+    def _replayed_at(self, entry: Entry, budget: int) -> int:
+        """The replay of a chain holds those of its smaller budgets, unless lookup takes part."""
+        weights = self._trained_for(entry, budget)
+        if not (entry.training and weights) or entry.suffix or entry.is_tree:
+            return budget
+        if find_recipe(entry.training.recipe_name, entry.training.design).lookup:
+            return budget
+        return max(own for own in entry.budgets if self._trained_for(entry, own) == weights)
+
+    def _name(self, entry: Entry, budget: int, entries: Sequence[Entry]) -> str:
+        namesakes = (other for other in entries if other.name == entry.name)
+        weights = {(e.budgets, self._trained_for(e, own)) for e in namesakes for own in e.budgets}
+        return entry.name if len(weights) == 1 else f"{entry.name}@{budget}"
+
     def _weights(self, entry: Entry, budget: int) -> Iterator[Weights]:
         if entry.training is None:
             yield Weights(entry.source, (), entry.suffix)
             return
-        trained_for = _trained_for(entry, budget)
+        trained_for = self._trained_for(entry, budget)
         first, *others = (
             dataclasses.replace(entry.training, budget=trained_for, seed=s) for s in entry.seeds
         )
@@ -215,15 +223,17 @@ class Experiment:
         self._drafters += drafters
         never_samples = entry.is_tree or entry.source == "ngram"
         pairs = {p: p._replace(draft=0.0) if never_samples else p for p in study.pairs}
+        longest = self._replayed_at(entry, budget)
         replays = {
             (asked, task): [
                 self._cell(
                     "replay",
-                    f"{label}, {pair}, {task}",
-                    self._rules(pair) | {"budget": budget, "seed": study.seed if pair.draft else 0},
+                    f"{entry.name} at budget {longest}, {pair}, {task}",
+                    self._rules(pair)
+                    | {"budget": longest, "seed": study.seed if pair.draft else 0},
                     (drafter, record),
-                    functools.partial(lab.replay, own, budget, pair, record),
-                    estimator.replay(self._texts[task], budget),
+                    functools.partial(lab.replay, own, longest, pair, record),
+                    estimator.replay(self._texts[task], longest),
                 )
                 for own, drafter in zip(weights, drafters, strict=True)
             ]

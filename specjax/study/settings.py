@@ -73,9 +73,12 @@ class Study:
     )
     live: tuple[str, ...] = option((), "The contenders to check so. Default: all.")
     engine: Engine | None = option(None, "Keep only what this engine can serve.")
+    train_budget: int | None = option(
+        None, "Train blocks for this budget alone, and cut them at smaller ones. Default: for each."
+    )
 
     def __post_init__(self) -> None:
-        at_least(2, self, "budgets")
+        at_least(2, self, "budgets", "train_budget")
         at_least(1, self, "concurrency", "train_limit", "train_new_tokens")
         at_least(0, self, "seeds", "learning_rates", "live_prompts")
         for name in ("budgets", "temperatures", "seeds", "concurrency"):

@@ -170,6 +170,17 @@ def test_every_seed_trains_at_the_chosen_rate(again, monkeypatch, rates):
     assert asked == {0: 0.003, 1: 0.003}
 
 
+def test_one_block_and_its_replay_serve_a_smaller_budget(again, finished):
+    alone = "--drafters=", "--live=", "--temperatures=0/0", UNTIMED
+    _, results, err = again(*alone, "--recipes=dflash", "--budgets=2,4", "--train_budget=4")
+    assert not computed(err) and [*results["drafters"]] == ["dflash"]
+    source = finished[0] / results["drafters"]["dflash"]["path"]
+    _, own, err = again(*alone, f"--recipes=dflash:weights={source}", "--budgets=2")
+    assert "replay" in computed(err)
+    for key in ("budget", "acceptance_length", "survival", "demand"):
+        assert results["acceptance"][0][key] == own["acceptance"][0][key]
+
+
 def test_a_smaller_model_is_described_by_its_matrices(again, target_folder):
     _, results, _ = again(f"--drafters=ngram,{target_folder}:label=model", "--only=drafter")
     stored = safetensors.numpy.load_file(target_folder / "model.safetensors")
@@ -252,6 +263,7 @@ def test_what_belongs_to_another_target_is_refused(again, finished, tmp_path):
         ("--drafters=ngram:steps=3", "trained already"),
         ("--temperatures=1", "Write TARGET/DRAFT"),
         ("--train_prompts=", "needs --train_prompts or --data"),
+        ("--train_budget=3", "beyond --train_budget"),
         ("--live=nobody", "--live has nobody"),
     ],
 )
