@@ -1,6 +1,6 @@
 """The figures of docs/study_findings.md, from the results of one scaled study for each target.
 
-python benchmarks/findings.py benchmarks/results/study_135m.json.gz
+python benchmarks/findings.py benchmarks/results/study_{135m,360m}.json.gz
 """
 
 import collections
@@ -148,7 +148,7 @@ def main(paths: Sequence[str]) -> None:
     print_header("", *(study.target for study in studies))
     found = [dict(details(study)) for study in studies]
     for name in found[0]:
-        print_row(name.replace("|", "/"), *(own[name] for own in found))
+        print_row(name.replace("|", "/"), *(own.get(name, "") for own in found))
 
 
 if __name__ == "__main__":
