@@ -65,7 +65,10 @@ class _Bench:
         self.rounds = np.int32(max(1, 4 // engine.concurrency) if on_cpu() else 8)
 
     def ms(self, function: Callable, context: int, *arguments: object) -> float:
-        """Of `function(slots, rounds, *arguments)`, a round."""
+        """Of `function(slots, rounds, *arguments)`, a round.
+
+        The call itself, timed with no rounds, is left out: decoding shares it among many.
+        """
         shape, rows = self.slots.commits.shape, self.engine.concurrency
         text = np.random.default_rng(0).integers(self.engine.target.config.vocabulary, size=shape)
         limit = self.engine.capacity - max(self.engine.budget, self.engine.drafter.scratch)
@@ -75,10 +78,14 @@ class _Bench:
             "limit": np.full(rows, limit, np.int32),
             **{name: np.zeros(shape, np.int32) for name in ("commits", "widths")},
         }
-        slots = jax.block_until_ready(self.slots._replace(**jax.tree.map(jnp.array, fresh)))
+        self.slots = jax.block_until_ready(self.slots._replace(**jax.tree.map(jnp.array, fresh)))
+        call, whole = (self._call_ms(function, n, *arguments) for n in (0, int(self.rounds)))
+        return (whole - min(call, whole / 2)) / int(self.rounds)  # A stall may hit either.
+
+    def _call_ms(self, function: Callable, rounds: int, *arguments: object) -> float:
         began = time.perf_counter()
-        self.slots = jax.block_until_ready(function(slots, self.rounds, *arguments))
-        return 1e3 * (time.perf_counter() - began) / int(self.rounds)
+        self.slots = jax.block_until_ready(function(self.slots, np.int32(rounds), *arguments))
+        return 1e3 * (time.perf_counter() - began)
 
 
 def _typical(rows: Sequence[Any]) -> Any:
