@@ -56,10 +56,11 @@ class Plots:
         """A speed-up s needs an acceptance length of s × round / plain step."""
         x, (low, high) = np.array([0, panel.get_xlim()[1] * 1.08]), panel.get_ylim()
         needs = 1 + x / plain
-        for speed in sorted({1, *MaxNLocator(7).tick_values(low / needs[1], high / needs[0])}):
+        speeds = np.array(MaxNLocator(7).tick_values(low / needs[1], high / needs[0]))
+        for speed in (1, *speeds[abs(speeds - 1) > (speeds[1] - speeds[0]) / 2]):
             start, end = speed * needs
             if speed > 0 and start < high and end > low:
-                style = "-" if np.isclose(speed, 1) else ":"
+                style = "-" if speed == 1 else ":"
                 panel.plot(x, [start, end], color=_GREY, lw=0.8, ls=style, zorder=1)
                 top = min(end, high)  # The label stands where the line leaves the panel.
                 right = x[1] * (top - start) / (end - start)
@@ -101,9 +102,13 @@ class Plots:
             look = self._look(name, markevery=at_marks, lw=1.2, markersize=4)
             speed.plot(planner.loads, best, **look)
             gain.plot(planner.loads, best / plain, **look)
-        speed.plot(planner.loads, plain, color=_GREY, lw=2, ls="--", label="plain decoding")
-        gain.axhline(1, color=_GREY, lw=2, ls="--")
-        speed.legend(frameon=False, loc="upper left")
+        dashed: Json = {"color": _GREY, "lw": 2, "ls": "--"}
+        if len(plain) > 1:
+            speed.plot(planner.loads, plain, label="plain decoding", **dashed)
+        else:
+            speed.axhline(plain[0], label="plain decoding", **dashed)
+        gain.axhline(1, **dashed)
+        speed.legend(frameon=False, loc="lower right")
         speed.set(ylabel="Tokens a second", ylim=(0, None))
         gain.set_ylabel("Over plain decoding")
         gain.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}×"))
