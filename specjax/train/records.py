@@ -41,7 +41,9 @@ class Checkpoints:
     def __init__(self, where: str) -> None:
         self._where = where if "://" in where else str(Path(where).expanduser().resolve())
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(2), cleanup_tmp_directories=True
+            preservation_policy=ocp.checkpoint_managers.LatestN(2),
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # The next step donates the arrays.
         )
         with _explained(f"--checkpoints={self._where} cannot be opened ({{}})."):
             self._manager = ocp.CheckpointManager(self._where, options=options)
@@ -52,7 +54,6 @@ class Checkpoints:
         )
         with _explained(f"{self._where} cannot be written ({{}}). Earlier steps are intact."):
             self._manager.save(step, args=contents, force=True)
-            self._manager.wait_until_finished()  # The next step donates these arrays.
 
     def _restore(self, item: str, arguments: Any) -> Any:
         step = self._manager.latest_step()
