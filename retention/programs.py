@@ -7,7 +7,6 @@ Any further constraint, such as a budget, makes it an integer programme.
 """
 
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,14 +18,11 @@ from retention.closure import Closure, SolverError
 from retention.quantities import SECOND
 from retention.tables import Tables
 from specjax.io.errors import UserError
+from specjax.io.imports import hidden
 
 # On import, CVXPY looks for every solver that it knows, and one of them would load JAX.
-sys.modules.setdefault("jax", None)  # type: ignore[arg-type]
-try:
+with hidden("jax"):
     import cvxpy as cp
-finally:
-    if sys.modules["jax"] is None:
-        del sys.modules["jax"]
 
 _LARGEST = 10**6  # Coefficients are scaled to this, well inside HiGHS's tolerances.
 

@@ -1,7 +1,9 @@
 """Trains speculative-decoding drafters for a model, and decodes with them, losslessly."""
 
-import sys
+import contextlib
 from collections.abc import Sequence
+
+from specjax.io.imports import hidden
 
 from .. import cli
 
@@ -9,6 +11,7 @@ VERBS = ("generate", "data", "train", "eval", "check", "export", "study", "plan"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # The process is ours. transformers would spend seconds importing this.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    return cli.main("specjax", __name__, VERBS, arguments)
+    # transformers would spend seconds importing PyTorch. It remembers a miss, so only hide it
+    # where the process is ours.
+    with hidden("torch") if arguments is None else contextlib.nullcontext():
+        return cli.main("specjax", __name__, VERBS, arguments)
