@@ -57,6 +57,7 @@ class Plots:
         x, (low, high) = np.array([0, panel.get_xlim()[1] * 1.08]), panel.get_ylim()
         needs = 1 + x / plain
         speeds = np.array(MaxNLocator(7).tick_values(low / needs[1], high / needs[0]))
+        taken = [(0.0, high)]  # Where a label would crowd the axis or another label.
         for speed in (1, *speeds[abs(speeds - 1) > (speeds[1] - speeds[0]) / 2]):
             start, end = speed * needs
             if speed > 0 and start < high and end > low:
@@ -64,7 +65,8 @@ class Plots:
                 panel.plot(x, [start, end], color=_GREY, lw=0.8, ls=style, zorder=1)
                 top = min(end, high)  # The label stands where the line leaves the panel.
                 right = x[1] * (top - start) / (end - start)
-                if right > x[1] / 8:  # Further left the lines crowd.
+                if all(abs(right - at) > x[1] / 7 for at, height in taken if height == top):
+                    taken.append((right, top))
                     panel.text(right, top, f" {speed:.3g}×", color=_GREY, va="top", size="small")
         panel.set(xlim=x, ylim=(low, high))
 
@@ -96,10 +98,11 @@ class Plots:
         figure, (speed, gain) = new_figure(2)
         plain, names = planner.speeds[task][0], list(planner.rank(task))
         at_marks = [load - 1 for load in planner.marks]
-        for name in reversed(names):
-            own = [candidate.drafter == name for candidate in planner.candidates]
+        # A recipe trained for each budget has one name in the legend, and so one curve.
+        for entry in reversed(dict.fromkeys(self._entries[name] for name in names)):
+            own = [self._entries.get(c.drafter) == entry for c in planner.candidates]
             best = planner.speeds[task][own].max(0)
-            look = self._look(name, markevery=at_marks, lw=1.2, markersize=4)
+            look: Json = self._looks[entry] | {"markevery": at_marks, "lw": 1.2, "markersize": 4}
             speed.plot(planner.loads, best, **look)
             gain.plot(planner.loads, best / plain, **look)
         dashed: Json = {"color": _GREY, "lw": 2, "ls": "--"}
