@@ -44,10 +44,6 @@ class Options:
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 
-def enough(prompts: Prompts, load: int) -> Prompts:
-    return prompts[: max(8, 3 * load)]
-
-
 def race(engines: Sequence[Engine], prompts: Prompts) -> list[Lap[list[Answer]]]:
     for engine in engines:
         engine.warm_up()
@@ -60,7 +56,7 @@ def race(engines: Sequence[Engine], prompts: Prompts) -> list[Lap[list[Answer]]]
 def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
     """What `specjax eval` predicts and measures, with its default confidence floor."""
     drafters = {name: specjax.load_drafter(name, target) for name in ("none", *DRAFTERS)}
-    sets = {"mix": enough(prompts, load)}
+    sets = {"mix": prompts[: max(8, 3 * load)]}
     rows = evaluate(target, drafters, sets, Decoding(TOKENS), concurrencies=[load]).rows
     return {
         row.drafter: {
@@ -83,14 +79,16 @@ def plain_scaling(target: Target, prompts: Prompts, _: Path) -> Json:
 
 
 def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Path) -> Json:
-    """The plan's choice, beside plain decoding and the three that are predicted to be fastest."""
-    speeds = planner.speeds["all"][:, load - 1]
+    """The plan's choice, beside each drafter's best budget and the three predicted fastest.
+
+    They answer the prompts that were planned for, so the plan's own predictions are tested too.
+    """
+    keys = (candidate[:2] for candidate in planner.candidates)
+    speeds = dict(zip(keys, planner.speeds["all"][:, load - 1], strict=True))
+    ranked = sorted(speeds, key=speeds.__getitem__)
     chosen = next(r[2:] for r in planner.schedule("all") if r.first <= load <= r.last)
-    rivals = {
-        candidate[:2]: speed
-        for candidate, speed in zip(planner.candidates, speeds, strict=True)
-        if candidate.budget == 1 or candidate[:2] == chosen or speed >= np.sort(speeds)[-3]
-    }
+    best_budgets = dict(ranked)  # A later, faster one replaces the one before.
+    rivals = {key: speeds[key] for key in (*best_budgets.items(), *ranked[-3:], chosen)}
     decoding, longest = Decoding(TOKENS, min_confidence=0), max(map(len, prompts))
     engines = [
         Engine(
@@ -103,7 +101,7 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
         )
         for name, budget in rivals
     ]
-    laps = race(engines, enough(prompts, load))
+    laps = race(engines, prompts)
     tokens = sum(len(answer.token_ids) for answer in laps[0].result)
     measured = {key: tokens / lap.seconds for key, lap in zip(rivals, laps, strict=True)}
     return {
