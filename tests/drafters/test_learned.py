@@ -64,6 +64,7 @@ def test_a_draft_cannot_see_its_own_token_or_later_taps(target, name):
     drafter = tiny.drafter(target, VARIANTS[name](target), trainable=True)
     (tokens, taps), anchors = random_inputs(), np.int32([[10, 9, 11]])
     before = teacher_forced(drafter, np.int32(tokens), taps, anchors).logits[0]
+    taps = taps.copy()  # JAX may still be reading the original.
     tokens[:, 12:], taps[:, 10:] = (tokens[:, 12:] + 1) % 260, -taps[:, 10:]
     after = teacher_forced(drafter, np.int32(tokens), taps, anchors).logits[0]
     np.testing.assert_array_equal(after[1], before[1])
