@@ -19,16 +19,17 @@ from shapes import SHAPES
 from specjax_launch import flags
 
 from specjax.decode.engine import Engine
-from specjax.drafters.backbones import build
 from specjax.drafters.interface import Drafter
+from specjax.drafters.kinds import build
 from specjax.drafters.learned import Learned
 from specjax.drafters.recipes import RECIPES
+from specjax.drafters.settings import Design, Training
 from specjax.io.documents import Format, Json
 from specjax.io.options import option
 from specjax.ops.platform import on_cpu
-from specjax.settings import Decoding, Design, Training
-from specjax.study.costs import Step
-from specjax.study.profiling import Profiler
+from specjax.perf.costs import Step
+from specjax.perf.profiling import Profiler
+from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
 from specjax.train.batches import Batch, in_passes

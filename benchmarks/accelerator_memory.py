@@ -20,7 +20,7 @@ from specjax_launch import flags
 from specjax_launch.specjax_verbs import train as train_verb
 
 from specjax.decode import loop
-from specjax.drafters.backbones import build
+from specjax.drafters.kinds import build
 from specjax.drafters.tree import Tree
 from specjax.formats.engines import served_recipe
 from specjax.io.documents import Format, Json, provenance

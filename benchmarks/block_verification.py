@@ -9,9 +9,10 @@ import sys
 
 import numpy as np
 from specjax_launch import flags
-from specjax_launch.specjax_verbs.common import Common, PromptFlags
+from specjax_launch.specjax_verbs.common import Common
 
 import specjax
+from specjax.data.settings import PromptSource
 from specjax.decode import replay
 from specjax.decode.engine import Request
 from specjax.decode.generation import to_tokens
@@ -30,7 +31,7 @@ RULES = {
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     max_new_tokens: int = option(160, "The longest answer.")
     drafter: str = option("bundled+chain", "One that can sample its drafts.")
     output: str | None = option(None, "Also write the result to this JSON file.")
@@ -45,7 +46,7 @@ def rounds(accepted: np.ndarray) -> int:
 
 
 def main(options: Options) -> None:
-    prompts, target = options.source.read(), options.common.load_target()
+    prompts, target = options.source.read(), options.common.load()
     drafter = specjax.load_drafter(options.drafter, target)
     decodings = {
         name: Decoding(options.max_new_tokens, rule, min_confidence=0)

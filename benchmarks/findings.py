@@ -12,8 +12,9 @@ import numpy as np
 from tables import print_header, print_row
 
 from specjax.io.documents import Json
-from specjax.study.advice import make_plan, read_results
-from specjax.study.protocol import ALL, GROUPS
+from specjax.plan.advice import make_plan, read_results
+from specjax.plan.settings import ALL
+from specjax.study.protocol import GROUPS
 
 BLOCKS = ("dflash", "dflare", "dpace", "domino", "dspark", "dcore")
 RECIPES = ("eagle3", "eagle3+tree", *BLOCKS)

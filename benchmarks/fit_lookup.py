@@ -18,9 +18,10 @@ from specjax.data.corpus import load_corpus
 from specjax.data.features import FeatureCache
 from specjax.drafters import lookup
 from specjax.drafters.learned import Learned
+from specjax.drafters.settings import Training
 from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import read_json
-from specjax.settings import DEFAULT_TARGET, Training
+from specjax.settings import DEFAULT_TARGET
 from specjax.train.batches import Batch, Batcher, Examples, anchor_positions
 
 

@@ -44,9 +44,9 @@ def command(prompt: str, tokens: int) -> tuple[float, float]:
 def long_text(tokens: int) -> tuple[str, int]:
     from tokenizers import Tokenizer
 
-    from specjax.target.outline import open_outline
+    from specjax.target.card import open_card
 
-    tokenizer = Tokenizer.from_file(str(open_outline(DEFAULT_TARGET).folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(open_card(DEFAULT_TARGET).folder / "tokenizer.json"))
     ids = tokenizer.encode("\n".join(PROMPTS * 20)).ids[:tokens]
     return tokenizer.decode(ids), len(ids)
 

@@ -8,22 +8,23 @@ import json
 import sys
 
 from specjax_launch import flags
-from specjax_launch.specjax_verbs.common import Common, PromptFlags
+from specjax_launch.specjax_verbs.common import Common
 
 import specjax
+from specjax.data.settings import PromptSource
 from specjax.decode.generation import to_tokens
 from specjax.io.documents import Format
 from specjax.io.options import option
+from specjax.perf.contenders import ADAPTIVE
+from specjax.perf.evaluation import evaluate
 from specjax.settings import Decoding
 from specjax.study import protocol
-from specjax.study.evaluation import evaluate
-from specjax.study.lineup import ADAPTIVE
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     max_new_tokens: int = option(160, "The longest answer.")
     drafter: str = option("bundled", "The drafter whose budgets are compared.")
     budgets: tuple[int, ...] = option((2, 4, 8), "The fixed ones.")
@@ -32,7 +33,7 @@ class Options:
 
 
 def main(options: Options) -> None:
-    target = options.common.load_target()
+    target = options.common.load()
     mix = protocol.specmix(protocol.by_task(options.source.read(), options.source.limit))
     prompts = [to_tokens(prompt.messages, target, thinking=False) for prompt in mix]
     drafters = {name: specjax.load_drafter(name, target) for name in ("none", options.drafter)}

@@ -15,24 +15,24 @@ from pathlib import Path
 
 import numpy as np
 from specjax_launch import console, flags, specjax_verbs
-from specjax_launch.specjax_verbs.common import PromptFlags
 from specjax_launch.specjax_verbs.plan import Question
 
 import specjax
+from specjax.data.settings import PromptSource
 from specjax.decode.engine import Answer, Engine, Request
 from specjax.decode.generation import to_tokens
 from specjax.io.documents import Format, Json
 from specjax.io.options import option, required
+from specjax.perf.evaluation import evaluate
+from specjax.perf.profiling import Profiler
+from specjax.perf.timing import Lap, answer_in_steps, interleave
+from specjax.plan.planner import Planner
 from specjax.settings import DEFAULT_TARGET, Decoding
 from specjax.study import protocol
 from specjax.study.cells import Cell, Store
-from specjax.study.evaluation import evaluate
-from specjax.study.planner import Planner
-from specjax.study.profiling import Profiler
-from specjax.study.timing import Lap, answer_in_steps, interleave
 from specjax.target.loading import Target
 
-SOURCE = PromptFlags("gsm8k,mbpp,mt-bench", limit=16)
+SOURCE = PromptSource("gsm8k,mbpp,mt-bench", limit=16)
 DRAFTERS, LOADS, TOKENS = ("ngram", "bundled"), (1, 4, 16), 96
 Prompts = Sequence[Sequence[int]]
 

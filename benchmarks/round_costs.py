@@ -12,16 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from specjax_launch import flags
-from specjax_launch.specjax_verbs.common import Common, PromptFlags
+from specjax_launch.specjax_verbs.common import Common
 
 import specjax
+from specjax.data.settings import PromptSource
 from specjax.decode.engine import Engine, Request
 from specjax.decode.generation import acceptance_length, to_tokens
 from specjax.io.documents import Format, Json
 from specjax.io.options import option
 from specjax.ops.attention import chain
+from specjax.perf.timing import interleave
 from specjax.settings import Decoding
-from specjax.study.timing import interleave
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
@@ -31,7 +32,7 @@ BUDGET, CONTEXT, STEPS, REPEATS = 8, 160, 8, 7
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     drafter: str = option("bundled", "The drafter whose floors are compared.")
     floors: tuple[float, ...] = option((0, 0.06, 0.12, 0.2, 0.3), "Values of --min_confidence.")
     output: str | None = option(None, "Also write the result to this JSON file.")
@@ -84,7 +85,7 @@ def compare_floors(target: Target, options: Options) -> list[Json]:
 
 
 def main(options: Options) -> None:
-    target = options.common.load_target()
+    target = options.common.load()
     result = {"step_ms": step_milliseconds(target), "floors": compare_floors(target, options)}
     print(json.dumps(result, indent=1))
     if options.output:

@@ -20,15 +20,16 @@ import numpy as np
 import peers
 from peers import Contender, Reply
 from specjax_launch import console, flags
-from specjax_launch.specjax_verbs.common import Common, PromptFlags
+from specjax_launch.specjax_verbs.common import Common
 
 import specjax
+from specjax.data.settings import PromptSource
 from specjax.decode.engine import Engine, Request
 from specjax.decode.generation import acceptance_length, to_tokens
 from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
+from specjax.perf.timing import Lap, interleave, speedup
 from specjax.settings import Decoding
-from specjax.study.timing import Lap, interleave, speedup
 from specjax.target.loading import Target
 
 Laps = dict[int, Lap[Reply]]  # By the prompt's number.
@@ -39,7 +40,7 @@ SLOW = ("transformers lookup", "vLLM")
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     max_new_tokens: int = option(160, "The longest answer.")
     drafters: tuple[str, ...] = option(("ngram", "bundled"), "Timed beside plain decoding.")
     budget: int | None = option(None, "For all drafters, as far as each can fill it.")
@@ -106,7 +107,7 @@ def gather(options: Options, target: Target, longest: int) -> dict[str, Contende
 
 
 def main(options: Options) -> None:
-    prompts, target = options.source.read(), options.common.load_target()
+    prompts, target = options.source.read(), options.common.load()
     tokens = [to_tokens(prompt.messages, target, thinking=False) for prompt in prompts]
     contenders, limit = gather(options, target, max(map(len, tokens))), read_bandwidth()
 

@@ -1,23 +1,18 @@
-"""Makes absl flags of frozen dataclasses, and dataclasses of the parsed flags.
-
-A field whose type is another dataclass adds that class's fields as flags of the same verb, but for
-those named in its metadata under "without".
-"""
+"""Makes absl flags of options, and options of the parsed flags."""
 
 import dataclasses
-import types
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from absl import flags
 
 from specjax.io import limits
 from specjax.io.errors import UserError, did_you_mean, require
 from specjax.io.files import open_text
+from specjax.io.options import Options, alternatives, assemble, flatten
 
-Options = TypeVar("Options")
 _PRESETS = Path(__file__).with_name("presets")
 
 
@@ -33,6 +28,7 @@ class _TupleParser(flags.ArgumentParser):
 
 
 def _parser(kind: Any) -> flags.ArgumentParser:
+    kind = alternatives(kind)[0]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple:
         return _TupleParser(_parser(arguments[0]))
@@ -41,38 +37,9 @@ def _parser(kind: Any) -> flags.ArgumentParser:
     return {int: flags.IntegerParser, float: flags.FloatParser, str: flags.ArgumentParser}[kind]()
 
 
-def _fields(options: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
-    """Each field with its type, less any `| None`."""
-    hints = typing.get_type_hints(options)
-    for field in dataclasses.fields(options):
-        kind = hints[field.name]
-        if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            (kind,) = (member for member in typing.get_args(kind) if member is not types.NoneType)
-        yield field, kind
-
-
-def _leaves(options: type) -> list[tuple[dataclasses.Field, Any]]:
-    """Fields of one name share a flag, which the last of them describes."""
-    leaves = []
-    for field, kind in _fields(options):
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            without = field.metadata.get("without", ())
-            leaves += [leaf for leaf in _leaves(kind) if leaf[0].name not in without]
-        else:
-            leaves.append((field, kind))
-    return list({leaf[0].name: leaf for leaf in leaves}.values())
-
-
-def _build(options: type[Options], values: flags.FlagValues) -> Options:
-    arguments: dict[str, Any] = {}
-    for field, kind in _fields(options):
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            arguments[field.name] = _build(kind, values)
-        elif field.name in values and values[field.name].present:
-            arguments[field.name] = values[field.name].value
-        elif field.default is dataclasses.MISSING:
-            raise UserError(f"--{field.name} is required. {field.metadata['help']}")
-    return options(**arguments)
+def _leaves(options: type) -> Iterator[tuple[dataclasses.Field, Any]]:
+    """Each option, with the type that its flag takes."""
+    return ((field, alternatives(kind)[0]) for field, kind in flatten(options).values())
 
 
 def expand(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
@@ -119,7 +86,7 @@ def parse(options: type[Options], arguments: list[str]) -> Options:
         raise UserError(str(error)) from None
     if stray:
         raise UserError(f"Unexpected {stray[0]!r}. Write --flag=value, and quote text with spaces.")
-    return _build(options, values)
+    return assemble(options, {n: values[n].value for n in values if values[n].present})
 
 
 def describe(options: type) -> str:

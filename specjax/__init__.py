@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from specjax.decode.generation import first_proposal, generate, generate_many
     from specjax.formats.drafter import load_drafter
     from specjax.io.errors import UserError, UserNotice
-    from specjax.study.lineup import adaptive_budget
+    from specjax.perf.contenders import adaptive_budget
     from specjax.target.loading import load_target
 
 __all__ = [
@@ -27,7 +27,7 @@ __getattr__ = exports(
     {
         "UserError": "io.errors",
         "UserNotice": "io.errors",
-        "adaptive_budget": "study.lineup",
+        "adaptive_budget": "perf.contenders",
         "first_proposal": "decode.generation",
         "generate": "decode.generation",
         "generate_many": "decode.generation",

@@ -19,10 +19,10 @@ import specjax
 from launch import flags
 from specjax.data.corpus import load_corpus
 from specjax.data.prompts import read_prompts
+from specjax.drafters.settings import Training
 from specjax.formats.stored import StoredDrafter
-from specjax.settings import Training
-from specjax.study.timing_files import read_timings
-from specjax.target.outline import open_outline
+from specjax.perf.timing_files import read_timings
+from specjax.target.card import open_card
 from tests.data.test_prompts import FORMS
 from tests.retention.test_reading import REQUESTS, ROWS, SAVED
 
@@ -109,7 +109,7 @@ READERS = {
         {"run.flags": b"# Short\n--recipe=dflash\n--taps=1,2\n--learning_rate=0.1\n--nolookup\n"},
     ),
     "target": (
-        lambda path: open_outline(path.parent),
+        lambda path: open_card(path.parent),
         _stored("target/config.json") | {"target/generation_config.json": b'{"eos_token_id": [1]}'},
     ),
     "drafter": (

@@ -10,14 +10,14 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from specjax.drafters.backbone import BlockConfig
-from specjax.drafters.backbones import build
+from specjax.checks.ties import next_logits
+from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.eagle import EagleConfig
+from specjax.drafters.kinds import build
 from specjax.drafters.learned import Blueprint
 from specjax.drafters.stepwise import Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.attention import chain
-from specjax.study.ties import next_logits
 from specjax.target.config import parse_config
 from specjax.target.decoder import Decoder
 

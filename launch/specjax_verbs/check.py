@@ -7,18 +7,19 @@ code instead, on a tiny model.
 import dataclasses
 from typing import TYPE_CHECKING
 
+from specjax.data.settings import PromptSource
 from specjax.io.documents import Format, Json
 from specjax.io.errors import UserError, require
-from specjax.io.options import option
-from specjax.settings import Decoding, at_least
+from specjax.io.options import at_least, option
+from specjax.settings import Decoding
 
 from .. import console
-from .common import Common, PromptFlags
+from .common import Common
 
 if TYPE_CHECKING:
-    from specjax.study.check import Equality
-    from specjax.study.diagnosis import Diagnosis
-    from specjax.study.distribution import Fit
+    from specjax.checks.diagnosis import Diagnosis
+    from specjax.checks.distribution import Fit
+    from specjax.checks.equality import Equality
     from specjax.target.loading import Target
 
 FORMAT = Format("specjax-check", 1)
@@ -28,7 +29,7 @@ _RANDOM_PROMPTS = 9
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     decoding: Decoding
     drafter: str | None = option(
         None, "As for generate. Default: bundled for its target, else ngram."
@@ -48,11 +49,11 @@ class Options:
 def _prompts(options: Options, target: "Target") -> list[list[int]]:
     import numpy as np
 
+    from specjax.chat.template import has_tokenizer
     from specjax.decode.generation import to_tokens
-    from specjax.target.chat import has_tokenizer
 
     takes_text = has_tokenizer(target.tokenizer_folder or target.folder)
-    if options.source.prompts == PromptFlags.prompts and not takes_text:
+    if options.source.prompts == PromptSource.prompts and not takes_text:
         console.note("The target has no tokenizer, so the prompts are random token ids.")
         rng = np.random.default_rng(options.decoding.seed)
         return rng.integers(target.config.vocabulary, size=(_RANDOM_PROMPTS, 16)).tolist()
@@ -77,7 +78,7 @@ def _show_equality(equality: "Equality") -> None:
 
 
 def _show_fit(fit: "Fit") -> None:
-    from specjax.study.distribution import LEVEL, POWER
+    from specjax.checks.distribution import LEVEL, POWER
 
     print(
         f"Sampled at temperature {fit.temperature:g}: {_verdict(fit.passed)}. Of {fit.tokens} "
@@ -102,13 +103,13 @@ def _show_diagnosis(diagnosis: "Diagnosis") -> None:
 
 def _check_drafter(options: Options) -> tuple[Json, list[str]]:
     """The result, and what failed."""
+    from specjax.checks import distribution
+    from specjax.checks.diagnosis import diagnose
+    from specjax.checks.equality import greedy_equality
     from specjax.formats.drafter import default_drafter, is_trained, load_drafter, split_name
     from specjax.formats.stored import StoredDrafter
-    from specjax.study import distribution
-    from specjax.study.check import greedy_equality
-    from specjax.study.diagnosis import diagnose
 
-    target = options.common.load_target()
+    target = options.common.load()
     name, prompts = options.drafter or default_drafter(target), _prompts(options, target)
     proper, _ = split_name(name)
     stored = StoredDrafter(proper, target, strict=False) if is_trained(proper) else None
@@ -152,7 +153,7 @@ def _check_drafter(options: Options) -> tuple[Json, list[str]]:
 
 
 def _check_recipe(options: Options) -> tuple[Json, list[str]]:
-    from specjax.study.conformance import conformance
+    from specjax.checks.conformance import conformance
 
     if not options.common.recipe:
         raise UserError("--conformance needs a --recipe.")

@@ -9,23 +9,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from specjax.data.endpoint_settings import Endpoints
+from specjax.data.settings import PromptSource
 from specjax.drafters.recipes import check_taps, recipe_taps
 from specjax.io.documents import Json
 from specjax.io.errors import require
-from specjax.io.options import option, required
+from specjax.io.options import at_least, option, required
 from specjax.io.progress import Progress
 from specjax.io.spreadsheets import write_csv
-from specjax.settings import Decoding, at_least
+from specjax.settings import Decoding
 
 from .. import console
-from .common import Common, PromptFlags
-from .endpoints import EndpointFlags
+from .common import Common
 
 if TYPE_CHECKING:
     from specjax.data.corpus import Corpus, Sample
-    from specjax.data.tally import Tally
     from specjax.data.turns import Turn
-    from specjax.target.outline import Outline
+    from specjax.io.ledger import RowLedger
+    from specjax.target.card import ModelCard
 
 _LEDGER = "dropped.csv"
 
@@ -34,7 +35,7 @@ _LEDGER = "dropped.csv"
 class Options:
     output: str = required("The folder of the corpus.")
     common: Common
-    source: PromptFlags
+    source: PromptSource
     answers: Literal["target", "logged"] = option(
         "target", "Have the target write each answer anew, or keep the answers in the log."
     )
@@ -47,7 +48,7 @@ class Options:
         "Prompts at a time. Default: 24 on a CPU, else 128, and fewer if they are long; 16 at an "
         "endpoint.",
     )
-    server: EndpointFlags
+    server: Endpoints
     features: Literal["auto", "cached", "online"] = option(
         "auto",
         "Cache the target's taps as it answers, or leave them for training to compute. auto caches "
@@ -70,7 +71,7 @@ def _answer_here(
     from specjax.data import features
     from specjax.data.answering import write_corpus
 
-    target, decoding = options.common.load_target(every_device=True), options.decoding
+    target, decoding = options.common.load(every_device=True), options.decoding
     taps = recipe_taps(target.config.layers) if options.taps is None else options.taps
     check_taps(taps, target.config.layers)
     most = sum(len(turn.prompt) + decoding.max_new_tokens for turn in turns)
@@ -89,7 +90,7 @@ def _answer_here(
     )
 
 
-def _marked(sample: "Sample", target: "Outline") -> str:
+def _marked(sample: "Sample", target: "ModelCard") -> str:
     """The sample as the model sees it, with the trained span in ⟦ ⟧, less its long middles."""
     parts = (sample.tokens[: sample.prompt_length], sample.tokens[sample.prompt_length :])
     texts = (target.chat.decode(part.tolist(), special=True) for part in parts)
@@ -97,8 +98,8 @@ def _marked(sample: "Sample", target: "Outline") -> str:
     return f"{prompt}⟦{answer}⟧"
 
 
-def _report(options: Options, corpus: "Corpus", target: "Outline", tally: "Tally") -> None:
-    from specjax.target.chat import has_tokenizer
+def _report(options: Options, corpus: "Corpus", target: "ModelCard", ledger: "RowLedger") -> None:
+    from specjax.chat.template import has_tokenizer
 
     samples, tasks = corpus.samples, collections.Counter(corpus.tasks)
     unended = sum(int(tokens[-1]) not in target.end_tokens for tokens, _ in samples)
@@ -109,9 +110,9 @@ def _report(options: Options, corpus: "Corpus", target: "Outline", tally: "Tally
         "answer_tokens": sum(len(tokens) - n for tokens, n in samples),
         "answers_cut": unended,
         "conversations": len(set(corpus.groups)),
-        "shapes": tally.shapes,
+        "shapes": ledger.shapes,
         "tasks": tasks,
-        "dropped": tally.counts(),
+        "dropped": ledger.counts(),
         "sample": _marked(longest, target) if has_tokenizer(target.tokenizer_folder) else None,
     }
     if options.common.json:
@@ -130,39 +131,43 @@ def _report(options: Options, corpus: "Corpus", target: "Outline", tally: "Tally
 
 
 def run(options: Options) -> None:
-    from specjax.data.tally import Tally
+    from specjax.io.ledger import RowLedger
 
-    tally = Tally(options.source.skip_bad_rows)
-    conversations = options.source.conversations(tally)
-    console.note(f"Rows read: {', '.join(f'{n} as {shape}' for shape, n in tally.shapes.items())}.")
+    ledger = RowLedger(options.source.skip_bad_rows)
+    conversations = options.source.conversations(ledger)
+    console.note(
+        f"Rows read: {', '.join(f'{n} as {shape}' for shape, n in ledger.shapes.items())}."
+    )
 
     from specjax.data.rewriting import served
     from specjax.data.turns import Renderer
     from specjax.data.writing import LOGGED, is_writer, write_turns
 
-    target, decoding = options.common.outline(), options.decoding
+    target, decoding = options.common.card(), options.decoding
     folder, keeps = Path(options.output).expanduser(), options.answers == "logged"
     endpoint = next(iter(options.server.connect(target)), None)
     context = endpoint.context if endpoint else target.config.context
-    turns = Renderer(target, tally, context, keeps, decoding.thinking).turns(conversations)
-    for line in (told := tally.lines()):
+    turns = Renderer(target, ledger, context, keeps, decoding.thinking).turns(conversations)
+    for line in (told := ledger.lines()):
         console.note(line)
     with console.progress() as progress:
         if endpoint or keeps:
             answerer = (
-                served(endpoint, decoding, options.concurrency or 16, tally) if endpoint else LOGGED
+                served(endpoint, decoding, options.concurrency or 16, ledger)
+                if endpoint
+                else LOGGED
             )
             corpus = write_turns(
                 folder, turns, answerer, target.provenance(), progress, console.note
             )
         else:
             corpus = _answer_here(options, turns, folder, progress)
-    for line in tally.lines():
+    for line in ledger.lines():
         if line not in told:
             console.note(line)
     if is_writer():
         (folder / _LEDGER).unlink(missing_ok=True)
-        if tally.entries:
-            write_csv(folder / _LEDGER, [entry._asdict() for entry in tally.entries])
+        if ledger.entries:
+            write_csv(folder / _LEDGER, [entry._asdict() for entry in ledger.entries])
             console.note(f"{folder / _LEDGER} lists each of them.")
-        _report(options, corpus, target, tally)
+        _report(options, corpus, target, ledger)

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from specjax.drafters.recipes import find_recipe
+from specjax.drafters.settings import Training
 from specjax.io.errors import UserError, require
-from specjax.io.options import option
-from specjax.settings import Training, at_least
+from specjax.io.options import at_least, option
 from specjax.study.settings import Entry, Study
 
 from .. import flags

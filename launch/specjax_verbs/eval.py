@@ -3,17 +3,18 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
+from specjax.data.settings import PromptSource
 from specjax.io.documents import Format
 from specjax.io.errors import require
-from specjax.io.options import option
-from specjax.settings import Decoding, at_least
+from specjax.io.options import at_least, option
+from specjax.settings import Decoding
 
 from .. import console
 from . import served
-from .common import Common, PromptFlags
+from .common import Common
 
 if TYPE_CHECKING:
-    from specjax.study.evaluation import Row
+    from specjax.perf.evaluation import Row
 
 FORMAT = Format("specjax-eval", 1)
 
@@ -21,7 +22,7 @@ FORMAT = Format("specjax-eval", 1)
 @dataclasses.dataclass(frozen=True)
 class Options:
     common: Common
-    source: PromptFlags
+    source: PromptSource
     decoding: Decoding
     served: served.ServedFlags
     drafters: tuple[str, ...] = option(
@@ -74,9 +75,9 @@ def run(options: Options) -> None:
     prompts = options.source.read()
     from specjax.decode.generation import to_tokens
     from specjax.formats.drafter import default_drafter, load_drafter
-    from specjax.study.evaluation import evaluate
+    from specjax.perf.evaluation import evaluate
 
-    target, decoding = options.common.load_target(), options.decoding
+    target, decoding = options.common.load(), options.decoding
     names = options.drafters or ("none", "ngram", default_drafter(target))
     drafters = {name: load_drafter(name, target) for name in names}
     sets: dict[str, list[list[int]]] = {}

@@ -35,7 +35,7 @@ def run(options: Options) -> None:
     origin = options.target or target_of(name)
     if not origin:
         raise UserError(f"{name} does not say which target it is for. Give --target.")
-    target = dataclasses.replace(options.common, target=origin).load_target()
+    target = dataclasses.replace(options.common, target=origin).load()
     result = export(name, target, options.format, Path(options.output).expanduser())
     command = result.command and shlex.join(result.command)
     if options.common.json:

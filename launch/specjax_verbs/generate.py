@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from specjax.io.options import option, required
-from specjax.settings import Decoding, at_least
+from specjax.io.options import at_least, option, required
+from specjax.settings import Decoding
 
 from .. import console
 from .common import Common
@@ -29,7 +29,7 @@ def run(options: Options) -> None:
     from specjax.decode.generation import generate
     from specjax.formats.drafter import default_drafter, load_drafter
 
-    target = options.common.load_target()
+    target = options.common.load()
     name = options.drafter or default_drafter(target)
     answer = generate(
         target,

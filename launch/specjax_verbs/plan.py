@@ -11,15 +11,14 @@ from specjax.formats.engines import ENGINES
 from specjax.io.documents import Json
 from specjax.io.errors import require
 from specjax.io.files import write_text
-from specjax.io.options import option
-from specjax.settings import at_least
+from specjax.io.options import at_least, option
 from specjax.study.settings import Engine
 
 from .. import console
 from . import views
 
 if TYPE_CHECKING:
-    from specjax.study.planner import Planner
+    from specjax.plan.planner import Planner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +40,8 @@ class Question:
     def answer(self) -> tuple[Json | None, Json, "Planner"]:
         """The study's results, the plan, and what made it."""
         require(bool(self.study or self.timings), "Give --study, --timings or both.")
-        from specjax.study import advice, costs, timing_files
+        from specjax.perf import costs, timing_files
+        from specjax.plan import advice
 
         results, folder = advice.read_results(self.study) if self.study else (None, Path())
         timings = [timing_files.read_timings(path) for path in self.timings]
@@ -81,8 +81,8 @@ def commands(plan: Json) -> Iterator[tuple[str, str]]:
 
 
 def write(plan: Json, folder: Path) -> None:
-    from specjax.study.advice import PLAN
-    from specjax.study.deployment import ADAPTIVE_FILE
+    from specjax.plan.advice import PLAN
+    from specjax.plan.deployment import ADAPTIVE_FILE
 
     vllm, sglang = plan.get("vllm") or {}, plan.get("sglang") or {}
     PLAN.write(folder / "plan.json", plan)
@@ -106,7 +106,7 @@ def show(plan: Json) -> None:
 
 def run(options: Options) -> None:
     _, plan, _ = options.question.answer()
-    from specjax.study.advice import PLAN
+    from specjax.plan.advice import PLAN
 
     if options.output:
         write(plan, Path(options.output).expanduser())

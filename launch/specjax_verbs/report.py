@@ -15,7 +15,7 @@ from . import plan as planning
 from . import views
 
 if TYPE_CHECKING:
-    from specjax.study.planner import Planner
+    from specjax.plan.planner import Planner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Options:
 
 def write(results: Json, plan: Json, planner: "Planner", folder: Path, pngs: bool = False) -> Path:
     from specjax.io import figures
-    from specjax.study.advice import RESULTS
+    from specjax.plan.advice import RESULTS
     from specjax.study.plots import Plots
 
     drawn = Plots(results, plan, planner).all()
@@ -51,7 +51,7 @@ def write(results: Json, plan: Json, planner: "Planner", folder: Path, pngs: boo
 
 def publish_study(results: Json, folder: Path, as_json: bool) -> None:
     """Shows as much of a study as its finished cells allow."""
-    from specjax.study.advice import RESULTS
+    from specjax.plan.advice import RESULTS
 
     try:
         _, plan, planner = planning.Question(str(folder)).answer()

@@ -4,22 +4,22 @@ import dataclasses
 import warnings
 from typing import TYPE_CHECKING
 
+from specjax.data.endpoint_settings import Endpoints
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.options import option
 
 from .. import console
-from .endpoints import EndpointFlags
 
 if TYPE_CHECKING:
     from specjax.data.turns import Turn
-    from specjax.study.serving import Load
+    from specjax.perf.serving import Load
 
     from .eval import Options
 
 
 @dataclasses.dataclass(frozen=True)
 class ServedFlags:
-    server: EndpointFlags
+    server: Endpoints
     baseline: str | None = option(
         None, "With --endpoint: an earlier --output with the plain server, to give speed-ups over."
     )
@@ -44,7 +44,7 @@ def _cells(load: "Load") -> list[str]:
 
 
 def _compared(options: "Options", loads: list["Load"], turns: list["Turn"]) -> list["Load"]:
-    from specjax.study import serving
+    from specjax.perf import serving
 
     # An engine's lookup is another algorithm than ours.
     trained = [x for x in loads if x.drafter in {*options.drafters} - {"none", "ngram"}]
@@ -52,7 +52,7 @@ def _compared(options: "Options", loads: list["Load"], turns: list["Turn"]) -> l
         return loads
     console.note("Decoding the same prompts here, to compare acceptance; --nocompare does not.")
     try:
-        target = options.common.load_target()
+        target = options.common.load()
         own = {
             pair: serving.own_acceptance(target, *pair, turns, options.decoding)
             for pair in {(load.drafter, load.budget) for load in trained}
@@ -76,7 +76,7 @@ def _compared(options: "Options", loads: list["Load"], turns: list["Turn"]) -> l
 
 
 def run(options: "Options") -> None:
-    from specjax.data.tally import Tally
+    from specjax.io.ledger import RowLedger
 
     urls = options.served.server.endpoint
     require(
@@ -88,18 +88,18 @@ def run(options: "Options") -> None:
         len(options.budgets) in (0, len(urls)) and "adaptive" not in options.budgets,
         "With --endpoint the server sets the budget. Give --budgets only to label each server.",
     )
-    tally = Tally(options.source.skip_bad_rows)
-    conversations = options.source.conversations(tally)
+    ledger = RowLedger(options.source.skip_bad_rows)
+    conversations = options.source.conversations(ledger)
 
     from specjax.data.turns import Renderer
-    from specjax.study import serving
+    from specjax.perf import serving
 
     earlier = serving.read_loads(options.served.baseline) if options.served.baseline else []
-    target, decoding = options.common.outline(), options.decoding
+    target, decoding = options.common.card(), options.decoding
     endpoints = options.served.server.connect(target)
     context = min(endpoint.context for endpoint in endpoints)
-    turns = Renderer(target, tally, context, thinking=decoding.thinking).turns(conversations)
-    tally.warn()
+    turns = Renderer(target, ledger, context, thinking=decoding.thinking).turns(conversations)
+    ledger.warn()
     loads: list[Load] = []
 
     def save() -> None:

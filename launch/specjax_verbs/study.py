@@ -9,14 +9,16 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from specjax.data.settings import PromptSource
+from specjax.drafters.settings import Training
 from specjax.io.errors import require
-from specjax.io.options import option, required
-from specjax.settings import Bookkeeping, Training, at_least
+from specjax.io.options import at_least, option, required
 from specjax.study.settings import Kind, Study
+from specjax.train.settings import Bookkeeping
 
 from .. import console
 from . import report
-from .common import Common, PromptFlags
+from .common import Common
 from .entries import parse_entries
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ class Options:
     recipes: tuple[str, ...] = option((), "To train alike, on the same corpus.")
     drafters: tuple[str, ...] = option((), "To measure as they are: ngram, folders or hub ids.")
     common: Common
-    source: PromptFlags
+    source: PromptSource
     training: Training = dataclasses.field(
         metadata={"without": ("recipe", "budget", "seed", "init", "learning_rate")}
     )
@@ -93,7 +95,7 @@ def run(options: Options) -> None:
 
     training = _training_prompts(options) if any(entry.training for entry in entries) else []
     folder = Path(options.output).expanduser()
-    target = None if options.dry_run else options.common.load_target()
+    target = None if options.dry_run else options.common.load()
     study, entries = facts.restrict(options.study, entries, target, console.note)
     shape = (
         estimates.shape_of(target.config) if target else estimates.find_shape(options.common.target)

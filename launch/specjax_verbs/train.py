@@ -3,9 +3,10 @@
 import dataclasses
 from pathlib import Path
 
+from specjax.drafters.settings import Training
 from specjax.formats.engines import served_recipe
 from specjax.io.options import required
-from specjax.settings import Bookkeeping, Training
+from specjax.train.settings import Bookkeeping
 
 from .. import console
 from .common import Common
@@ -26,7 +27,7 @@ def run(options: Options) -> None:
     from specjax.train.run import train
 
     corpus = load_corpus(options.data)
-    target = options.common.load_target(every_device=True)
+    target = options.common.load(every_device=True)
     with console.progress() as progress:
         result = train(
             target,

@@ -9,7 +9,7 @@ from specjax.io.documents import Json
 from ..console import Table
 
 if TYPE_CHECKING:
-    from specjax.study.costs import Timings
+    from specjax.perf.costs import Timings
 
 _MISSING = "–"
 

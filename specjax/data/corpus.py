@@ -15,8 +15,8 @@ import safetensors.numpy
 from specjax.io.documents import Format, understanding
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, replacing
+from specjax.target.card import Identity
 from specjax.target.loading import Target
-from specjax.target.outline import Identity
 
 FORMAT = Format("specjax-corpus", 1)
 MANIFEST = "corpus.json"

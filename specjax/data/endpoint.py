@@ -14,8 +14,8 @@ from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.io.http import Refused, Server, Transient
 from specjax.settings import Decoding
+from specjax.target.card import ModelCard
 from specjax.target.checkpoint import stem
-from specjax.target.outline import Outline
 
 _NO_SUCH_ROUTE = (400, 404, 405, 422, 501)
 
@@ -79,7 +79,7 @@ class Served(NamedTuple):
     context: int | None
 
 
-def _find_model(server: Server, target: Outline, name: str | None) -> Served:
+def _find_model(server: Server, target: ModelCard, name: str | None) -> Served:
     try:
         (listing,) = server.persist(lambda: list(server.events("/v1/models")) or [{}], retries=2)
         cards = {str(card["id"]): card for card in listing["data"]}
@@ -109,7 +109,7 @@ def _find_model(server: Server, target: Outline, name: str | None) -> Served:
 
 
 class Endpoint:
-    def __init__(self, server: Server, target: Outline, model: str | None = None) -> None:
+    def __init__(self, server: Server, target: ModelCard, model: str | None = None) -> None:
         """Checks that the server has the target, and learns which route it takes."""
         self.server, self.target, self.takes_tokens = server, target, True
         self.model = _find_model(server, target, model)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
+from specjax.chat.shapes import OPEN, SHAPES, Conversation, Tokens, read_conversation
+from specjax.chat.template import Dialogue
 from specjax.data import benchmarks
 from specjax.data.rows import read_rows
-from specjax.data.shapes import OPEN, SHAPES, Conversation, Tokens, read_conversation
 from specjax.data.sources import find_files
-from specjax.data.tally import Tally, Unusable
 from specjax.io.errors import UserError
-from specjax.target.chat import Dialogue
+from specjax.io.ledger import RowLedger, Unusable
 
 EXAMPLES = "examples"  # The name of the model-written prompts that ship with the package.
 
@@ -35,24 +35,24 @@ def _files(source: str, benchmark_folder: str | None) -> list[str]:
 
 
 def read_log(
-    source: str, tally: Tally, benchmark_folder: str | None = None
+    source: str, ledger: RowLedger, benchmark_folder: str | None = None
 ) -> Iterator[Conversation]:
     """Reads a file, a folder, a hub data set, a benchmark by its name, or the embedded examples."""
     task = PurePath(source).name.partition(".")[0].strip("*") or "prompts"
-    before = tally.shapes.total()
+    before = ledger.shapes.total()
     for file in _files(source, benchmark_folder):
-        for where, row in read_rows(file, SHAPES, tally):
+        for where, row in read_rows(file, SHAPES, ledger):
             try:
                 conversation = read_conversation(row, where, task)
             except Unusable as reason:
-                tally.drop(where, reason)
+                ledger.drop(where, reason)
             except (ValueError, RecursionError) as problem:
-                tally.malformed(where, problem)
+                ledger.malformed(where, problem)
             else:
-                tally.shapes[conversation.shape] += 1
+                ledger.shapes[conversation.shape] += 1
                 yield conversation
-    if tally.shapes.total() == before:
-        advice = tally.lines() or ['Write one a line, as {"prompt": "..."}.']
+    if ledger.shapes.total() == before:
+        advice = ledger.lines() or ['Write one a line, as {"prompt": "..."}.']
         raise UserError(" ".join([f"{source} has no prompts.", *advice]))
 
 
@@ -70,9 +70,9 @@ def last_request(conversation: Conversation) -> Prompt:
 
 def read_prompts(source: str, benchmark_folder: str | None = None) -> list[Prompt]:
     """One request of each conversation in `read_log`."""
-    tally = Tally()
-    prompts = list(map(last_request, read_log(source, tally, benchmark_folder)))
-    tally.warn()
+    ledger = RowLedger()
+    prompts = list(map(last_request, read_log(source, ledger, benchmark_folder)))
+    ledger.warn()
     return prompts
 
 

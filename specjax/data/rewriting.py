@@ -4,13 +4,13 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from specjax.chat.messages import read_message
 from specjax.data.endpoint import Endpoint, Reply
-from specjax.data.messages import read_message
-from specjax.data.tally import Tally
 from specjax.data.turns import Turn, answer_tokens
 from specjax.data.writing import Answered, Answerer
 from specjax.io.errors import UserError, require
 from specjax.io.http import Refused, concurrently
+from specjax.io.ledger import RowLedger
 from specjax.settings import Decoding
 
 # A refusal that concerns one prompt. Any other would meet the next prompt too, and ends the run.
@@ -49,7 +49,7 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
     return tokens if has_end else [*tokens, *target.turn_end]
 
 
-def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, tally: Tally) -> Answerer:
+def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, ledger: RowLedger) -> Answerer:
     def ask(numbered: tuple[int, Turn]) -> tuple[int, Reply | Refused]:
         number, turn = numbered
         try:
@@ -65,7 +65,7 @@ def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, tally: Tall
                 turn = pending[number]
                 tokens = [] if isinstance(reply, Refused) else reply_tokens(endpoint, turn, reply)
                 if not tokens:
-                    tally.drop(
+                    ledger.drop(
                         turn.where, reply if isinstance(reply, Refused) else "its answer is empty"
                     )
                 yield Answered(number, tokens)

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
-from specjax.data.tally import Tally
 from specjax.io import limits, rows
 from specjax.io.errors import UserError, require
 from specjax.io.files import decoded, open_bytes
+from specjax.io.ledger import RowLedger
 
 Placed = Iterator[tuple[str, Any]]  # Each row with its file and line, for messages.
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -60,12 +60,14 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if nested else value
 
 
-def _text_rows(name: str, lines: Iterator[str], columns: Collection[str], tally: Tally) -> Placed:
+def _text_rows(
+    name: str, lines: Iterator[str], columns: Collection[str], ledger: RowLedger
+) -> Placed:
     def on_bad(line: int, problem: str, unfinished: bool) -> None:
         if unfinished:
-            tally.drop(f"{name}, line {line}", "the last line is unfinished, as in a live log")
+            ledger.drop(f"{name}, line {line}", "the last line is unfinished, as in a live log")
         else:
-            tally.malformed(f"{name}, line {line}", problem)
+            ledger.malformed(f"{name}, line {line}", problem)
 
     head: list[str] = []
     for line in lines:
@@ -90,7 +92,7 @@ def _text_rows(name: str, lines: Iterator[str], columns: Collection[str], tally:
     return _placed(name, ((n, line.strip()) for n, line in enumerate(every, 1) if line.strip()))
 
 
-def read_rows(name: str, columns: Collection[str], tally: Tally) -> Placed:
+def read_rows(name: str, columns: Collection[str], ledger: RowLedger) -> Placed:
     """Goes by the file's first bytes and its suffix. A CSV has one of `columns`."""
     with open_bytes(name) as stream:
         if rows.is_arrow(stream):
@@ -98,4 +100,4 @@ def read_rows(name: str, columns: Collection[str], tally: Tally) -> Placed:
                 yield from _placed(name, enumerate(_without_nulls(batch.to_pylist()), first), "row")
         else:
             with decoded(name, stream) as text:
-                yield from _text_rows(name, _lines(name, text), columns, tally)
+                yield from _text_rows(name, _lines(name, text), columns, ledger)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specjax.chat.shapes import OPEN, Conversation, Tokens
+from specjax.chat.template import Dialogue, reasoning
 from specjax.data.corpus import token_key
-from specjax.data.shapes import OPEN, Conversation, Tokens
-from specjax.data.tally import Tally, Unusable
 from specjax.io.documents import Json
 from specjax.io.errors import UserError
-from specjax.target.chat import Dialogue, reasoning
-from specjax.target.outline import Outline
+from specjax.io.ledger import RowLedger, Unusable
+from specjax.target.card import ModelCard
 
 
 class Turn(NamedTuple):
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
     follow: Callable[[np.ndarray], "list[Turn]"] | None = None
 
 
-def answer_tokens(target: Outline, request: Dialogue, answer: Json) -> list[int]:
+def answer_tokens(target: ModelCard, request: Dialogue, answer: Json) -> list[int]:
     """The assistant's tokens, which end at the first end token as its decoding would."""
     tokens = target.chat.encode_answer(request, answer, "it")
     ends = (index + 1 for index, token in enumerate(tokens) if token in target.end_tokens)
@@ -36,8 +36,8 @@ def answer_tokens(target: Outline, request: Dialogue, answer: Json) -> list[int]
 
 @dataclasses.dataclass
 class Renderer:
-    target: Outline
-    tally: Tally
+    target: ModelCard
+    ledger: RowLedger
     context: int  # The target's, or its server's if that is less.
     keep_answers: bool = False
     thinking: bool = False  # For turns of which the log does not tell.
@@ -45,10 +45,10 @@ class Renderer:
     _groups: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def turns(self, conversations: Iterable[Conversation]) -> list[Turn]:
-        """Raises an error if there is none. `tally` explains those that are left out."""
+        """Raises an error if there is none. `ledger` explains those that are left out."""
         turns = [turn for conversation in conversations for turn in self._turns(conversation)]
         if not turns:
-            raise UserError(" ".join(["No turn is left to train on.", *self.tally.lines()]))
+            raise UserError(" ".join(["No turn is left to train on.", *self.ledger.lines()]))
         return turns
 
     def _turns(self, conversation: Conversation, start: int = 0, group: int = 0) -> Iterator[Turn]:
@@ -69,7 +69,7 @@ class Renderer:
                 answer = self._answer(content, number, prompt, request, where)
                 self._require_new(prompt, answer, is_history=number < len(places) and not is_open)
             except (Unusable, UserError) as reason:
-                self.tally.drop(where, reason)
+                self.ledger.drop(where, reason)
                 if is_open:
                     self._drop_rest(conversation, number, len(places))
                     return
@@ -84,7 +84,7 @@ class Renderer:
     def _drop_rest(self, conversation: Conversation, number: int, count: int) -> None:
         for later in range(number + 1, count + 1):
             where = f"{conversation.where}, answer {later}"
-            self.tally.drop(where, "it needs an earlier answer that was dropped")
+            self.ledger.drop(where, "it needs an earlier answer that was dropped")
 
     def _follow(
         self, conversation: Conversation, place: int, number: int, group: int, answer: np.ndarray
@@ -134,7 +134,7 @@ class Renderer:
         if not tokens:
             raise Unusable("the log has no answer to keep")
         if len(prompt) + len(tokens) > self.context:
-            self.tally.shorten(where, f"its answer runs past the context of {self.context} tokens")
+            self.ledger.shorten(where, f"its answer runs past the context of {self.context} tokens")
         return self._checked(tokens[: self.context - len(prompt)])
 
     def _said(self, request: Dialogue, answer: Json, where: str) -> list[int]:
@@ -146,9 +146,9 @@ class Renderer:
         if any(call["function"]["name"] not in text for call in calls):
             if not answer["content"].strip():
                 raise Unusable("it is a tool call, which the model's chat template does not print")
-            self.tally.shorten(where, "the model's chat template does not print its tool calls")
+            self.ledger.shorten(where, "the model's chat template does not print its tool calls")
         if "".join(thought.split())[:20] not in "".join(text.split()):
-            self.tally.shorten(where, "the model's chat template does not print its reasoning")
+            self.ledger.shorten(where, "the model's chat template does not print its reasoning")
         return tokens
 
     def _require_new(self, prompt: np.ndarray, answer: np.ndarray | None, is_history: bool) -> None:

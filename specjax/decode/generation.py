@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.chat.template import Messages
 from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.engine import Engine, Request, check_prompt
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
 from specjax.ops.mesh import to_host
 from specjax.settings import Decoding, Sampling
-from specjax.target.chat import Messages
 from specjax.target.loading import Target
 
 Prompt = str | Messages | Sequence[int]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.backbone import Backbone, BlockConfig
+from specjax.drafters.block_network import Backbone, BlockConfig
 from specjax.drafters.heads import HeadInput
 from specjax.drafters.interface import Commit, Drafting, History, Proposal, choose
 from specjax.drafters.learned import Blueprint, Forecast, Learned, fed

@@ -15,7 +15,7 @@ from specjax.ops.weights import Constant, Reader, Source
 from specjax.target.loading import Target
 
 if TYPE_CHECKING:
-    from specjax.drafters.backbone import BlockConfig
+    from specjax.drafters.block_network import BlockConfig
     from specjax.drafters.eagle import EagleConfig
 
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from specjax.drafters.settings import Design, Optimizer
 from specjax.io.errors import UserError, did_you_mean, require
-from specjax.settings import Design, Optimizer
 
 Choice = Any  # A key of that column's table, or a class or function at the top level of a module.
 

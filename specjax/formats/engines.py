@@ -4,8 +4,8 @@ import dataclasses
 import json
 
 from specjax.drafters.recipes import RECIPES, Recipe, find_recipe
+from specjax.drafters.settings import Training
 from specjax.io.errors import UserError
-from specjax.settings import Training
 
 
 @dataclasses.dataclass(frozen=True)

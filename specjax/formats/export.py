@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from specjax.decode.generation import first_proposal
-from specjax.drafters.backbone import BlockConfig
-from specjax.drafters.backbones import backbone_of, build, recipe_of
+from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.heads import HeadConfig
+from specjax.drafters.kinds import backbone_of, build, recipe_of
 from specjax.drafters.learned import Blueprint, Learned
 from specjax.formats.engines import ENGINES, ServingEngine, launch_command
 from specjax.formats.layouts import LAYOUTS, Network, method

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from specjax.drafters.backbone import BlockConfig
+from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.eagle import EagleConfig
 from specjax.formats.decoder_keys import write_decoder
 from specjax.formats.released import MARKOV_TYPES

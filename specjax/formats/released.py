@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from specjax.drafters.backbone import BlockConfig
+from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.eagle import EagleConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.recipes import eagle_taps, spread_taps

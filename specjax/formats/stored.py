@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from specjax.drafters.backbones import BACKBONES, backbone_of, build
 from specjax.drafters.eagle import EagleConfig
 from specjax.drafters.heads import HeadConfig
+from specjax.drafters.kinds import BACKBONES, backbone_of, build
 from specjax.drafters.learned import Blueprint, Learned
 from specjax.formats.released import ALIASES, parse_released
 from specjax.io.documents import Format, Json, read_json, understanding

@@ -1,1 +1,1 @@
-"""Measuring drafters."""
+"""The seed paper's protocol: drafters compared under shared conditions."""

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from specjax.drafters.settings import Training
 from specjax.ops import platform
-from specjax.settings import Training
+from specjax.target.card import open_card
 from specjax.target.config import DecoderConfig
-from specjax.target.outline import open_outline
 
 # Decoding waits for memory, and reaches about this share of what training does.
 _DECODING_EFFICIENCY = 0.2
@@ -35,7 +35,7 @@ _KNOWN = {  # The paper's, so that its dry run needs no network.
 def find_shape(target: str) -> Shape:
     if target in _KNOWN and not Path(target).is_dir():
         return _KNOWN[target]
-    return shape_of(open_outline(target).config)
+    return shape_of(open_card(target).config)
 
 
 def shape_of(c: DecoderConfig) -> Shape:

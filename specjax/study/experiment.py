@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from specjax.data.prompts import Prompt
 from specjax.drafters.recipes import find_recipe
+from specjax.drafters.settings import Training
 from specjax.formats.stored import BUNDLED
 from specjax.io.documents import Json
-from specjax.settings import Training
 from specjax.study import protocol
 from specjax.study.cells import Cell, digest, in_order
 from specjax.study.estimates import Estimator, Text

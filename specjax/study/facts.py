@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from flax import nnx
 
-from specjax.drafters.backbones import recipe_of
 from specjax.drafters.interface import Drafter
+from specjax.drafters.kinds import recipe_of
 from specjax.drafters.recipes import Recipe, find_recipe
 from specjax.drafters.tree import Tree
 from specjax.formats.drafter import is_trained, load_drafter

@@ -19,20 +19,23 @@ from specjax.decode.engine import Engine, Request
 from specjax.decode.generation import to_tokens
 from specjax.drafters.interface import Drafter
 from specjax.drafters.recipes import recipe_taps
+from specjax.drafters.settings import Training
 from specjax.formats.drafter import load_drafter
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.io.progress import Progress
-from specjax.settings import Bookkeeping, Decoding, Training
-from specjax.study import costs, facts, protocol, records
+from specjax.perf import costs
+from specjax.perf.evaluation import evaluate
+from specjax.perf.profiling import Profiler
+from specjax.perf.timing_files import parse_timings
+from specjax.settings import Decoding
+from specjax.study import facts, protocol, records
 from specjax.study.acceptance import Scores
 from specjax.study.cells import Cell, Store
-from specjax.study.evaluation import evaluate
-from specjax.study.profiling import Profiler
 from specjax.study.settings import Study, Temperatures
-from specjax.study.timing_files import parse_timings
 from specjax.target.loading import Target
 from specjax.train.run import Diverged, train
+from specjax.train.settings import Bookkeeping
 
 TIMED = "drafter"  # A cell does not know its drafter's name, so that renaming recomputes nothing.
 

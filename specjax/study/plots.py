@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrM
 
 from specjax.io.documents import Json
 from specjax.io.figures import new_figure
-from specjax.study.costs import PLAIN
-from specjax.study.planner import Planner
+from specjax.perf.costs import PLAIN
+from specjax.plan.planner import Planner
 
 _COLOURS = (
     "#1b6ca8", "#d9782d", "#2f9e6e", "#c23b4b", "#8e5bb5", "#8a6240",

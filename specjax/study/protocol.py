@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from specjax.data.prompts import Prompt
+from specjax.plan.settings import ALL
 
 Item = TypeVar("Item")
 Words = tuple[str, ...]
 
-ALL = "all"
 GROUPS = {  # The paper's, by Qwen3's entropy.
     "low entropy": ("gsm8k", "math500", "humaneval", "mbpp", "livecodebench"),
     "high entropy": ("aime25", "swe-bench", "mt-bench", "alpaca", "arena-hard-v2"),

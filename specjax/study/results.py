@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from specjax.chat.template import has_tokenizer
 from specjax.io.documents import Json
-from specjax.study import acceptance, costs, protocol
+from specjax.perf import costs
+from specjax.study import acceptance, protocol
 from specjax.study.acceptance import Scores
 from specjax.study.experiment import Contender, Experiment
 from specjax.study.settings import Temperatures
 from specjax.study.statistics import Bootstrap, Sample
-from specjax.target.chat import has_tokenizer
 
 _SMALLER_BUDGETS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _ENTROPY_TOKENS = 1024  # Of an answer, as in the paper.

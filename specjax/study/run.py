@@ -10,9 +10,8 @@ from specjax.data.prompts import Prompt
 from specjax.io.documents import Format, Json
 from specjax.io.errors import require
 from specjax.io.progress import Progress, silent
-from specjax.settings import Bookkeeping
+from specjax.plan.advice import RESULTS
 from specjax.study import protocol
-from specjax.study.advice import RESULTS
 from specjax.study.cells import Store
 from specjax.study.estimates import Estimator
 from specjax.study.experiment import Experiment
@@ -20,6 +19,7 @@ from specjax.study.lab import Lab
 from specjax.study.results import gather
 from specjax.study.settings import Entry, Study
 from specjax.target.loading import Target
+from specjax.train.settings import Bookkeeping
 
 MANIFEST = Format("specjax-study-folder", 1)
 

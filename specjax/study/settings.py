@@ -1,13 +1,14 @@
 """What a study is asked. Each field of `Study` is also a flag. Imports no JAX."""
 
 import dataclasses
-import re
 from typing import Literal, NamedTuple
 
 from specjax.drafters.recipes import find_recipe
-from specjax.io.errors import UserError, require
-from specjax.io.options import option
-from specjax.settings import Decoding, Sampling, Training, at_least
+from specjax.drafters.settings import Training
+from specjax.io.errors import require
+from specjax.io.options import at_least, option
+from specjax.plan.settings import Temperatures, parse_temperatures
+from specjax.settings import Decoding, Sampling
 
 Engine = Literal["vllm", "sglang"]
 Kind = Literal["corpus", "train", "drafter", "record", "replay", "profile", "live"]
@@ -30,23 +31,6 @@ class Entry(NamedTuple):
         training = self.training
         stored = training and find_recipe(training.recipe_name, training.design).branches
         return "+tree" in self.suffix or (bool(stored) and "+chain" not in self.suffix)
-
-
-class Temperatures(NamedTuple):
-    target: float
-    draft: float
-
-    def __str__(self) -> str:
-        return f"{self.target:g}|{self.draft:g}"
-
-
-def parse_temperatures(pair: str) -> Temperatures:
-    try:
-        parsed = Temperatures(*map(float, re.split("[|/]", pair)))
-    except (TypeError, ValueError):
-        raise UserError(f"--temperatures has {pair!r}. Write TARGET/DRAFT, such as 1/0.") from None
-    Sampling(parsed.target, draft_temperature=parsed.draft)
-    return parsed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from specjax.chat.template import Chat
 from specjax.io.documents import Json, provenance, read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
@@ -16,11 +17,10 @@ from specjax.ops.mesh import MODEL, Mesh, make_mesh
 from specjax.ops.native import Kernels
 from specjax.ops.weights import Reader, Source, shapes_only
 from specjax.target import fp8
-from specjax.target.chat import Chat
+from specjax.target.card import Identity, open_card
 from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint
 from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
-from specjax.target.outline import Identity, open_outline
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ def load_target(
     layer. `fully_sharded` splits the weights over the first too.
     """
     devices = make_mesh(mesh, fully_sharded)
-    precision, outline = platform.choose_dtype(dtype), open_outline(path, adapter, WEIGHT_FILES)
+    precision, outline = platform.choose_dtype(dtype), open_card(path, adapter, WEIGHT_FILES)
     folder, config, lora = outline.folder, outline.config, outline.adapter
     checkpoint = Checkpoint(folder, scale_block=fp8.scale_block(read_json(folder / "config.json")))
     # A stored head wins over tying, as in transformers.

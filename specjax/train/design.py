@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from specjax.drafters.backbone import BlockConfig
-from specjax.drafters.backbones import recipe_of
+from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.eagle import EagleConfig
 from specjax.drafters.heads import HeadConfig
+from specjax.drafters.kinds import recipe_of
 from specjax.drafters.learned import Blueprint
 from specjax.drafters.recipes import (
     DECODING_COLUMNS,
@@ -18,14 +18,15 @@ from specjax.drafters.recipes import (
     check_taps,
     default_taps,
 )
+from specjax.drafters.settings import Design, Training
 from specjax.formats.engines import ENGINES
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA
 from specjax.ops.platform import on_cpu
-from specjax.settings import Bookkeeping, Design, Training
 from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
 from specjax.train.batches import Examples, anchor_positions
+from specjax.train.settings import Bookkeeping
 
 _BUDGET = 8
 _EAGLE_STEPS = 7

@@ -16,9 +16,10 @@ import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, digest
-from specjax.drafters.backbones import build, recipe_of
+from specjax.drafters.kinds import build, recipe_of
 from specjax.drafters.learned import Blueprint, Learned
 from specjax.drafters.recipes import DECODING_COLUMNS, SHAPE_COLUMNS, Recipe
+from specjax.drafters.settings import Training
 from specjax.formats.engines import ENGINES, served_recipe
 from specjax.formats.stored import StoredDrafter, save_drafter
 from specjax.io.documents import Format, Json, differences
@@ -26,12 +27,12 @@ from specjax.io.errors import Terminated, UserError, require
 from specjax.io.files import exclusive
 from specjax.io.progress import Progress, silent
 from specjax.ops.platform import on_cpu
-from specjax.settings import Bookkeeping, Training
 from specjax.target.loading import Target
 from specjax.train import design, held_out, hosts, step
 from specjax.train.batches import Batcher, Examples, in_passes
 from specjax.train.initial import initial_weights
 from specjax.train.records import Checkpoints, Metrics
+from specjax.train.settings import Bookkeeping
 
 FORMAT = Format("specjax-run", 1)
 _NOTHING = {"acceptance_length": 0.0}  # The best drafter before any is measured.

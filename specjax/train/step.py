@@ -11,10 +11,10 @@ from flax import nnx
 
 from specjax.drafters.learned import Learned
 from specjax.drafters.recipes import Recipe
+from specjax.drafters.settings import Optimizer
 from specjax.ops.mesh import Mesh
 from specjax.ops.pieces import MAX_VALUES, piecewise
 from specjax.ops.trees import take
-from specjax.settings import Optimizer
 from specjax.target.decoder import Decoder
 from specjax.train import losses
 from specjax.train.batches import Batch, targets, with_features

@@ -15,7 +15,7 @@ from launch.specjax_verbs import main
 from specjax.data.corpus import load_corpus
 from specjax.data.prompts import read_prompts
 from specjax.decode.generation import to_tokens
-from specjax.target.outline import open_outline
+from specjax.target.card import open_card
 from tests import tiny
 from tests.templates import with_template
 
@@ -106,7 +106,7 @@ def data(model, tmp_path, capsys):
         status = main(["data", *arguments, f"--answers={answers}", "--json", *flags])
         out, err = capsys.readouterr()
         assert status == 0, err
-        chat = open_outline(target).chat
+        chat = open_card(target).chat
         pairs = [(t[:n], t[n:]) for t, n in load_corpus(tmp_path / "out").samples]
         texts = [tuple(chat.decode(part, special=True) for part in pair) for pair in pairs]
         return texts, json.loads(out)
@@ -171,7 +171,7 @@ def test_the_target_answers_every_turn_and_a_later_one_sees_its_own_answer(data,
 
 def test_a_prompt_for_eval_is_the_last_request_with_its_tools(model, tmp_path):
     (prompt,) = read_prompts(str(write(tmp_path / "log.jsonl", [openai(True)])))
-    target = open_outline(model)
+    target = open_card(model)
     assert target.chat.decode(to_tokens(prompt.messages, target, False), True) == THINKING[2][0]
 
 

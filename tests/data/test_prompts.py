@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specjax.chat.shapes import SHAPES, read_conversation
 from specjax.data import benchmarks
 from specjax.data.prompts import first_of_each_task, last_request, read_prompts
-from specjax.data.shapes import SHAPES, read_conversation
-from specjax.data.tally import Unusable
 from specjax.io import limits
 from specjax.io.errors import UserError
+from specjax.io.ledger import Unusable
 
 KEYS = "role content from value type tool_calls function name arguments choices message"
 TEXTS = ["Héllo, world", 'Say "hi"; twice']

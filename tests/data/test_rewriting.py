@@ -7,7 +7,7 @@ import pytest
 from launch.specjax_verbs import main
 from specjax.data.corpus import load_corpus
 from specjax.io import http
-from specjax.target.outline import open_outline
+from specjax.target.card import open_card
 from tests import tiny
 from tests.servers import answer, serving
 from tests.templates import with_template
@@ -61,7 +61,7 @@ def test_a_server_of_messages_alone_gets_them_with_their_tools(data, model, tmp_
         assert data(mock.url, "--concurrency=1", rows=rows)[0] == 0
     assert mock.requests[1]["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"a": 2}'
     assert mock.requests[1]["chat_template_kwargs"] == {"enable_thinking": False}
-    chat = open_outline(model).chat
+    chat = open_card(model).chat
     said = [chat.decode(t[n:], special=True) for t, n in load_corpus(tmp_path / "out").samples]
     assert said == [f'{text}<call>add{{"a": 1}}</call></s>' for text in ("BCDE", "DEFG")]
 

@@ -8,13 +8,13 @@ import pytest
 import scipy.stats
 
 import specjax
+from specjax.checks.ties import next_logits
 from specjax.decode import engine, loop
 from specjax.decode.adaptive import AdaptiveBudget
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
 from specjax.settings import Sampling
-from specjax.study.ties import next_logits
 from tests import tiny
 from tests.laws import sorted_distribution
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax.checks.ties import first_difference
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.tree import Tree
-from specjax.study.ties import first_difference
 from tests import tiny
 
 PROMPTS = [np.random.default_rng(n).integers(9, size=n).tolist() for n in (1, 5, 128, 17, 300, 40)]

@@ -13,10 +13,12 @@ from specjax.data.corpus import load_corpus
 from specjax.data.features import FeatureCache
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
+from specjax.drafters.settings import Design, Training
 from specjax.formats.drafter import default_drafter, split_name
 from specjax.formats.stored import BUNDLED
-from specjax.settings import DEFAULT_TARGET, Bookkeeping, Design, Training
+from specjax.settings import DEFAULT_TARGET
 from specjax.train.run import train
+from specjax.train.settings import Bookkeeping
 from tests import tiny
 
 FIXTURES = Path(__file__).parent / "version_1"

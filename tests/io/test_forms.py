@@ -13,10 +13,10 @@ import pytest
 import retention
 from launch import flags
 from specjax.data.prompts import read_prompts
+from specjax.drafters.settings import Training
 from specjax.io.errors import UserError
-from specjax.settings import Training
-from specjax.study.costs import Step
-from specjax.study.timing_files import read_timings
+from specjax.perf.costs import Step
+from specjax.perf.timing_files import read_timings
 from tests.retention.test_reading import requests_of
 
 PROFILE = (Path(__file__).parents[1] / "retention" / "fixtures" / "profile_v1.json").read_text()

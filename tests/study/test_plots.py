@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from specjax.study.advice import make_plan, read_results
+from specjax.plan.advice import make_plan, read_results
 from specjax.study.plots import Plots
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"

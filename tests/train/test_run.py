@@ -14,12 +14,14 @@ from specjax.decode.engine import Engine
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.learned import Forecast
 from specjax.drafters.recipes import RECIPES, Recipe
+from specjax.drafters.settings import Design, Training
 from specjax.io.errors import Terminated
 from specjax.ops import pieces
-from specjax.settings import Bookkeeping, Decoding, Design, Training
+from specjax.settings import Decoding
 from specjax.train import held_out, records, step
 from specjax.train.batches import Batcher, Examples, with_features
 from specjax.train.run import train
+from specjax.train.settings import Bookkeeping
 from tests import tiny
 from tests.faults import full_after
 

@@ -1,0 +1,1 @@
+"""What a running server needs: the run-time class, and engines' settings."""

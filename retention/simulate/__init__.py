@@ -1,0 +1,1 @@
+"""Replays of a trace, which share no code with the solvers."""

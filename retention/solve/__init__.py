@@ -1,0 +1,1 @@
+"""From a trace's tables to the best timeouts, with their proofs."""

@@ -1,0 +1,1 @@
+"""A logged request, as the token ids that the model saw. Imports no JAX."""

@@ -1,0 +1,1 @@
+"""Is a drafter lossless, and why is its acceptance poor?"""

@@ -1,0 +1,69 @@
+"""Which model a verb runs, and on what. Imports no JAX until the model is opened."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Literal
+
+from specjax.drafters.recipes import find_recipe
+from specjax.io.options import Object, option
+from specjax.settings import DEFAULT_TARGET
+
+if TYPE_CHECKING:
+    from specjax.target.card import ModelCard
+    from specjax.target.loading import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    mesh: tuple[int, ...] = option(
+        (),
+        "DATA,MODEL: how many devices share out the batch, and how many share out each layer. "
+        "Default: data and train put every device on the first axis, and other verbs use one.",
+    )
+    fully_sharded: bool = option(False, "Split the weights over the data axis too.")
+    coordinator: str | None = option(
+        None, "For several hosts: HOST:PORT of process 0, or auto to ask Slurm or a TPU pod."
+    )
+    processes: int | None = option(None, "How many processes join the coordinator.")
+    process_id: int | None = option(None, "This one's number, from 0.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    target: str | Object = option(DEFAULT_TARGET, "The model to speed up: a hub id or a folder.")
+    adapter: str | None = option(
+        None, "A PEFT LoRA adapter to merge into the target. --target may also be the adapter."
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = option(
+        "auto", "The arithmetic. auto is float32 on a CPU and bfloat16 on an accelerator."
+    )
+    kernels: bool = option(True, "Use the C++ kernels on a CPU, rather than XLA alone.")
+    devices: Devices = Devices()
+    recipe: str | None = option(
+        None, "Your own recipe, as package.module:name, if a drafter needs its code."
+    )
+
+    def card(self) -> "ModelCard":
+        from specjax.target.card import open_card
+
+        return open_card(self.target, self.adapter)
+
+    def load(self, every_device: bool = False) -> "Target":
+        import jax
+
+        from specjax.ops.mesh import join_hosts
+        from specjax.target.loading import load_target
+
+        devices = self.devices
+        if devices.coordinator:
+            join_hosts(devices.coordinator, devices.processes, devices.process_id)
+        if self.recipe:
+            find_recipe(self.recipe)
+        spread = every_device or bool(devices.coordinator)
+        return load_target(
+            self.target,
+            self.dtype,
+            adapter=self.adapter,
+            kernels=self.kernels,
+            mesh=devices.mesh or (jax.device_count() if spread else 1, 1),
+            fully_sharded=devices.fully_sharded,
+        )

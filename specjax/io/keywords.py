@@ -1,0 +1,145 @@
+"""Gives a function a command's flags as its keywords: converted, checked and documented."""
+
+import dataclasses
+import functools
+import inspect
+import numbers
+import os
+import textwrap
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any, Literal, TypeVar
+
+from specjax.io.errors import UserError, did_you_mean, require
+from specjax.io.options import Option, alternatives, assemble, flatten, members
+
+Result = TypeVar("Result")
+_NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+
+
+def _items(value: Any, kind: Any) -> Iterable[Any]:
+    """A string is read as its flag would be, and a lone value is a list of one."""
+    if isinstance(value, str):
+        parse = kind if kind in (int, float) else str
+        return [parse(item.strip()) for item in value.split(",") if item.strip()]
+    is_list = isinstance(value, Iterable) and not isinstance(value, Mapping)
+    return value if is_list else [value]
+
+
+def _as_type(value: Any, kind: Any) -> Any:
+    """`value` as one type that is no union. Raises ValueError if it is none."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    is_number = isinstance(value, numbers.Number) and not isinstance(value, bool | complex)
+    if kind is Any:
+        return value
+    if origin is tuple:
+        return tuple(_converted(item, arguments[0]) for item in _items(value, arguments[0]))
+    if origin is Literal:
+        name = str(getattr(value, "__name__", value))  # A dtype stands for its name.
+        return arguments[arguments.index(name)]
+    if kind is bool and isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    if kind is int and is_number and value % 1 == 0:
+        return int(value)
+    if kind is float and is_number:
+        return value if isinstance(value, Fraction) else float(value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if kind not in (bool, int, float) and isinstance(value, kind):
+        return value
+    raise ValueError
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):  # NumPy's or JAX's scalar.
+        value = value.item()
+    for alternative in alternatives(kind):
+        try:
+            return _as_type(value, alternative)
+        except ValueError:
+            continue
+    raise ValueError
+
+
+def _noun(kind: Any) -> str:
+    kind = alternatives(kind)[0]
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return f"a list, each item {_noun(arguments[0])}"
+    return f"one of {', '.join(arguments)}" if origin is Literal else _NOUNS[kind]
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """A caller's `value` as a plain `kind`, or a `UserError` that names the argument."""
+    try:
+        return _converted(value, kind)
+    except ValueError:
+        shown = textwrap.shorten(repr(value), 80)
+        raise UserError(f"{name} is {shown}, but must be {_noun(kind)}.") from None
+
+
+def _groups(options: type) -> dict[str, type]:
+    found: dict[str, type] = {}
+    for member in members(options):
+        if member.is_group:
+            found |= {member.field.name: member.kind, **_groups(member.kind)}
+    return found
+
+
+def _parameter(name: str, own: Option) -> inspect.Parameter:
+    default = own.field.default
+    default = inspect.Parameter.empty if default is dataclasses.MISSING else default
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=own.kind
+    )
+
+
+def _documentation(options: Mapping[str, Option]) -> str:
+    entries = (f"{name}: {own.field.metadata['help']}" for name, own in options.items())
+    wrapper = textwrap.TextWrapper(96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    return "\n\nKeywords, which are also the command's flags:\n" + "\n".join(
+        map(wrapper.fill, entries)
+    )
+
+
+def as_keywords(parameter: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Lets callers give the options of a dataclass `parameter` as keywords.
+
+    The parameter, or any group of options within it, may still be given whole, by its name.
+    """
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        signature = inspect.signature(function)
+        kind = signature.parameters[parameter].annotation
+        others = {name: own for name, own in signature.parameters.items() if name != parameter}
+        options = {name: own for name, own in flatten(kind).items() if name not in others}
+        groups = _groups(kind) | {parameter: kind}
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Result:
+            values = {}
+            for name in [name for name in keywords if name not in others]:
+                value = keywords.pop(name)
+                if name in options:
+                    value = convert(name, value, options[name].kind)
+                else:
+                    require(
+                        isinstance(value, groups.get(name, ())),
+                        f"{function.__name__} has no keyword {name}."
+                        + did_you_mean(name, [*options, *others]),
+                    )
+                values[name] = value
+            try:
+                given = inspect.Signature([*others.values()]).bind(*arguments, **keywords)
+            except TypeError as error:
+                raise UserError(f"{function.__name__}: {error}.") from None
+            whole = assemble(kind, values, values.get(parameter))
+            return function(**given.arguments, **{parameter: whole})
+
+        shown = [*others.values(), *(_parameter(name, own) for name, own in options.items())]
+        call.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
+        call.__doc__ = inspect.cleandoc(function.__doc__ or "") + _documentation(options)
+        return call
+
+    return decorate

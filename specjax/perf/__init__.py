@@ -1,0 +1,1 @@
+"""Timing, here or on a server, and the cost model."""

@@ -1,0 +1,191 @@
+"""Times the compiled loop and its parts on made-up text, for a few seconds, to fit a cost model."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.decode import loop
+from specjax.decode.engine import Engine, Request
+from specjax.drafters.interface import Commit, History
+from specjax.ops.attention import chain
+from specjax.ops.platform import on_cpu
+from specjax.perf.costs import OURS, Pass, Prefill, Step, Timings
+
+Measurement = Callable[[], Pass | Prefill | Step]
+_REPEATS = 5
+_OUTLIER = 1.5  # A time counts for at most so many medians.
+_EVERY_SIZE = 16  # Up to here each number of tokens is timed, since kernels work in tiles.
+_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+_LONGEST_PREFILL = 512
+
+
+def _passes(
+    models: loop.Models, slots: loop.Slots, rounds: jax.Array, count: jax.Array, width: int
+) -> loop.Slots:
+    span = chain(slots.history.length - 1, count, width)
+
+    def one(_: int, slots: loop.Slots) -> loop.Slots:
+        decoded = models.decoder(slots.commits[:, :width], span, slots.caches)
+        # Without the barrier, XLA would compute only the logits that are used.
+        logits = jax.lax.optimization_barrier(models.decoder.head(decoded.hidden, count))
+        some = (logits[..., 0] > 0).astype(jnp.int32)
+        return slots._replace(commits=slots.commits.at[:, :width].set(some), caches=decoded.caches)
+
+    return jax.lax.fori_loop(0, rounds, one, slots)
+
+
+def _drafts(
+    models: loop.Models, slots: loop.Slots, rounds: jax.Array, rules: loop.Rules
+) -> loop.Slots:
+    """Proposing, and observing two tokens."""
+    length = slots.history.length
+
+    def one(_: int, slots: loop.Slots) -> loop.Slots:
+        proposal, state = loop.draft(models, slots, rules)
+        tokens = jnp.pad(proposal.tokens, ((0, 0), (0, 2)))
+        taps = models.decoder.embedding(tokens[:, 1:, None]).repeat(len(models.drafter.taps), 2)
+        commit = Commit(taps, length - 1, jnp.full_like(length, 2), tokens)
+        used = slots.commits.at[:, 0].add(tokens.sum(1) + proposal.length)
+        return slots._replace(commits=used, drafter=models.drafter.observe(state, commit))
+
+    return jax.lax.fori_loop(0, rounds, one, slots)
+
+
+class _Bench:
+    """An engine's slots, full of random tokens."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.slots = engine, engine.new_slots()
+        self.rounds = np.int32(max(1, 4 // engine.concurrency) if on_cpu() else 8)
+
+    def ms(self, function: Callable, context: int, *arguments: object) -> float:
+        """Of `function(slots, rounds, *arguments)`, a round.
+
+        The call itself, timed with no rounds, is left out: decoding shares it among many.
+        """
+        shape, rows = self.slots.commits.shape, self.engine.concurrency
+        text = np.random.default_rng(0).integers(self.engine.target.config.vocabulary, size=shape)
+        limit = self.engine.capacity - max(self.engine.budget, self.engine.drafter.scratch)
+        length = np.full(rows, max(1, min(context, limit - 2)), np.int32)
+        fresh = {
+            "history": History._make([text.astype(np.int32), length, np.ones(rows, bool)]),
+            "limit": np.full(rows, limit, np.int32),
+            **{name: np.zeros(shape, np.int32) for name in ("commits", "widths")},
+        }
+        self.slots = jax.block_until_ready(self.slots._replace(**jax.tree.map(jnp.array, fresh)))
+        call, whole = (self._call_ms(function, n, *arguments) for n in (0, int(self.rounds)))
+        return (whole - min(call, whole / 2)) / int(self.rounds)  # A stall may hit either.
+
+    def _call_ms(self, function: Callable, rounds: int, *arguments: object) -> float:
+        began = time.perf_counter()
+        self.slots = jax.block_until_ready(function(self.slots, np.int32(rounds), *arguments))
+        return 1e3 * (time.perf_counter() - began)
+
+
+def _typical(rows: Sequence[Any]) -> Any:
+    """The mean of each number that varies, since it is means that add up to a throughput."""
+    means = {}
+    for name, first in vars(rows[0]).items():
+        values = [getattr(row, name) for row in rows]
+        if any(value != first for value in values):
+            means[name] = float(np.minimum(values, _OUTLIER * np.median(values)).mean())
+    return dataclasses.replace(rows[0], **means)
+
+
+class Profile:
+    """Measurements taken in turns. Spread among other work, they share its drift."""
+
+    def __init__(self, measurements: Sequence[Measurement], blank: Timings) -> None:
+        self._measurements, self._blank = measurements, blank
+        self._taken: list[Pass | Prefill | Step] = []
+        for measure in measurements:  # This turn compiles.
+            measure()
+
+    def advance(self, share: float) -> None:
+        count = len(self._measurements)
+        while len(self._taken) < int(share * _REPEATS * count):
+            self._taken.append(self._measurements[len(self._taken) % count]())
+
+    def finish(self) -> Timings:
+        """Takes the turns that are left. After it, the profile starts again."""
+        self.advance(1)
+        count, taken, self._taken = len(self._measurements), self._taken, []
+        rows = [_typical(taken[index::count]) for index in range(count)]
+        kinds = {"steps": Step, "passes": Pass, "prefills": Prefill}
+        found: Any = {n: tuple(r for r in rows if isinstance(r, k)) for n, k in kinds.items()}
+        return dataclasses.replace(self._blank, **found)
+
+
+class Profiler:
+    def __init__(self, plain: Engine, widest: int, prompts: Sequence[int]) -> None:
+        """For budgets up to `widest`, and prompts of these lengths."""
+        answer, most = plain.decoding.max_new_tokens, plain.target.config.context
+        self._plain, self._widest, self._prompts = _Bench(plain), widest, prompts
+        self._context = min(int(np.mean(prompts)) + answer // 2, most)
+        self._contexts = (1 + self._context // 4, min(max(prompts) + answer, most))
+        self._padded = plain.target.kernels is None
+
+    def profile(
+        self, engines: Sequence[tuple[str, Engine]], budgets: Sequence[int] = ()
+    ) -> Profile:
+        """A step of each named engine; with `budgets`, also the target's passes and prefills.
+
+        The engines have the plain one's concurrency.
+        """
+        measurements = self._target(budgets) if budgets else []
+        measurements += [functools.partial(self._round, name, _Bench(e)) for name, e in engines]
+        name = self._plain.engine.target.identity.name
+        return Profile(measurements, Timings(engine=OURS, target=name, padded=self._padded))
+
+    def _pass_ms(self, tokens: int, context: int) -> float:
+        engine = self._plain.engine
+        rows = engine.concurrency
+        count = (tokens + np.arange(rows, dtype=np.int32)) // rows
+        # Even in the kernels padding costs a little, so the pass is about as narrow as it can be.
+        narrow = min(self._widest, 1 << (int(count.max()) - 1).bit_length())
+        width = tokens // rows if self._padded else narrow
+        return self._plain.ms(engine.bind(_passes, width), context, count)
+
+    def _pass(self, tokens: int, context: int) -> Pass:
+        rows = min(self._plain.engine.concurrency, tokens)
+        return Pass(rows, tokens, context, self._pass_ms(tokens, context))
+
+    def _prefill(self, size: int) -> Prefill:
+        began = time.perf_counter()
+        jax.block_until_ready(self._plain.engine.admit(Request(0, [0] * size)))
+        return Prefill(size, 1e3 * (time.perf_counter() - began))
+
+    def _target(self, budgets: Sequence[int]) -> list[Measurement]:
+        """Where padding is computed, a pass has one of `budgets`."""
+        rows = self._plain.engine.concurrency
+        most = rows * self._widest
+        widths = {1, self._widest, *(budgets if self._padded else _WIDTHS)}
+        sizes = {
+            *(rows * width for width in widths),
+            *range(1, 1 if self._padded else 1 + _EVERY_SIZE),
+        }
+        shapes = [(size, self._context) for size in sorted(sizes) if size <= most]
+        shapes += [(size, context) for size in {rows, most} for context in self._contexts]
+        lengths = np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])
+        return [
+            *(functools.partial(self._pass, *shape) for shape in shapes),
+            *(functools.partial(self._prefill, size) for size in sorted({*map(int, lengths)})),
+        ]
+
+    def _round(self, name: str, bench: _Bench) -> Step:
+        engine, context = bench.engine, self._context
+        whole = bench.ms(engine.advance, context)
+        widths = np.asarray(bench.slots.widths)
+        rounds = (widths[0] > 0).sum()  # An end token may have stopped them early.
+        tokens = (
+            engine.concurrency * engine.budget if self._padded else round(widths.sum() / rounds)
+        )
+        draft = bench.ms(engine.bind(_drafts, engine.rules), context) if engine.budget > 1 else 0
+        times = (float(whole * bench.rounds / rounds), context, tokens, draft)
+        return Step(name, engine.budget, engine.concurrency, *times, self._pass_ms(tokens, context))

@@ -1,0 +1,92 @@
+"""Reads timings: ours, those of `eval --endpoint`, or a user's own table of step times."""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+from specjax.data.rows import read_rows
+from specjax.io.documents import Json
+from specjax.io.errors import require
+from specjax.io.ledger import RowLedger
+from specjax.io.rows import column_name, to_float
+from specjax.perf.costs import FORMAT, PLAIN, Pass, Prefill, Step, Timings
+
+Row = TypeVar("Row", Step, Pass, Prefill)
+_MAY_BE_ZERO = ("context", "draft_ms")
+_SUMMARIES = ("total", "sum", "mean", "average")  # What a spreadsheet has under its rows.
+
+
+def _number(name: str, given: Any, whole: bool, where: str) -> float:
+    try:
+        value = to_float(given)
+    except (TypeError, ValueError, OverflowError):
+        value = math.nan
+    in_range = 0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)
+    kind = "whole number" if whole else "number, written like 12.5"
+    require(
+        in_range and (value.is_integer() or not whole),
+        f"{where}: {name} is {given!r}, but must be a positive {kind}.",
+    )
+    return int(value) if whole else value
+
+
+def _row(kind: type[Row], given: Any, where: str) -> Row:
+    require(isinstance(given, dict), f"{where} should be a JSON object or a row of a CSV file.")
+    cells = {column_name(key): value for key, value in given.items()}
+    values: Json = {}
+    for field in dataclasses.fields(kind):
+        value = cells.get(field.name)
+        if value is None or not str(value).strip():
+            require(field.default is not dataclasses.MISSING, f"{where} has no {field.name}.")
+        elif field.type in (str, str | None):
+            values[field.name] = str(value).strip()
+        else:
+            values[field.name] = _number(field.name, value, field.type is int, where)
+    return kind(**values)
+
+
+def _step(given: Any, where: str) -> Step:
+    step = _row(Step, given, where)
+    if step.drafter.lower() == PLAIN:
+        step = dataclasses.replace(step, drafter=PLAIN)
+    require(
+        (step.drafter == PLAIN) == (step.budget == 1),
+        f"{where}: the budget counts the anchor, so it is 1 for {PLAIN} and more for a drafter.",
+    )
+    return step
+
+
+def parse_timings(document: Json, where: str) -> Timings:
+    require(
+        document.get("format") == FORMAT.name and document.get("version") == FORMAT.version,
+        f"{where} holds no {FORMAT.name} of version {FORMAT.version}. Give the --output of "
+        "`specjax eval`, or a table with the columns drafter, budget, concurrency and round_ms.",
+    )
+
+    def rows(name: str) -> list[tuple[Any, str]]:
+        given = document.get(name, [])
+        require(isinstance(given, list | tuple), f"{where}: {name} should be a list.")
+        return [(row, f"{where}, {name}[{index}]") for index, row in enumerate(given)]
+
+    return Timings(
+        tuple(_step(*row) for row in rows("steps")),
+        tuple(_row(Pass, *row) for row in rows("passes")),
+        tuple(_row(Prefill, *row) for row in rows("prefills")),
+        document.get("engine"),
+        document.get("target"),
+        bool(document.get("padded")),
+    )
+
+
+def _is_summary(row: Any) -> bool:
+    return isinstance(row, dict) and column_name(str(row.get("drafter"))) in _SUMMARIES
+
+
+def read_timings(path: str) -> Timings:
+    """A timings document, any result that has one under "timings", or a file of steps."""
+    rows = list(read_rows(path, ("round_ms",), RowLedger()))
+    require(bool(rows), f"{path} has no timings.")
+    first = rows[0][1]
+    if isinstance(first, dict) and "format" in first:
+        return parse_timings(first.get("timings") or first, path)
+    return Timings(tuple(_step(row, where) for where, row in rows if not _is_summary(row)))

@@ -1,0 +1,120 @@
+"""A model less its weights: all that it takes to render a log, or to talk to its server."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from specjax.chat.template import TOKENIZER_FILES, Chat, Dialogue, has_tokenizer
+from specjax.io.documents import Json, provenance, read_json
+from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.files import PathLike
+from specjax.target.adapter import Adapter
+from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, origin, stem
+from specjax.target.config import DecoderConfig, parse_config
+
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    *TOKENIZER_FILES,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What corpora and drafters record of the target that they were made for."""
+
+    name: str  # The hub id, or the folder's last component.
+    fingerprint: str  # Empty if the weights were not read.
+    vocabulary: int
+    width: int
+    layers: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelCard:
+    identity: Identity
+    config: DecoderConfig
+    end_tokens: tuple[int, ...]
+    folder: Path  # The base's, if there is an adapter.
+    origin: str  # The same as a hub id or an absolute path.
+    tokenizer_folder: Path
+    adapter: Adapter | None
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer_folder)
+
+    @functools.cached_property
+    def turn_end(self) -> list[int]:
+        """Of the end tokens, the one with which the template closes an answer."""
+        request = Dialogue([{"role": "user", "content": "x"}])
+        tokens = self.chat.encode_answer(request, {"role": "assistant", "content": "x"})
+        return [*(token for token in tokens if token in self.end_tokens), *self.end_tokens][:1]
+
+    def provenance(self) -> Json:
+        return {"target": dataclasses.asdict(self.identity), **provenance("transformers")}
+
+
+def _find(name: str, given: str | None, files: Sequence[str]) -> tuple[str, Path, Adapter | None]:
+    """The base's name and folder, and its adapter: the one `given`, or the target if it is one."""
+    folder = locate(name, files, "target")
+    if given is not None:
+        adapter = Adapter(locate(given, _FILES, "adapter"), given)
+        if adapter.base and stem(adapter.base) not in (stem(name), stem(folder.resolve())):
+            message = (
+                f"The adapter {given} was trained on {adapter.base}, and the target is {name}."
+            )
+            warnings.warn(f"{message} If that is another model, it will not work.", UserNotice, 2)
+        return name, folder, adapter
+    if not (folder / ADAPTER_CONFIG).exists():
+        return name, folder, None
+    adapter = Adapter(folder, name)
+    if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
+        return name, folder, adapter
+    try:
+        return adapter.base, locate(adapter.base, files, "base"), adapter
+    except UserError as error:
+        raise UserError(
+            f"{name} is an adapter, and its base, {adapter.base or 'unnamed'}, was not found. Give "
+            f"the base as --target, and --adapter={name}. {error}"
+        ) from None
+
+
+def open_card(
+    path: PathLike, adapter: PathLike | None = None, fetch: Sequence[str] = ()
+) -> ModelCard:
+    """`fetch` has patterns of further files to download from the hub."""
+    given = None if adapter is None else os.fspath(adapter)
+    name, folder, lora = _find(os.fspath(path), given, (*_FILES, *fetch))
+    require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
+    document = read_json(folder / "config.json")
+    config = parse_config(document, f"{name}/config.json")
+    homes = [lora.folder, folder] if lora else [folder]
+    if lora and lora.vocabulary:
+        config = dataclasses.replace(config, vocabulary=lora.vocabulary)
+
+    files = (home / "generation_config.json" for home in homes)
+    generation = [*map(read_json, filter(Path.exists, files)), document]
+    stated = {k: v for keys in reversed(generation) for k, v in keys.items() if v is not None}
+    ends, penalty = stated.get("eos_token_id", []), stated.get("repetition_penalty", 1)
+    end_tokens = tuple(ends) if isinstance(ends, list) else (ends,)
+    require(
+        all(isinstance(token, int) for token in end_tokens),
+        f"{name}: eos_token_id is {ends!r}, but must be a token id or a list of them.",
+    )
+    if penalty != 1:
+        message = (
+            f"{name} asks for a repetition_penalty of {penalty}, which is not applied. Set it to 1 "
+            "in transformers or your engine to compare answers."
+        )
+        warnings.warn(message, UserNotice, stacklevel=3)
+    source = Path(lora.origin if lora else origin(name))
+    label = source.name if source.is_absolute() else source.as_posix()
+    identity = Identity(label, "", config.vocabulary, config.width, config.layers)
+    tokenizer_folder = next(filter(has_tokenizer, homes), folder)
+    return ModelCard(identity, config, end_tokens, folder, origin(name), tokenizer_folder, lora)

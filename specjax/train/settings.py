@@ -1,0 +1,36 @@
+"""What `train` is asked. Imports no JAX."""
+
+import dataclasses
+from typing import Literal
+
+from specjax.io.options import at_least, option
+
+
+@dataclasses.dataclass(frozen=True)
+class Bookkeeping:
+    """How a run is computed, watched and stored. These may change when it is resumed."""
+
+    features: Literal["auto", "cached", "online"] = option(
+        "auto",
+        "Cache the target's taps beside the corpus, or compute them at each step. auto caches "
+        "on a CPU, if they take under 32 GiB and half the free disk.",
+    )
+    evaluate_every: int | None = option(
+        None, "Steps between measurements of held-out acceptance. Default: a tenth of the run."
+    )
+    save_seconds: float = option(120.0, "The longest time between checkpoints.")
+    checkpoints: str | None = option(
+        None, "A folder or gs:// path for them that every host sees. Default: in --output."
+    )
+    accumulate: int | None = option(
+        None,
+        "Split a batch into this many passes. Default: 1 on a CPU, else enough for a device to "
+        "take one sequence at a time.",
+    )
+    rematerialize: bool | None = option(
+        None, "Recompute each layer for its gradient, to save memory. Default: not on a CPU."
+    )
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "evaluate_every", "accumulate")
+        at_least(0, self, "save_seconds")
