@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from retention import grids, paper
+from retention import paper
 from retention.assignment import learn
-from retention.ordered import best_ordered
-from retention.problem import Grid, Problem
 from retention.quantities import SECOND
 from retention.settings import Policy
+from retention.solve import grids
+from retention.solve.ordered import best_ordered
+from retention.solve.problem import Grid, Problem
 from retention.traces.reading import read_trace
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import provenance

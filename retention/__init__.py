@@ -11,18 +11,18 @@ from specjax.io.lazy import exports
 
 _HOMES = {
     "Profile": "profile",
-    "Retainer": "runtime",
-    "SolverError": "closure",
+    "Retainer": "deploy.runtime",
+    "SolverError": "solve.closure",
     "Trace": "traces.trace",
-    "export": "engines",
-    "frontier": "envelope",
+    "export": "deploy.engines",
+    "frontier": "solve.envelope",
     "hash_tokens": "traces.ids",
     "make_trace": "traces.build",
-    "optimize": "optimizer",
+    "optimize": "solve.optimizer",
     "read_trace": "traces.reading",
-    "replay": "evaluation",
+    "replay": "simulate.evaluation",
     "synthetic_trace": "traces.synthetic",
-    "token_ranges": "runtime",
+    "token_ranges": "deploy.runtime",
 }
 __all__ = list(_HOMES)
 __getattr__ = exports(__name__, _HOMES)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from retention import grids
 from retention.groupings import Grouping
-from retention.problem import Problem
 from retention.quantities import SECOND
+from retention.solve import grids
+from retention.solve.problem import Problem
 from retention.traces.trace import Trace, Weights
 
 _QUANTILES = (0.1, 0.5, 0.9, 0.99)

@@ -7,14 +7,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from retention import grids
 from retention.assignment import assign, learn
-from retention.envelope import trace_out
-from retention.outcome import Outcome, gain
-from retention.problem import Point, Problem
 from retention.quantities import MINUTE, SECOND
 from retention.settings import Kind, Policy
-from retention.simulator import Cache, simulate
+from retention.simulate.outcome import Outcome, gain
+from retention.simulate.simulator import Cache, simulate
+from retention.solve import grids
+from retention.solve.envelope import trace_out
+from retention.solve.problem import Point, Problem
 from retention.traces.trace import Trace, spans
 from specjax.io.downloads import check_digest, download
 

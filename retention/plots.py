@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
-from retention.outcome import Outcome
 from retention.quantities import GIB, duration
+from retention.simulate.outcome import Outcome
 from specjax.io.figures import new_figure
 from specjax.io.figures import save as save
 

@@ -14,8 +14,8 @@ from retention.quantities import GIB, SECOND, duration
 from ..console import Table
 
 if TYPE_CHECKING:
-    from retention.outcome import Outcome
-    from retention.result import Result
+    from retention.simulate.outcome import Outcome
+    from retention.solve.result import Result
     from retention.traces.trace import Trace
 
 SCOPE = "These figures count blocks and storage time. They do not measure GPU latency."

@@ -27,7 +27,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from retention import engines
+    from retention.deploy import engines
 
     profile = Profile.load(options.profile)
     trace = None if options.log.trace is None else options.log.read()

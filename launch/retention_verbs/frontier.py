@@ -20,8 +20,8 @@ from . import _views
 from ._logs import Log
 
 if TYPE_CHECKING:
-    from retention.envelope import Frontier
-    from retention.problem import Point, Problem
+    from retention.solve.envelope import Frontier
+    from retention.solve.problem import Point, Problem
     from retention.traces.trace import Trace
 
 _FORMAT = Format("retention frontier", 1)
@@ -45,9 +45,9 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from retention import goals
-    from retention.envelope import trace_out
-    from retention.recipes import Recipe
+    from retention.solve import goals
+    from retention.solve.envelope import trace_out
+    from retention.solve.recipes import Recipe
     from retention.traces.trace import spans
 
     asked = {name: getattr(options, name) for name in ("memory_gib", "mean_blocks", "hit_rate")}
@@ -104,8 +104,8 @@ def _row(problem: "Problem", point: "Point", price: float) -> Row:
 
 def _rows(problem: "Problem", front: "Frontier", test: "Trace | None") -> list[Row]:
     """Every point. A sample of them is also audited, and replayed on the test window."""
-    from retention.evaluation import score
     from retention.profile import Profile
+    from retention.simulate.evaluation import score
 
     rows, sample = [], set(front.sample(_SHOWN))
     for point, price in zip(front.points, front.prices, strict=True):

@@ -15,7 +15,7 @@ from . import _views
 from ._logs import Log
 
 if TYPE_CHECKING:
-    from retention.result import Result
+    from retention.solve.result import Result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Options:
 
 
 def solve(log: Log, settings: Settings) -> "Result":
-    from retention.optimizer import optimize
+    from retention.solve.optimizer import optimize
 
     trace = log.read()
     with console.progress() as progress:

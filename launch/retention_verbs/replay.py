@@ -34,7 +34,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from retention.evaluation import capacity_of, replay
+    from retention.simulate.evaluation import capacity_of, replay
     from retention.traces.trace import spans
 
     require(not (options.profile and options.timeout), "Give --profile or --timeout, not both.")

@@ -16,7 +16,7 @@ from ._logs import Log
 from .optimize import solve
 
 if TYPE_CHECKING:
-    from retention.result import Result
+    from retention.solve.result import Result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,8 @@ def run(options: Options) -> None:
 
 def page(result: "Result") -> str:
     from retention import plots
-    from retention.curves import held_out_curves
     from retention.description import describe
+    from retention.solve.curves import held_out_curves
     from specjax.io.figures import to_svg
 
     ours, size = result.windows[result.judged_on], result.trace.source.block_bytes

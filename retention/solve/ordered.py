@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retention.grids import leaves_first
-from retention.tables import Tables
+from retention.solve.grids import leaves_first
+from retention.solve.tables import Tables
 
 
 def best_ordered(tables: Tables, weights: np.ndarray, parents: Sequence[int]) -> np.ndarray:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from retention import mincut
 from retention.groupings import Grouping
-from retention.problem import Point, Problem
-from retention.recipes import Recipe
 from retention.settings import Family, Policy
+from retention.solve import mincut
+from retention.solve.problem import Point, Problem
+from retention.solve.recipes import Recipe
 from retention.traces.trace import Trace
 
 

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from retention import goals, selection
 from retention.assignment import assign
-from retention.closure import SolverError
-from retention.evaluation import Lru, capacity_of, lru_rivals, score
-from retention.outcome import Outcome, gain
-from retention.problem import Problem
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
-from retention.recipes import Recipe
-from retention.result import Certificate, Result
 from retention.settings import Settings, as_json
-from retention.simulator import Cache, simulate
+from retention.simulate.evaluation import Lru, capacity_of, lru_rivals, score
+from retention.simulate.outcome import Outcome, gain
+from retention.simulate.simulator import Cache, simulate
+from retention.solve import goals, selection
+from retention.solve.closure import SolverError
+from retention.solve.problem import Problem
+from retention.solve.recipes import Recipe
+from retention.solve.result import Certificate, Result
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import provenance
 from specjax.io.errors import require
 from specjax.io.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from retention.programs import Constraints
+    from retention.solve.programs import Constraints
 
 _MOST_REFITS = 500
 

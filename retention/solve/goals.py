@@ -5,16 +5,16 @@ import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from retention.closure import SolverError
-from retention.envelope import Mixture, trace_out
-from retention.problem import Point, Problem
 from retention.quantities import GIB, SECOND, exact
 from retention.settings import DEFAULT_PRICE, Goal, Policy
+from retention.solve.closure import SolverError
+from retention.solve.envelope import Mixture, trace_out
+from retention.solve.problem import Point, Problem
 from retention.traces.trace import Source, Trace
 from specjax.io.errors import UserError, require
 
 if TYPE_CHECKING:
-    from retention.programs import Constraints, Programme
+    from retention.solve.programs import Constraints, Programme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ def meet(
     goal: Goal, problem: Problem, policy: Policy, constraints: "Constraints | None" = None
 ) -> Answer:
     """The best single profile for a budget or a hit rate, or under a user's own constraints."""
-    from retention import programs
+    from retention.solve import programs
 
     def solve(objective: Any, rule: Any = None) -> tuple[Point, float]:
         def rules(p: "Programme") -> list[Any]:

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from retention.closure import Closure, SolverError
 from retention.quantities import SECOND
-from retention.tables import Tables
+from retention.solve.closure import Closure, SolverError
+from retention.solve.tables import Tables
 from specjax.io.errors import UserError
 from specjax.io.imports import hidden
 

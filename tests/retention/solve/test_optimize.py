@@ -16,8 +16,8 @@ from retention.quantities import DAY, SECOND
 from retention.traces.trace import spans
 from specjax.io.errors import UserError, UserNotice
 
-FIXTURE = Path(__file__).parent / "fixtures" / "profile_v1.json"
-ROOT = Path(__file__).parents[2]
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "profile_v1.json"
+ROOT = Path(__file__).parents[3]
 
 
 def sessions(pause_at, until=2000):

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retention
-from retention import hints
-from retention.evaluation import lru_rivals
 from retention.quantities import SECOND
-from retention.simulator import Cache, simulate
+from retention.simulate import hints
+from retention.simulate.evaluation import lru_rivals
+from retention.simulate.simulator import Cache, simulate
 from tests.retention import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the profile's")

@@ -9,10 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import retention
-from retention import goals, grids
-from retention.envelope import trace_out
-from retention.problem import Problem
 from retention.settings import Goal
+from retention.solve import goals, grids
+from retention.solve.envelope import trace_out
+from retention.solve.problem import Problem
 from specjax.io.errors import UserError
 from tests.retention import oracle
 

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from retention import grids, hints
 from retention.assignment import assign
-from retention.evaluation import Lru, capacity_of, check_suits, score
-from retention.outcome import Outcome
+from retention.deploy.runtime import hint, token_ranges, whole_milliseconds
 from retention.profile import Profile
 from retention.quantities import DAY, SECOND
-from retention.runtime import hint, token_ranges, whole_milliseconds
 from retention.settings import Evaluation
-from retention.simulator import Cache, simulate
+from retention.simulate import hints
+from retention.simulate.evaluation import Lru, capacity_of, check_suits, score
+from retention.simulate.outcome import Outcome
+from retention.simulate.simulator import Cache, simulate
+from retention.solve import grids
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import Format, provenance
 from specjax.io.errors import UserError, require

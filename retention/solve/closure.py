@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from retention.tables import Tables
+from retention.solve.tables import Tables
 from specjax.io.errors import UserError
 
 

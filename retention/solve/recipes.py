@@ -3,12 +3,12 @@
 import dataclasses
 from fractions import Fraction
 
-from retention import grids
 from retention.assignment import learn
-from retention.problem import Grid, Point, Problem
 from retention.profile import Profile
 from retention.quantities import LONGEST
 from retention.settings import Family, Kind, Policy
+from retention.solve import grids
+from retention.solve.problem import Grid, Point, Problem
 from retention.traces.trace import Trace
 
 

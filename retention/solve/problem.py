@@ -6,17 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from retention import closure as closures
-from retention import grids, mincut
 from retention.assignment import assign
-from retention.closure import Closure, SolverError
 from retention.groupings import Grouping
-from retention.ordered import best_ordered
-from retention.outcome import Outcome
-from retention.reuse import measure
 from retention.settings import Policy, Solver
-from retention.simulator import simulate
-from retention.tables import Tables, tabulate
+from retention.simulate.outcome import Outcome
+from retention.simulate.simulator import simulate
+from retention.solve import closure as closures
+from retention.solve import grids, mincut
+from retention.solve.closure import Closure, SolverError
+from retention.solve.ordered import best_ordered
+from retention.solve.reuse import measure
+from retention.solve.tables import Tables, tabulate
 from retention.traces.trace import Trace
 
 Grid = np.ndarray | Literal["wide", "exact"]
@@ -110,7 +110,7 @@ class Problem:
         steered = closures.shrunk(closure, tables, Fraction(shrink)) if shrink else closure
         weights = steered.weights(tables.rate(price))
         if solver == "highs":
-            from retention import programs  # CVXPY takes a second to import.
+            from retention.solve import programs  # CVXPY takes a second to import.
 
             return self.point(policy, programs.heaviest(weights, closure.arcs))
         if parents is not None:

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from retention.evaluation import score
-from retention.outcome import Gain, Outcome, gain
 from retention.quantities import exact
-from retention.recipes import Recipe
 from retention.settings import Kind, Settings
+from retention.simulate.evaluation import score
+from retention.simulate.outcome import Gain, Outcome, gain
+from retention.solve.recipes import Recipe
 from retention.traces.trace import Trace
 from specjax.io.progress import Progress, silent
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from retention.quantities import DAY, HOUR, MINUTE, Number, microseconds
-from retention.reuse import Reuse
+from retention.solve.reuse import Reuse
 
 
 def listed(seconds: Iterable[Number]) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from retention.outcome import (
+from retention.simulate.outcome import (
     HITS,
     RAW_HITS,
     REWARD,

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retention
-from retention import grids, mincut, programs
 from retention.assignment import learn
 from retention.groupings import Grouping
-from retention.problem import Problem
 from retention.quantities import DAY, SECOND
+from retention.solve import grids, mincut, programs
+from retention.solve.problem import Problem
 from retention.traces.trace import Weights
 from tests.retention import oracle
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from retention.assignment import assign
-from retention.envelope import trace_out
-from retention.evaluation import Lru
-from retention.outcome import Outcome
-from retention.recipes import Recipe
-from retention.result import Result
-from retention.simulator import simulate
+from retention.simulate.evaluation import Lru
+from retention.simulate.outcome import Outcome
+from retention.simulate.simulator import simulate
+from retention.solve.envelope import trace_out
+from retention.solve.recipes import Recipe
+from retention.solve.result import Result
 from retention.traces.trace import Trace
 
 _POINTS = 16

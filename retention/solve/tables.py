@@ -16,7 +16,7 @@ import numba
 import numpy as np
 
 from retention.quantities import SECOND
-from retention.reuse import Reuse
+from retention.solve.reuse import Reuse
 from retention.traces.trace import Trace
 
 _LOW_BITS = 24  # Block-microseconds pass 2**63 in a busy week, so they are summed in two parts.

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from ortools.graph.python import max_flow
 
-from retention.closure import SolverError
+from retention.solve.closure import SolverError
 
 _BITS = 61  # What OR-Tools' 64-bit capacities are trusted with.
 

@@ -12,7 +12,8 @@ from typing import Literal
 import numba
 import numpy as np
 
-from retention.outcome import (
+from retention.quantities import LONGEST
+from retention.simulate.outcome import (
     HITS,
     RAW_HITS,
     REWARD,
@@ -22,7 +23,6 @@ from retention.outcome import (
     stretch_of,
     summarise,
 )
-from retention.quantities import LONGEST
 from retention.traces.trace import Trace
 
 NEVER = 2 * LONGEST  # A timeout that no trace outlasts.

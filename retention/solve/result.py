@@ -4,15 +4,15 @@ import dataclasses
 from fractions import Fraction
 from typing import Any, Literal
 
-from retention.evaluation import Lru
-from retention.goals import Answer
-from retention.outcome import Gain, Outcome
-from retention.problem import Bounds
 from retention.profile import Profile
 from retention.quantities import SECOND, duration
-from retention.recipes import Recipe
-from retention.selection import Trial
 from retention.settings import Settings, as_json
+from retention.simulate.evaluation import Lru
+from retention.simulate.outcome import Gain, Outcome
+from retention.solve.goals import Answer
+from retention.solve.problem import Bounds
+from retention.solve.recipes import Recipe
+from retention.solve.selection import Trial
 from retention.traces.trace import Spans, Trace
 from specjax.io.documents import Format, provenance
 

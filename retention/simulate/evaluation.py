@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from retention import simulator
 from retention.assignment import assign, warn_of_strangers
-from retention.outcome import STORED, Outcome, stretch_of
 from retention.profile import Profile
 from retention.quantities import Number
 from retention.settings import Evaluation
-from retention.simulator import Cache, simulate
+from retention.simulate import simulator
+from retention.simulate.outcome import STORED, Outcome, stretch_of
+from retention.simulate.simulator import Cache, simulate
 from retention.traces.trace import Source, Trace
 from specjax.io.errors import UserNotice, require
 
