@@ -1,20 +1,26 @@
-"""JSON documents that say what they are, in which version, and where they were made."""
+"""JSON documents that say what they are, in which version, and where they were made.
+
+A record is a dataclass, a TypedDict or a pydantic model. pydantic is imported on first use.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
 import platform
+import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from specjax.io import limits
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike, open_text, write_text
 
 Json = dict[str, Any]
+Record = TypeVar("Record")
 
 
 def read_json(path: PathLike) -> Json:
@@ -28,6 +34,49 @@ def read_json(path: PathLike) -> Json:
         raise UserError(f"{path} is nested too deeply, or has a number that is too long.") from None
     require(isinstance(document, dict), f"{path} should hold one JSON object.")
     return document
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(kind)
+
+
+def _complaint(error: Mapping[str, Any], where: object) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    key = "".join(steps).removeprefix(".")
+    if error["type"] == "missing":
+        return f"{where} lacks the key {key}."
+    if error["type"] == "value_error":  # The record's own check, in its own words.
+        return f"{where}{f', in {key}' if key else ''}: {error['ctx']['error']}"
+    return f"{where}: {key or 'its content'} is {reprlib.repr(error['input'])}. {error['msg']}."
+
+
+def validated(kind: type[Record], document: Any, where: object, *, strict: bool = True) -> Record:
+    """Parsed JSON as a `kind`, or a `UserError` that names `where` and the key.
+
+    Keys that `kind` lacks are passed over. With `strict=False`, "3" and 3.0 are also the number 3.
+    """
+    import pydantic
+
+    try:
+        # By way of text, where a strict check takes an array for a tuple, an object for a record.
+        return _adapter(kind).validate_json(json.dumps(document), strict=strict)
+    except pydantic.ValidationError as errors:
+        raise UserError(_complaint(errors.errors()[0], where)) from None
+
+
+def as_json(record: Any, **options: Any) -> Json:
+    """A record as plain JSON values. `options`, such as `exclude_none`, are pydantic's."""
+    return _adapter(type(record)).dump_python(
+        record,
+        mode="json",
+        by_alias=True,
+        warnings=False,
+        fallback=lambda array: array.tolist(),  # NumPy's numbers and arrays.
+        **options,
+    )
 
 
 @contextlib.contextmanager
@@ -52,10 +101,12 @@ class Format:
     name: str
     version: int
 
-    def stamp(self, body: Mapping[str, Any]) -> Json:
-        return {"format": self.name, "version": self.version, **body}
+    def stamp(self, body: object) -> Json:
+        """The document for a record, or for a mapping of plain values."""
+        values = body if isinstance(body, Mapping) else as_json(body)
+        return {"format": self.name, "version": self.version, **values}
 
-    def write(self, path: PathLike, body: Mapping[str, Any]) -> None:
+    def write(self, path: PathLike, body: object) -> None:
         write_text(path, json.dumps(self.stamp(body), indent=1, allow_nan=False) + "\n")
 
     def read(self, path: PathLike) -> Json:
@@ -69,6 +120,15 @@ class Format:
             "Upgrade specjax.",
         )
         return document
+
+    def load(self, path: PathLike, kind: type[Record]) -> Record:
+        return validated(kind, self.read(path), path)
+
+    def wrote(self, path: PathLike) -> bool:
+        """Whether there is a file at `path`, and of this format."""
+        with contextlib.suppress(UserError):
+            return read_json(path).get("format") == self.name
+        return False
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

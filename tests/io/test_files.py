@@ -1,8 +1,10 @@
+import os
+
 import fsspec
 import pytest
 
 from specjax.io.errors import UserError
-from specjax.io.files import exclusive, open_text, replacing, write_text
+from specjax.io.files import exclusive, open_text, replacing, spare_inputs, spare_others, write_text
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -17,10 +19,48 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 def test_what_a_killed_command_left_is_cleared(tmp_path):
-    leftover = tmp_path / ".123.partial.answers-000000.safetensors"
+    with replacing(tmp_path / "answers.safetensors") as leftover:
+        leftover.touch()
     leftover.touch()
+    theirs = [tmp_path / name for name in (".7.partial.notes", ".draft.partial.txt", ".lock")]
+    for file in theirs:
+        file.write_text("mine")
     with exclusive(tmp_path):
         assert not leftover.exists()
+    assert [file.read_text() for file in theirs] == ["mine"] * 3
+
+
+@pytest.mark.parametrize("read", ["a/x.csv", "a", "a/*.csv", "~/a/x.csv", "soft", "hard", "via"])
+@pytest.mark.parametrize("written", ["a/x.csv", "a/../a/x.csv", "~/a/x.csv", "soft", "via/x.csv"])
+def test_an_input_is_no_output_under_any_name(read, written, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_text("~/a/x.csv", "log")
+    write_text("other.csv", "log")
+    os.symlink("a/x.csv", "soft")  # noqa: PTH211
+    os.symlink("a", "via")  # noqa: PTH211
+    os.link("a/x.csv", "hard")
+    spare_inputs("other.csv", "a/new.json", None, trace=[read], target=object(), prompts=None)
+    with pytest.raises(UserError, match="which --trace reads"):
+        spare_inputs(written, trace=("elsewhere", read))
+
+
+def test_a_folder_is_refused_only_for_names_that_we_would_write(tmp_path):
+    (tmp_path / "part-1.bin").touch()
+    spare_others(tmp_path, "config.json", ours=False)
+    spare_others(tmp_path, "part-*.bin", ours=True)
+    with pytest.raises(UserError, match=r"holds part-1\.bin"):
+        spare_others(tmp_path, "config.json", "part-*.bin", ours=False)
+
+
+def test_a_pipe_is_written_to_and_a_folder_refused(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    write_text(pipe, "result")
+    assert (os.read(reader, 99), pipe.is_fifo()) == (b"result", True)
+    os.close(reader)
+    with pytest.raises(UserError, match="is a folder"):
+        write_text(".", "result")
 
 
 @pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zstd"])
