@@ -19,6 +19,8 @@ envs:
   DATA_FLAGS: ""
   TRAIN_FLAGS: --flagfile=qwen3_8b_budget16
 
+# The mount uploads a whole file whenever it is closed. So the corpus's journal and metrics.jsonl
+# stay open, and reach the bucket with each shard and each checkpoint.
 file_mounts:
   /bucket:
     source: gs://${BUCKET}

@@ -21,6 +21,8 @@ envs:
   DATA_FLAGS: ""
   TRAIN_FLAGS: --flagfile=qwen3_8b_budget16 --flagfile=tpu
 
+# The mount uploads a whole file whenever it is closed. So the corpus's journal and metrics.jsonl
+# stay open, and reach the bucket with each shard and each checkpoint.
 file_mounts:
   /bucket:
     source: gs://${BUCKET}

@@ -1,33 +1,91 @@
-"""What a run keeps beside its drafter: Orbax checkpoints, and metrics in two forms."""
+"""A run's checkpoints, in a folder or a bucket that may hold other things too.
+
+Orbax writes and reads them, but its `CheckpointManager` does not tidy them. That one takes any
+numbered folder for a step of its own and, on a bucket, any folder without a commit file for a
+failed save, and deletes them.
+"""
 
 import contextlib
-import json
-import time
+import dataclasses
+import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.summary import scalar
+from etils import epath
 
-from specjax.io.documents import Json
+from specjax.io.documents import Json, as_json, validated
 from specjax.io.errors import UserError
-from specjax.io.files import write_text
+from specjax.io.files import local_path
 from specjax.train.hosts import is_chief
 from specjax.train.step import TrainState
 
-_FLUSH_EVERY = 10  # Steps.
+_KEPT = 2
+_STEP_FOLDER = re.compile(r"(0|[1-9][0-9]*)(\.orbax-checkpoint-tmp)?")
+# Orbax's marks: a save writes the first before all else, and the second after.
+_BEGUN, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+_ITEM = re.compile(r"(notes|state)(\.orbax-checkpoint-tmp)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A drafter's acceptance length on the held-out answers."""
+
+    step: int = 0
+    acceptance_length: float = 0.0  # 0 until one has been measured.
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What a checkpoint holds beside the arrays."""
+
+    step: int
+    settings: Json
+    best: Score
+
+
+class _StepFolder(NamedTuple):
+    """Anything whose name is one that we might give a checkpoint."""
+
+    step: int
+    path: epath.Path
+    names: frozenset[str] | None  # Of its entries. None if it is no folder.
+
+    @property
+    def is_finished(self) -> bool:
+        whole = {_BEGUN, _COMMITTED, "notes", "state"}
+        return self.path.name == str(self.step) and whole <= (self.names or frozenset())
+
+    @property
+    def is_leftover(self) -> bool:
+        """Whether a process was killed while it saved this or deleted it."""
+        if self.names is None:
+            return False
+        others = {name for name in self.names if not _ITEM.fullmatch(name)}
+        if self.path.name != str(self.step):  # Off a bucket, the commit file precedes the renaming.
+            others.discard(_COMMITTED)
+        return not self.names or others == {_BEGUN}
+
+    def delete(self) -> None:
+        """Only what a save makes, and in such an order that a kill leaves a leftover."""
+        (self.path / _COMMITTED).unlink(missing_ok=True)
+        for item in filter(_ITEM.fullmatch, self.names or ()):
+            (self.path / item).rmtree()
+        (self.path / _BEGUN).unlink(missing_ok=True)
+        if self.path.exists() and not any(self.path.iterdir()):
+            self.path.rmdir()
 
 
 @contextlib.contextmanager
-def _explained(message: str) -> Iterator[None]:
+def explained(failure: str, remedy: str = "") -> Iterator[None]:
+    """Around Orbax, TensorStore or TensorBoard, which raise many types when storage fails."""
     try:
         yield
-    except Exception as error:  # Orbax and TensorStore raise many types.
-        raise UserError(message.replace("{}", str(error)[:200])) from None
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{failure} ({str(error)[:200]}). {remedy}".strip()) from None
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:
@@ -39,35 +97,63 @@ class Checkpoints:
     """Each process writes its own shards, and any mesh can read them back."""
 
     def __init__(self, where: str) -> None:
-        self._where = where if "://" in where else str(Path(where).expanduser().resolve())
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(2),
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # The next step donates the arrays.
-        )
-        with _explained(f"--checkpoints={self._where} cannot be opened ({{}})."):
-            self._manager = ocp.CheckpointManager(self._where, options=options)
+        with explained(f"--checkpoints={where} cannot be opened"):
+            self._root = epath.Path(where if "://" in where else local_path(where).resolve())
+            self._root.mkdir(parents=True, exist_ok=True)
+            folders = self._step_folders()
+        self._latest = max((own.step for own in folders if own.is_finished), default=0)
+        self._require_room(folders)
+        # It saves synchronously, because the next step donates the arrays.
+        self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
-    def save(self, step: int, state: TrainState, notes: Json) -> None:
+    def _step_folders(self) -> list[_StepFolder]:
+        folders = []
+        for path in self._root.iterdir():
+            if match := _STEP_FOLDER.fullmatch(path.name):
+                names = frozenset(e.name for e in path.iterdir()) if path.is_dir() else None
+                folders.append(_StepFolder(int(match[1]), path, names))
+        return sorted(folders, key=lambda own: own.step)
+
+    def _require_room(self, folders: list[_StepFolder]) -> None:
+        """Orbax clears whatever has the name of the step that it saves."""
+        for own in folders:
+            if own.step > self._latest and not own.is_leftover:
+                raise UserError(
+                    f"{own.path} is not a checkpoint of this run, which could overwrite it. Move "
+                    "it, or give --checkpoints a folder of its own."
+                )
+
+    def save(self, state: TrainState, notes: Notes) -> None:
         contents = ocp.args.Composite(
-            state=ocp.args.StandardSave(_by_name(state)), notes=ocp.args.JsonSave(notes)
+            state=ocp.args.StandardSave(_by_name(state)), notes=ocp.args.JsonSave(as_json(notes))
         )
-        with _explained(f"{self._where} cannot be written ({{}}). Earlier steps are intact."):
-            self._manager.save(step, args=contents, force=True)
+        remedy = "Earlier steps are intact."
+        with explained(f"{self._root} cannot be written", remedy):
+            if is_chief():
+                self._require_room([f for f in self._step_folders() if f.step == notes.step])
+            self._orbax.save(self._root / str(notes.step), args=contents, force=True)
+            self._latest = notes.step
+            if is_chief():
+                self._tidy()
+
+    def _tidy(self) -> None:
+        folders = self._step_folders()
+        finished = [own for own in folders if own.is_finished]
+        for own in (*finished[:-_KEPT], *(own for own in folders if own.is_leftover)):
+            own.delete()
 
     def _restore(self, item: str, arguments: Any) -> Any:
-        step = self._manager.latest_step()
-        with _explained(
-            f"The checkpoint {self._where}/{step} cannot be read ({{}}). Delete that folder to "
-            "resume from the one before."
-        ):
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: arguments}))[item]
+        path = self._root / str(self._latest)
+        remedy = "Move that folder away to resume from the one before."
+        with explained(f"The checkpoint {path} cannot be read", remedy):
+            return self._orbax.restore(path, args=ocp.args.Composite(**{item: arguments}))[item]
 
-    def notes(self) -> Json | None:
+    def notes(self) -> Notes | None:
         """Those of the newest checkpoint, if there is one."""
-        if self._manager.latest_step() is None:
+        if not self._latest:
             return None
-        return self._restore("notes", ocp.args.JsonRestore())
+        stored = self._restore("notes", ocp.args.JsonRestore())
+        return validated(Notes, stored, self._root / str(self._latest) / "notes")
 
     def state(self, shapes: TrainState) -> TrainState:
         names = _by_name(shapes)
@@ -75,43 +161,4 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(shapes), [restored[name] for name in names])
 
     def close(self) -> None:
-        self._manager.close()
-
-
-class Metrics:
-    """Appends to metrics.jsonl and TensorBoard, forgetting the steps from `first_step` on.
-
-    `SummaryWriter` is not used: when the disk fills its thread dies, and training would hang.
-    """
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._path = folder / "metrics.jsonl"
-        self._failure = f"{folder} cannot be written ({{}}). What was saved before is intact."
-        if not is_chief():
-            return
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        whole = (line for line in lines if line.endswith("\n"))
-        kept = (line for line in whole if json.loads(line)["step"] < first_step)
-        write_text(self._path, "".join(kept))
-        with _explained(self._failure):
-            (folder / "tensorboard").mkdir(exist_ok=True)
-            self._board = EventsWriter(str(folder / "tensorboard" / "events"))
-            self._note(first_step, session_log=SessionLog(status=SessionLog.START))
-
-    def _note(self, step: int, **content: Any) -> None:
-        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
-
-    def write(self, step: int, values: dict[str, float]) -> None:
-        if not is_chief():
-            return
-        with _explained(self._failure), self._path.open("a") as lines:
-            lines.write(json.dumps({"step": step, **values}) + "\n")
-            for name, value in values.items():
-                self._note(step, summary=scalar(name, value))
-            if step % _FLUSH_EVERY == 0:
-                self._board.flush()
-
-    def close(self) -> None:
-        if is_chief():
-            with _explained(self._failure):
-                self._board.close()
+        self._orbax.close()

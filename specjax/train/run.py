@@ -22,20 +22,21 @@ from specjax.drafters.recipes import DECODING_COLUMNS, SHAPE_COLUMNS, Recipe
 from specjax.drafters.settings import Training
 from specjax.formats.engines import ENGINES, served_recipe
 from specjax.formats.stored import StoredDrafter, save_drafter
-from specjax.io.documents import Format, Json, differences
+from specjax.io.documents import Format, Json, as_json, differences
 from specjax.io.errors import Terminated, UserError, require
-from specjax.io.files import exclusive
+from specjax.io.files import exclusive, spare_others
 from specjax.io.progress import Progress, silent
 from specjax.ops.platform import on_cpu
 from specjax.target.loading import Target
 from specjax.train import design, held_out, hosts, step
 from specjax.train.batches import Batcher, Examples, in_passes
 from specjax.train.initial import initial_weights
-from specjax.train.records import Checkpoints, Metrics
+from specjax.train.metrics import MetricsLog
+from specjax.train.records import Checkpoints, Notes, Score
 from specjax.train.settings import Bookkeeping
 
 FORMAT = Format("specjax-run", 1)
-_NOTHING = {"acceptance_length": 0.0}  # The best drafter before any is measured.
+_SAVED = ("config.json", "*.safetensors", "latest/config.json", "latest/*.safetensors")
 
 
 class Diverged(UserError):
@@ -53,12 +54,12 @@ def _require_same(before: Json, settings: Json, where: object, flag: str) -> Non
 
 def _open_run(folder: Path, settings: Json) -> None:
     path = folder / "run.json"
-    if not any(any(folder.glob(p)) for p in ("config.json", "*.safetensors", "checkpoints/*")):
-        FORMAT.write(path, settings)  # An earlier attempt, if any, saved nothing.
-    require(
-        path.exists(),
-        f"{folder} holds a model that this run would overwrite. Choose another --output.",
+    spare_others(
+        folder, path.name, *_SAVED, "metrics.jsonl", "tensorboard/*", ours=FORMAT.wrote(path)
     )
+    has_saved = any(any(folder.glob(pattern)) for pattern in (*_SAVED, "checkpoints/*"))
+    if not (has_saved and path.exists()):
+        FORMAT.write(path, settings)
     _require_same(FORMAT.read(path), settings, folder, "--output")
 
 
@@ -126,7 +127,7 @@ class _Judge:
     blueprint: Blueprint
     batcher: Batcher
     record: Json
-    best: Json
+    best: Score
 
     def __call__(self, number: int, drafter: Learned) -> float:
         rounds, blueprint = held_out.walk(drafter, self.batcher), self.blueprint
@@ -134,13 +135,13 @@ class _Judge:
             temperatures = held_out.calibrate(rounds.confidence, rounds.accepted)
             head = dataclasses.replace(drafter.network.config.head, temperatures=temperatures)
             blueprint = blueprint.with_network(head=head)
-        mark = {"step": number, "acceptance_length": rounds.acceptance_length}
+        mark = Score(number, rounds.acceptance_length)
         homes = [self.folder / "latest"]
-        if rounds.acceptance_length >= self.best["acceptance_length"]:
+        if rounds.acceptance_length >= self.best.acceptance_length:
             self.best = mark
             homes.append(self.folder)
         for home in homes:
-            save_drafter(home, blueprint, drafter, self.batcher.target, self.record | mark)
+            save_drafter(home, blueprint, drafter, self.batcher.target, self.record | as_json(mark))
         return rounds.acceptance_length
 
 
@@ -171,9 +172,9 @@ def train(
             _open_run(folder, settings)
         where = bookkeeping.checkpoints or str(folder / "checkpoints")
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(where)))
-        notes = checkpoints.notes() or {"step": 0, "settings": {}, "best": _NOTHING}
-        _require_same(notes["settings"], settings, where, "--checkpoints")
-        taps, done = blueprint.network.taps, notes["step"]
+        notes = checkpoints.notes() or Notes(0, {}, Score())
+        _require_same(notes.settings, settings, where, "--checkpoints")
+        taps, done = blueprint.network.taps, notes.step
         cached = _cached_features(corpus, target, taps, bookkeeping.features, progress, announce)
         batcher = Batcher(examples, target, taps, cached)
         drafter = (
@@ -193,10 +194,10 @@ def train(
         if done:
             announce(f"Resuming after step {done} of {sizes.steps}.")
 
-        metrics = stack.enter_context(contextlib.closing(Metrics(folder, done + bool(done))))
+        metrics = stack.enter_context(contextlib.closing(MetricsLog(folder, done + bool(done))))
         # The checkpoints may have outlived --output, and the best drafter in it.
         is_lost = hosts.anyone(hosts.is_chief() and not (folder / "config.json").exists())
-        best = _NOTHING if is_lost else notes["best"]
+        best = Score() if is_lost else notes.best
         judge = _Judge(folder, blueprint, batcher, settings | target.provenance(), best)
 
         def measure(number: int) -> dict[str, float]:
@@ -206,7 +207,7 @@ def train(
 
         if not done and (start_from or not sizes.steps):  # Training may only make it worse.
             metrics.write(0, measure(0))
-        elif is_lost and notes["best"] != _NOTHING:
+        elif is_lost and notes.best != Score():
             measure(done)
         interval = bookkeeping.evaluate_every or max(10, math.ceil(sizes.steps / 10))
         saved, signals = time.monotonic(), stack.enter_context(hosts.deferred_signals())
@@ -227,11 +228,10 @@ def train(
             stopping = hosts.anyone(bool(signals))
             is_due = hosts.anyone(time.monotonic() - saved >= bookkeeping.save_seconds)
             if measuring or stopping or is_due:
-                checkpoints.save(
-                    number, state, {"step": number, "settings": settings, "best": judge.best}
-                )
+                metrics.commit()
+                checkpoints.save(state, Notes(number, settings, judge.best))
                 saved = time.monotonic()
             if stopping and number < sizes.steps:
                 message = f"Stopped: step {number} is saved. The same command resumes."
                 raise Terminated(message, min(signals, default=signal.SIGTERM))
-    return judge.record | judge.best
+    return judge.record | as_json(judge.best)

@@ -18,7 +18,7 @@ from specjax.drafters.settings import Design, Training
 from specjax.io.errors import Terminated
 from specjax.ops import pieces
 from specjax.settings import Decoding
-from specjax.train import held_out, records, step
+from specjax.train import held_out, step
 from specjax.train.batches import Batcher, Examples, with_features
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
@@ -242,11 +242,15 @@ def test_a_prompt_far_beyond_the_trained_length_gets_a_warning(target, unbroken)
         Engine(target, drafter, Decoding(), longest_prompt=65)
 
 
-def test_a_bucket_path_reaches_orbax_as_it_is(monkeypatch):
-    opened = []
-    monkeypatch.setattr(records.ocp, "CheckpointManager", lambda where, **_: opened.append(where))
-    records.Checkpoints("gs://bucket/run")
-    assert opened == ["gs://bucket/run"]
+@pytest.mark.parametrize(
+    "name", ["run.json", "metrics.jsonl", "latest/config.json", "tensorboard/events.out"]
+)
+def test_a_users_file_in_the_output_is_never_replaced(target, corpus, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"step": 3}\n')
+    with pytest.raises(specjax.UserError, match="would overwrite"):
+        train(target, corpus, tmp_path, SHORT)
+    assert (tmp_path / name).read_text() == '{"step": 3}\n'
 
 
 def test_calibration_finds_the_temperatures_that_were_planted():
