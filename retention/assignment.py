@@ -3,9 +3,9 @@
 import dataclasses
 import warnings
 
-import numba
 import numpy as np
 
+from retention.compiling import compiled
 from retention.groupings import Grouping
 from retention.quantities import DAY, HOUR, microseconds
 from retention.settings import Kind
@@ -69,7 +69,7 @@ def warn_of_strangers(grouping: Grouping, window: Trace) -> None:
         )
 
 
-@numba.njit(cache=True)
+@compiled
 def _assign(
     times: np.ndarray,
     offsets: np.ndarray,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from retention.compiling import compiled
 from retention.simulate.outcome import (
     HITS,
     RAW_HITS,
@@ -62,7 +63,7 @@ def simulate(
     return summarise(window, tally, ledger, stretch)
 
 
-@numba.njit(cache=True)
+@compiled
 def _offer(heap: list[tuple[int, int]], state: np.ndarray, column: int, block: int) -> None:
     """Lists a block under its value in `column`, unless it is already listed as early.
 
@@ -73,7 +74,7 @@ def _offer(heap: list[tuple[int, int]], state: np.ndarray, column: int, block: i
         heapq.heappush(heap, (state[block, column], block))
 
 
-@numba.njit(cache=True)
+@compiled
 def _take(heap: list[tuple[int, int]], state: np.ndarray, column: int) -> int:
     """Pops an entry, and returns its block if that is stored and the entry true, or else -1."""
     value, block = heapq.heappop(heap)
@@ -87,7 +88,7 @@ def _take(heap: list[tuple[int, int]], state: np.ndarray, column: int) -> int:
     return -1
 
 
-@numba.njit(cache=True)
+@compiled
 def _run(
     trace: tuple[np.ndarray, np.ndarray, np.ndarray],
     groups: np.ndarray,

@@ -9,9 +9,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-import numba
 import numpy as np
 
+from retention.compiling import compiled_in_place
 from retention.quantities import LONGEST
 from retention.simulate.outcome import (
     HITS,
@@ -27,9 +27,6 @@ from retention.traces.trace import Trace
 
 NEVER = 2 * LONGEST  # A timeout that no trace outlasts.
 _BEFORE, _AFTER = 0, 1
-
-# These loops allocate nothing, so they can do without counting references to their arrays.
-kernel = numba.njit(cache=True, _nrt=False)  # type: ignore[call-overload]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,20 +84,20 @@ def _lists(members: int, lists: int) -> np.ndarray:
     return links
 
 
-@kernel
+@compiled_in_place
 def _unlink(links: np.ndarray, member: int) -> None:
     before, after = links[member, _BEFORE], links[member, _AFTER]
     links[before, _AFTER], links[after, _BEFORE] = after, before
 
 
-@kernel
+@compiled_in_place
 def _append(links: np.ndarray, head: int, member: int) -> None:
     last = links[head, _BEFORE]
     links[member, _BEFORE], links[member, _AFTER] = last, head
     links[last, _AFTER] = links[head, _BEFORE] = member
 
 
-@kernel
+@compiled_in_place
 def book(ledger: np.ndarray, horizon: int, stretch: int, time: int, change: int) -> None:
     """Records that storage changed at `time`."""
     time = min(max(time, 0), horizon)
@@ -109,7 +106,7 @@ def book(ledger: np.ndarray, horizon: int, stretch: int, time: int, change: int)
     ledger[row, 1] += change * (time - row * stretch)
 
 
-@kernel
+@compiled_in_place
 def _run(
     trace: tuple[np.ndarray, np.ndarray, np.ndarray],
     groups: np.ndarray,

@@ -10,6 +10,7 @@ import dataclasses
 import numba
 import numpy as np
 
+from retention.compiling import compiled
 from retention.traces.trace import Trace
 
 
@@ -49,7 +50,7 @@ def measure(window: Trace, groups: np.ndarray) -> Reuse:
     return Reuse(*runs.T)
 
 
-@numba.njit(cache=True)
+@compiled
 def _runs(
     times: np.ndarray,  # [R+1], ending with the horizon
     offsets: np.ndarray,

@@ -12,9 +12,9 @@ import itertools
 from collections.abc import Sequence
 from fractions import Fraction
 
-import numba
 import numpy as np
 
+from retention.compiling import compiled
 from retention.quantities import SECOND
 from retention.solve.reuse import Reuse
 from retention.traces.trace import Trace
@@ -78,7 +78,7 @@ def tabulate(window: Trace, reuse: Reuse, grids: Sequence[np.ndarray]) -> Tables
     )
 
 
-@numba.njit(cache=True)
+@compiled
 def _count(
     requests: np.ndarray,
     ages: np.ndarray,

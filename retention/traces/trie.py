@@ -7,9 +7,9 @@ branch need a hash table: one entry for a request, not one for a block.
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 
+from retention.compiling import compiled
 from retention.traces.ids import MULTIPLIERS
 from specjax.io.errors import UserError, require
 
@@ -33,7 +33,7 @@ def number_blocks(
     return blocks, keys.copy()
 
 
-@numba.njit(cache=True)
+@compiled
 def _walk(
     ids: np.ndarray,
     offsets: np.ndarray,
