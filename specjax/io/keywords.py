@@ -1,5 +1,6 @@
 """Gives a function a command's flags as its keywords: converted, checked and documented."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -7,22 +8,23 @@ import numbers
 import os
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
 from fractions import Fraction
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from specjax.io.errors import UserError, did_you_mean, require
 from specjax.io.options import Option, alternatives, assemble, flatten, members
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
 
 
-def _items(value: Any, kind: Any) -> Iterable[Any]:
+def _items(value: Any) -> Iterable[Any]:
     """A string is read as its flag would be, and a lone value is a list of one."""
     if isinstance(value, str):
-        parse = kind if kind in (int, float) else str
-        return [parse(item.strip()) for item in value.split(",") if item.strip()]
+        return [item.strip() for item in value.split(",") if item.strip()]
     is_list = isinstance(value, Iterable) and not isinstance(value, Mapping)
     return value if is_list else [value]
 
@@ -33,8 +35,8 @@ def _as_type(value: Any, kind: Any) -> Any:
     is_number = isinstance(value, numbers.Number) and not isinstance(value, bool | complex)
     if kind is Any:
         return value
-    if origin is tuple:
-        return tuple(_converted(item, arguments[0]) for item in _items(value, arguments[0]))
+    if origin in (tuple, Sequence):
+        return tuple(_converted(item, arguments[0]) for item in _items(value))
     if origin is Literal:
         name = str(getattr(value, "__name__", value))  # A dtype stands for its name.
         return arguments[arguments.index(name)]
@@ -46,28 +48,44 @@ def _as_type(value: Any, kind: Any) -> Any:
         return value if isinstance(value, Fraction) else float(value)
     if kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)
-    if kind not in (bool, int, float) and isinstance(value, kind):
+    if kind not in (bool, int, float) and isinstance(value, origin or kind):
         return value
     raise ValueError
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's or JAX's scalar as Python's. A float32 is taken as written: 0.1 stays 0.1."""
+    if getattr(value, "shape", None) != () or not hasattr(value, "item"):
+        return value
+    return float(str(value)) if getattr(value.dtype, "kind", "") == "f" else value.item()
+
+
 def _converted(value: Any, kind: Any) -> Any:
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):  # NumPy's or JAX's scalar.
-        value = value.item()
-    for alternative in alternatives(kind):
-        try:
+    value, kinds = _plain(value), alternatives(kind)
+    for alternative in kinds:
+        with contextlib.suppress(ValueError, ArithmeticError):
             return _as_type(value, alternative)
-        except ValueError:
-            continue
+    for number in (int, float):
+        if isinstance(value, str) and number in kinds:  # As its flag would read it.
+            with contextlib.suppress(ValueError):
+                return number(value)
     raise ValueError
 
 
 def _noun(kind: Any) -> str:
-    kind = alternatives(kind)[0]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is tuple:
-        return f"a list, each item {_noun(arguments[0])}"
-    return f"one of {', '.join(arguments)}" if origin is Literal else _NOUNS[kind]
+    if origin in (tuple, Sequence):
+        return "a list" if arguments[0] is Any else f"a list, each item {_nouns(arguments[0])}"
+    if origin is Literal:
+        return f"one of {', '.join(map(str, arguments))}"
+    return _NOUNS.get(kind) or f"a {kind.__name__}"
+
+
+def _nouns(kind: Any) -> str:
+    """What a union takes, leaving out None and the rarer kinds of number."""
+    kinds = alternatives(kind)
+    unsaid = (type(None), Fraction, Decimal, int) if float in kinds else (type(None),)
+    return " or ".join(_noun(each) for each in kinds if each not in unsaid)
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
@@ -76,7 +94,39 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         return _converted(value, kind)
     except ValueError:
         shown = textwrap.shorten(repr(value), 80)
-        raise UserError(f"{name} is {shown}, but must be {_noun(kind)}.") from None
+        raise UserError(f"{name} is {shown}, but must be {_nouns(kind)}.") from None
+
+
+def _bound(
+    name: str, signature: inspect.Signature, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        unknown = next((word for word in keywords if word not in signature.parameters), "")
+        raise UserError(f"{name}: {error}.{did_you_mean(unknown, signature.parameters)}") from None
+
+
+def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Converts each argument by its annotation, unless that is in quotes.
+
+    A `Sequence` arrives as a tuple. Of other generic types, only the container is checked.
+    """
+    signature = inspect.signature(function)
+    kinds = {
+        name: own.annotation
+        for name, own in signature.parameters.items()
+        if own.annotation is not own.empty and not isinstance(own.annotation, str)
+    }
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        given = _bound(function.__qualname__, signature, arguments, keywords)
+        for name, value in given.arguments.items():
+            given.arguments[name] = convert(name, value, kinds[name]) if name in kinds else value
+        return function(*given.args, **given.kwargs)
+
+    return call
 
 
 def _groups(options: type) -> dict[str, type]:
@@ -130,10 +180,9 @@ def as_keywords(parameter: str) -> Callable[[Callable[..., Result]], Callable[..
                         + did_you_mean(name, [*options, *others]),
                     )
                 values[name] = value
-            try:
-                given = inspect.Signature([*others.values()]).bind(*arguments, **keywords)
-            except TypeError as error:
-                raise UserError(f"{function.__name__}: {error}.") from None
+            given = _bound(
+                function.__name__, inspect.Signature([*others.values()]), arguments, keywords
+            )
             whole = assemble(kind, values, values.get(parameter))
             return function(**given.arguments, **{parameter: whole})
 
