@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.block_network import Backbone, BlockConfig
+from specjax.drafters.block_network import Backbone
+from specjax.drafters.blueprint import BlockConfig, Blueprint
 from specjax.drafters.heads import HeadInput
 from specjax.drafters.interface import Commit, Drafting, History, Proposal, choose
-from specjax.drafters.learned import Blueprint, Forecast, Learned, fed
+from specjax.drafters.learned import Forecast, Learned, fed
 from specjax.drafters.stepwise import Cursor, Level, Scores
 from specjax.ops.attention import Cache, Span, chain
 from specjax.ops.weights import Reader
@@ -44,6 +45,14 @@ class BlockDrafter(Learned):
     def _memory(self, batch: int, width: int) -> jax.Array:
         size = self.network.head.memory_width if self.network.head else 0
         return jnp.zeros((batch, width, size), self.embedding.dtype)
+
+    def _among_candidates(self, logits: jax.Array, base: jax.Array) -> jax.Array:
+        """Rules out the tokens that a head with `candidates` does not rescore."""
+        count = self.network.config.head.candidates
+        if not 0 < count < base.shape[-1]:
+            return logits
+        least = jax.lax.top_k(base, count)[0].min(-1, keepdims=True)
+        return jnp.where(base >= least, logits, -jnp.inf)
 
     def start(self, batch: int, slots: int) -> BlockState:
         dtype = self.embedding.dtype
@@ -92,7 +101,9 @@ class BlockDrafter(Learned):
             embedded = self.embedding(level.tokens)
             given = HeadInput(level.depth, state, level.tokens, embedded, level.count)
             memory, correction = network.head(memory, given)
-            logits += network.head.project(correction, level.count)
+            logits = self._among_candidates(
+                logits + network.head.project(correction, level.count), logits
+            )
         if network.confidence:
             temperatures = jnp.array(network.config.head.temperatures or (1.0,))
             raw = network.confidence(network.head, state, level.tokens)
@@ -117,11 +128,13 @@ class BlockDrafter(Learned):
         return proposal, cursor.state
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
+        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
     ) -> Unrolled:
         network, before = self.network, fed(tokens, anchors, self.trained_drafts)
         taps = taps.astype(self.embedding.dtype)
-        states = network.unroll(taps, anchors, self.embedding(before[..., 0]), self._mask(), lean)
+        states = network.unroll(
+            taps, anchors, self.embedding(before[..., 0]), self._mask(), rematerialize
+        )
 
         def correct(memory: jax.Array, draft: tuple) -> tuple[jax.Array, jax.Array]:
             depth, state, token = draft
@@ -146,3 +159,6 @@ class BlockDrafter(Learned):
         if self.network.head:
             logits = base.astype(jnp.float32) + self.network.head.project(unrolled.corrections)
         return Forecast(logits, base, unrolled.confidence)
+
+    def draftable(self, forecast: Forecast) -> jax.Array:
+        return self._among_candidates(forecast.logits, forecast.base_logits)

@@ -14,43 +14,22 @@ all that a slot learns of the context must pass through the target's few, narrow
 A layer with a sliding window sees only the context in that window, and is causal within the block.
 """
 
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from specjax.drafters.blueprint import BlockConfig
 from specjax.drafters.convolutions import Convolutions, Map
-from specjax.drafters.heads import HEADS, Confidence, Head, HeadConfig
+from specjax.drafters.heads import HEADS, Confidence, Head
 from specjax.drafters.learned import Standardizer
 from specjax.drafters.recipes import resolve
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm, unit_rms
 from specjax.ops.trees import take
 from specjax.ops.weights import Source
-from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Layer
-
-
-@dataclasses.dataclass(frozen=True)
-class BlockConfig:
-    decoder: DecoderConfig  # The shape of the drafter's own layers.
-    taps: tuple[int, ...]
-    drafts: int
-    mask_token: int
-    context: str = "concatenate"
-    shifted: bool = False  # Slot k predicts the token after its position, not the one at it.
-    primed: bool = False
-    standardized: bool = False
-    convolved: bool = False
-    head: HeadConfig = HeadConfig()
-    causal_windows: bool = True
-    anchored_windows: bool = False  # As in speculators: one window, from the anchor, for all slots.
-
-    @property
-    def slots(self) -> int:
-        return self.drafts + (not self.shifted)
 
 
 class Concatenation(nnx.Module):
@@ -165,13 +144,18 @@ class Backbone(nnx.Module):
         return mask & ((behind < window) | (not window or config.anchored_windows)), positions
 
     def unroll(
-        self, taps: jax.Array, anchors: jax.Array, embedded: jax.Array, mask: jax.Array, lean: bool
+        self,
+        taps: jax.Array,
+        anchors: jax.Array,
+        embedded: jax.Array,
+        mask: jax.Array,
+        rematerialize: bool,
     ) -> jax.Array:
         """States [B,A,K,D] for blocks at `anchors` [B,A] of sequences with `taps` [B,T,F,D].
 
         A block sees the context strictly before its anchor, and itself: what it sees in decoding.
         """
-        keep = jax.checkpoint if lean else lambda function: function
+        keep = jax.checkpoint if rematerialize else lambda function: function
         context, keys_and_values = keep(Backbone.read)(self, taps)
         x = self.enter(embedded, mask, take(context, anchors - 1))
         angles = self.angles(anchors[..., None] + jnp.arange(self.config.slots))

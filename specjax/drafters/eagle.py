@@ -16,38 +16,23 @@ The paper's training unrolls every row of a sequence. With one layer, a row's ke
 not depend on other rows, so unrolling only those before chosen anchors gives the same for them.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from specjax.drafters.blueprint import Blueprint, EagleConfig
 from specjax.drafters.interface import Commit, History
-from specjax.drafters.learned import Blueprint, Learned, Standardizer, fed
+from specjax.drafters.learned import Learned, Standardizer, fed
 from specjax.drafters.stepwise import Cursor, Level, Scores
 from specjax.ops.attention import Cache, chain, tree
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm
 from specjax.ops.trees import take
 from specjax.ops.weights import Reader, Source
-from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Layer
 from specjax.target.loading import Target
-
-
-@dataclasses.dataclass(frozen=True)
-class EagleConfig:
-    decoder: DecoderConfig
-    taps: tuple[int, ...]
-    drafts: int  # How many steps training unrolls. Decoding may take more.
-    joint_norm: bool = False  # One norm over all the taps...
-    tap_norms: bool = False  # ...and then one for each.
-    normed_residual: bool = False  # The residual is N(f), not f.
-    normed_feedback: bool = False  # The next row takes N(f′), not f′.
-    output_norm: bool = True  # The head reads N(f′), not f′.
-    primed: bool = False
-    standardized: bool = False
 
 
 class EagleNetwork(nnx.Module):
@@ -162,7 +147,7 @@ class EagleDrafter(Learned):
         return scores, Cursor(cursor.state._replace(cache=cache), shared, features)
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
+        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
     ) -> jax.Array:
         network, attention, steps = self.network, self.network.layer.attention, self.trained_drafts
         features = network.read(taps.astype(self.embedding.dtype))
@@ -184,5 +169,7 @@ class EagleDrafter(Learned):
         empty = jnp.zeros((*anchors.shape, steps, *context[0].shape[2:]), features.dtype)
         first = (take(features, anchors - 1)[:, :, None], (empty, empty))
         given = (jnp.arange(steps), jnp.moveaxis(fed(tokens, anchors, steps), 2, 0))
-        _, states = jax.lax.scan(jax.checkpoint(advance) if lean else advance, first, given)
+        _, states = jax.lax.scan(
+            jax.checkpoint(advance) if rematerialize else advance, first, given
+        )
         return jnp.moveaxis(states, 0, 2)

@@ -7,7 +7,7 @@ Each adds W r_k to the base logits, for a short vector r_k. With z_k the block's
     markov            r_k = m_k, a learned embedding of y. From DSpark (arXiv 2607.05147), as are
     gated_markov      r_k = σ(G [z_k; m_k] + b) ⊙ m_k, and
     recurrent_markov  (g, c, o) = J [s; m_k; z_k] + b, s ← σ(g) s + (1 − σ(g)) tanh c, r_k = tanh o.
-    selector          r_k = m_k ⊙ H z_k. From DFlash2, which rescores only the 16 best candidates.
+    selector          r_k = m_k ⊙ H z_k. From DFlash2. Engines rescore only the best `candidates`.
 
 DSpark's confidence head estimates acceptance as σ((w · [z_k; m_k] + b) / T_k).
 """
@@ -35,6 +35,7 @@ class HeadConfig:
     confidence: bool = False
     confidence_reads_token: bool = False  # Whether the confidence head reads m_k.
     temperatures: tuple[float, ...] = ()  # T_k. Uncalibrated, they are 1.
+    candidates: int = 0  # Unless 0, only this many of the best base logits can be drafted.
 
 
 @dataclasses.dataclass(frozen=True)

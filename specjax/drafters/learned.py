@@ -1,39 +1,19 @@
 """What trained drafters share: a network between an embedding and an output head."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.stepwise import Level, Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.linear import Embedding, Linear
 from specjax.ops.weights import Constant, Reader, Source
 from specjax.target.loading import Target
-
-if TYPE_CHECKING:
-    from specjax.drafters.block_network import BlockConfig
-    from specjax.drafters.eagle import EagleConfig
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Blueprint:
-    """All that a trained drafter is, but for its weights."""
-
-    network: "BlockConfig | EagleConfig"
-    ids: np.ndarray | None = None  # [W]: the tokens of a pruned head (FR-Spec, arXiv 2502.14856).
-    budget: int = 8
-    lookup: bool = False
-    branches: int = 0  # Unless 0, it drafts trees of this width.
-    own_head: bool = False  # It has an lm_head, and does not use the target's.
-    own_embedding: bool = False
-    int8: bool = False  # The CPU kernels run it with weights rounded to int8.
-
-    def with_network(self, **changes: Any) -> "Blueprint":
-        return dataclasses.replace(self, network=dataclasses.replace(self.network, **changes))
 
 
 class Standardizer(nnx.Module):
@@ -98,11 +78,12 @@ class Learned(Stepwise):
         return copy
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, lean: bool = False
+        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
     ) -> Any:
         """Teacher-forces drafts after `anchors` [B,A] in `tokens` [B,T], with `taps` [B,T,F,D].
 
-        Returns narrow arrays [B,A,K,...] for `forecast`. If `lean`, gradients recompute each layer.
+        Returns narrow arrays [B,A,K,...] for `forecast`. With `rematerialize`, the backward pass
+        recomputes each layer.
         """
         raise NotImplementedError
 
@@ -110,6 +91,10 @@ class Learned(Stepwise):
         """Of any of the anchors that `unroll` was given."""
         logits = self.head(unrolled)
         return Forecast(logits, logits)
+
+    def draftable(self, forecast: Forecast) -> jax.Array:
+        """The logits that decoding drafts from. The loss sees them before any is ruled out."""
+        return forecast.logits
 
     def teacher_forced(self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array) -> Forecast:
         return self.forecast(self.unroll(tokens, taps, anchors))

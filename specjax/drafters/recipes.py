@@ -1,4 +1,4 @@
-"""Recipes are rows of one table. A `Design` overrides any of their columns. Imports no JAX."""
+"""Recipes are rows of one table. A `Design` overrides their switches. Imports no JAX."""
 
 import dataclasses
 import importlib
@@ -7,46 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specjax.drafters.settings import Design, Optimizer
+from specjax.drafters.settings import SWITCHES, Design, Recipe
 from specjax.io.errors import UserError, did_you_mean, require
-
-Choice = Any  # A key of that column's table, or a class or function at the top level of a module.
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The defaults are DFlash. `Design` describes the columns."""
-
-    backbone: str = "block"
-    context: Choice = "concatenate"
-    tap_count: int = 5
-    last_tap: bool = False  # The taps reach the last block, which knows the most of the next token.
-    head: Choice = "none"
-    confidence: bool = False
-    shifted: bool = False
-    primed: bool = False
-    standardized: bool = False
-    convolved: bool = False
-    own_head: bool = False
-    loss: Choice = "ce"
-    weighting: Choice = "exponential"
-    teacher_temperature: float = 1.0
-    curriculum: bool = False
-    optimizer: Optimizer = "adamw"
-    lookup: bool = False
-    branches: int = 0
-    int8: bool = False
-
-    def __post_init__(self) -> None:
-        for column in ("context", "head", "loss", "weighting"):  # As text they can be stored.
-            if not isinstance(own := getattr(self, column), str):
-                object.__setattr__(self, column, f"{own.__module__}:{own.__qualname__}")
-
-
-BLOCK_COLUMNS = ("context", "head", "confidence", "shifted", "convolved")  # Not in EAGLE-3.
-# The columns that shape the network, rather than its training.
-SHAPE_COLUMNS = (*BLOCK_COLUMNS, "primed", "standardized", "own_head")
-DECODING_COLUMNS = ("lookup", "branches", "int8")  # Training does not depend on these.
 
 _SHORT_TRAINING = Recipe(
     primed=True,
@@ -105,26 +67,14 @@ def _imported(name: str) -> Recipe:
 
 
 def find_recipe(name: str, design: Design = Design(), shapes: bool = True) -> Recipe:
-    """A row of the table, or a user's own as package.module:name.
-
-    Unless it `shapes` the network, as it does not in a warm start, any design suits its backbone.
-    """
+    """A row of the table, or a user's own as package.module:name, with the design's switches."""
     require(
         name in RECIPES or ":" in name,
         f"--recipe={name} is unknown.{did_you_mean(name, RECIPES)} Choose among "
         f"{', '.join(RECIPES)}, or give your own as package.module:name.",
     )
-    columns = (field.name for field in dataclasses.fields(Recipe))
-    given = {c: value for c in columns if (value := getattr(design, c, None)) is not None}
-    recipe = dataclasses.replace(RECIPES.get(name) or _imported(name), **given)
-    if shapes and recipe.backbone == "eagle":
-        for column in BLOCK_COLUMNS:
-            require(
-                getattr(recipe, column) == getattr(Recipe, column),
-                f"--{column} is for block drafters, and {name} is an EAGLE-3 drafter.",
-            )
-        require(design.layers in (None, 1), "--layers must be 1 for an EAGLE-3 drafter.")
-    return recipe
+    given = {own: value for own in SWITCHES if (value := getattr(design, own)) is not None}
+    return dataclasses.replace(RECIPES.get(name) or _imported(name), **given)
 
 
 def spread_taps(count: int, layers: int) -> tuple[int, ...]:

@@ -1,59 +1,134 @@
-"""Which drafter to train, and how. Imports no JAX."""
+"""Which drafter to train, and how. Imports no JAX.
+
+A switch is declared once, as a field of `Recipe`. From there it becomes a flag and a keyword, is
+stored with the run, is held against --init, and fills the field of its name in a `Blueprint`.
+"""
+
+# ruff: noqa: RUF009  `_switch` makes a field, not a shared default.
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from specjax.io.options import at_least, option
 
 Context = Literal["concatenate", "mixture"]
-Head = Literal["none", "gru", "markov", "gated_markov", "recurrent_markov", "selector"]
+HeadName = Literal["none", "gru", "markov", "gated_markov", "recurrent_markov", "selector"]
 Weighting = Literal["exponential", "geometric", "dpace", "end_to_end"]
-Loss = Literal["ce", "kl", "ce_l1", "kl_l1", "lk", "overlap"]
+LossName = Literal["ce", "kl", "ce_l1", "kl_l1", "lk", "overlap"]
 Optimizer = Literal["adamw", "muon"]
+Choice = Any  # A key of that switch's table, or a class or function at the top level of a module.
+# What a switch decides: the network's tensors, how they are trained, or only how they are used.
+Role = Literal["network", "training", "decoding"]
+
+
+def _switch(default: Any, role: Role, help: str, choices: Any = None) -> Any:
+    metadata = {"role": role, "help": help, "flag": choices or type(default)}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
-    """Departures from a recipe. What is None is left to the recipe and the hardware."""
+class Recipe:
+    """The defaults are DFlash."""
+
+    backbone: str = "block"  # The kind of drafter: a row of the table in kinds.py.
+    context: Choice = _switch(
+        "concatenate",
+        "network",
+        "How the target's hidden states become context: DFlash's way or DFlare's.",
+        Context,
+    )
+    tap_count: int = 5  # Of how many of the target's layers it reads the hidden states.
+    last_tap: bool = False  # They reach the last layer, which knows the most of the next token.
+    head: Choice = _switch(
+        "none", "network", "What makes a block's draft depend on the one before it.", HeadName
+    )
+    confidence: bool = _switch(
+        False, "network", "Whether a head learns each draft's probability of being accepted."
+    )
+    shifted: bool = _switch(
+        False, "network", "Whether the anchor's own position in a block makes the first draft."
+    )
+    primed: bool = _switch(False, "network", "Whether a draft starts from the token before it.")
+    standardized: bool = _switch(
+        False, "network", "Whether each channel of the hidden states is centred and scaled."
+    )
+    convolved: bool = _switch(
+        False, "network", "Whether DFlash2's convolutions wrap each sublayer."
+    )
+    own_head: bool = _switch(
+        False, "network", "Whether it trains a copy of the target's output head."
+    )
+    loss: Choice = _switch(
+        "ce",
+        "training",
+        "Cross-entropy on the answer; KL to the target's logits; a tenth of either and nine tenths "
+        "L1; LK, which moves from KL to total variation as acceptance rises; or −log acceptance.",
+        LossName,
+    )
+    weighting: Choice = _switch(
+        "exponential", "training", "How the loss weighs a block's positions.", Weighting
+    )
+    teacher_temperature: float = _switch(1.0, "training", "Below 1, sharpens the KL loss's labels.")
+    curriculum: bool = _switch(
+        False, "training", "Whether the loss moves from base to corrected logits."
+    )
+    optimizer: Optimizer = _switch(
+        "adamw", "training", "Muon takes the matrices, and AdamW the rest.", Optimizer
+    )
+    lookup: bool = _switch(False, "decoding", "Whether the drafter is combined with prompt lookup.")
+    branches: int = _switch(0, "decoding", "Unless 0, the drafter drafts trees of this width.")
+    int8: bool = _switch(False, "decoding", "Whether the CPU kernels round its weights to int8.")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if callable(own := getattr(self, field.name)):  # As text it can be stored.
+                object.__setattr__(self, field.name, f"{own.__module__}:{own.__qualname__}")
+
+
+SWITCHES = {field.name: field.metadata for field in dataclasses.fields(Recipe) if field.metadata}
+
+
+def switches(role: Role) -> tuple[str, ...]:
+    return tuple(name for name, switch in SWITCHES.items() if switch["role"] == role)
+
+
+# Each switch as an option, whose default, None, leaves it to the recipe.
+_Switches: Any = dataclasses.make_dataclass(
+    "_Switches",
+    [(name, own["flag"] | None, option(None, own["help"])) for name, own in SWITCHES.items()],
+    frozen=True,
+    kw_only=True,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Design(_Switches):
+    """Departures from a recipe: any of its switches, and sizes. What is None is chosen for you."""
 
     layers: int | None = option(None, "The drafter's depth. Default: 1 on a CPU, else 5.")
     mlp_width: int | None = option(None, "Of its feed-forward layers. Default: the target's.")
     taps: tuple[int, ...] | None = option(
-        None, "Zero-based target blocks whose outputs the drafter reads. Default: evenly spread."
+        None,
+        "The target's layers, from 0, whose output hidden states the drafter reads. Default: "
+        "evenly spread.",
     )
     vocabulary: int | None = option(
         None,
         "Draft only this many of the corpus's commonest tokens; 0 is all. Default: at most 8192 "
         "on a CPU; else 32000 for EAGLE-3, and all for the others.",
     )
-    context: Context | None = option(None, "How taps become context: DFlash's way or DFlare's.")
-    weighting: Weighting | None = option(None, "How the loss weighs a block's positions.")
-    loss: Loss | None = option(
-        None,
-        "Cross-entropy on the answer; KL to the target's logits; a tenth of either and nine tenths "
-        "L1; LK, which moves from KL to total variation as acceptance rises; or −log acceptance.",
+    head_rank: int | None = option(
+        None, "The width of --head. Default: 256, or less for a narrow target."
     )
-    head: Head | None = option(None, "What makes a block's draft depend on the one before it.")
-    head_rank: int | None = option(None, "Its width. Default: 256, or less for a narrow target.")
-    confidence: bool | None = option(None, "Whether a head learns each draft's chance.")
-    curriculum: bool | None = option(None, "Whether the loss moves from base to corrected logits.")
     window: int | None = option(None, "The drafter attends to this many positions. Default: all.")
-    teacher_temperature: float | None = option(None, "Below 1, sharpens the KL loss's labels.")
-    optimizer: Optimizer | None = option(None, "Muon takes the matrices, and AdamW the rest.")
-    shifted: bool | None = option(None, "Whether the anchor's own slot makes the first draft.")
-    primed: bool | None = option(None, "Whether a draft starts from the token before it.")
-    standardized: bool | None = option(None, "Whether each tapped channel is centred and scaled.")
-    convolved: bool | None = option(None, "Whether DFlash2's convolutions wrap each sublayer.")
-    own_head: bool | None = option(None, "Whether it trains a copy of the target's output head.")
-    lookup: bool | None = option(None, "Whether the drafter is combined with prompt lookup.")
-    branches: int | None = option(None, "Unless 0, the drafter drafts trees of this width.")
-    int8: bool | None = option(None, "Whether the CPU kernels round its weights to int8.")
     drafts: int | None = option(
         None,
         "Drafts in a block, after which lookup goes on; or steps that EAGLE-3 unrolls. Default: "
         "the budget less 1, and for EAGLE-3 at most 7.",
     )
-    mask_token: int | None = option(None, "The token whose embedding fills the empty slots.")
+    mask_token: int | None = option(
+        None, "The token whose embedding stands for the drafts that a block has yet to make."
+    )
 
     def __post_init__(self) -> None:
         at_least(1, self, "layers", "mlp_width", "drafts", "head_rank")
@@ -71,7 +146,7 @@ class Training:
     budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")
     design: Design = Design()
     init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
-    steps: int | None = option(None, "Updates in all. Default: three passes over the corpus.")
+    steps: int | None = option(None, "Updates in all. Default: three epochs.")
     batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
     anchors: int | None = option(None, "Blocks a sequence. Default: 96 on a CPU, else 512.")
     held_out: int = option(64, "Answers kept out of training; at most a tenth of the corpus.")

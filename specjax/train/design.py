@@ -2,36 +2,22 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
-from specjax.drafters.block_network import BlockConfig
-from specjax.drafters.eagle import EagleConfig
-from specjax.drafters.heads import HeadConfig
-from specjax.drafters.kinds import recipe_of
-from specjax.drafters.learned import Blueprint
-from specjax.drafters.recipes import (
-    DECODING_COLUMNS,
-    SHAPE_COLUMNS,
-    Recipe,
-    check_taps,
-    default_taps,
-)
-from specjax.drafters.settings import Design, Training
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.kinds import Order, design_of, draw_up, kind_of, recipe_of
+from specjax.drafters.settings import Recipe, Training, switches
 from specjax.formats.engines import ENGINES
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA
 from specjax.ops.platform import on_cpu
-from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
 from specjax.train.batches import Examples, anchor_positions
 from specjax.train.settings import Bookkeeping
 
 _BUDGET = 8
-_EAGLE_STEPS = 7
-_CPU_VOCABULARY, _EAGLE_VOCABULARY = 8192, 32000
-_QWEN3_VOCABULARY, _QWEN3_MASK = 151936, 151669  # DFlash's mask: a spare row of Qwen3's embedding.
+_CPU_VOCABULARY = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,62 +67,14 @@ def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarra
     return np.sort(np.lexsort((-prompts, -answers))[:size])
 
 
-def _head(recipe: Recipe, design: Design, width: int) -> HeadConfig:
-    """From a width of 2048 the sizes are those of Domino and DSpark."""
-    rank = 0 if recipe.head == "none" else design.head_rank or min(256, max(8, width // 32 * 8))
-    return HeadConfig(
-        recipe.head,
-        rank,
-        memory=min(1024, width // 2) if recipe.head == "gru" else 0,
-        plain_drafts=int(recipe.head == "gru"),
-        confidence=recipe.confidence,
-        confidence_reads_token=recipe.confidence and "markov" in recipe.head,
-    )
-
-
-def _network(
-    training: Training, recipe: Recipe, config: DecoderConfig
-) -> BlockConfig | EagleConfig:
-    design, budget, is_eagle = (
-        training.design,
-        training.budget or _BUDGET,
-        recipe.backbone == "eagle",
-    )
-    taps = default_taps(recipe, config.layers) if design.taps is None else design.taps
-    check_taps(taps, config.layers)
-    layers = design.layers or (1 if on_cpu() or is_eagle else 5)
-    sizes = ("vocabulary", "width", "heads", "kv_heads", "head_dim")
-    shape = DecoderConfig(
-        **{name: getattr(config, name) for name in (*sizes, "context", "epsilon", "rotary")},
-        mlp_width=design.mlp_width or config.mlp_width,
-        windows=(design.window or 0,) * layers,
-        head_norms=not is_eagle,
-    )
-    columns = {c: getattr(recipe, c) for c in ("primed", "standardized")}
-    if is_eagle:
-        return EagleConfig(shape, taps, design.drafts or min(budget - 1, _EAGLE_STEPS), **columns)
-    drafts = design.drafts or budget - 1
-    require(
-        drafts == budget - 1 or (recipe.lookup and drafts < budget),
-        f"--drafts is {drafts}, but must be --budget less 1, or with --lookup at most that.",
-    )
-    mask = _QWEN3_MASK if config.vocabulary == _QWEN3_VOCABULARY else config.vocabulary - 1
-    mask = mask if design.mask_token is None else design.mask_token
-    require(mask < config.vocabulary, f"--mask_token must be below {config.vocabulary}.")
-    columns |= {c: getattr(recipe, c) for c in ("context", "shifted", "convolved")}
-    return BlockConfig(
-        shape, taps, drafts, mask, head=_head(recipe, design, config.width), **columns
-    )
-
-
 def _vocabulary(training: Training, recipe: Recipe) -> int:
     """How many tokens the head keeps; 0 is all."""
-    size, is_eagle = training.design.vocabulary, recipe.backbone == "eagle"
+    size, kind = training.design.vocabulary, kind_of(recipe)
     engine = ENGINES.get(training.engine or "")
-    if engine and not is_eagle and (not engine.pruned_blocks or training.design.window):
+    if engine and not kind.autoregressive and (not engine.pruned_blocks or training.design.window):
         require(not size, f"{engine.title} needs --vocabulary=0 for this drafter.")
         return 0
-    usual = _CPU_VOCABULARY if on_cpu() else _EAGLE_VOCABULARY * is_eagle
+    usual = _CPU_VOCABULARY if on_cpu() else kind.vocabulary
     return usual if size is None else size
 
 
@@ -147,37 +85,22 @@ def new_blueprint(
     size, ids = _vocabulary(training, recipe), None
     if 0 < size < target.config.vocabulary:
         ids = commonest_tokens(examples, size, target) if examples else np.arange(size)
-    return Blueprint(
-        _network(training, recipe, target.config),
-        ids,
-        training.budget or _BUDGET,
-        recipe.lookup,
-        recipe.branches,
-        own_head=recipe.own_head,
-        int8=recipe.int8,
-    )
+    budget = training.budget or _BUDGET
+    order = Order(recipe, training.design, target.config, budget, served=bool(training.engine))
+    return draw_up(order, 1 if on_cpu() else 5, ids)
 
 
-def inherited_blueprint(blueprint: Blueprint, training: Training) -> Blueprint:
-    """The blueprint of --init, which the flags must not contradict."""
-    design = training.design
-    network, shown = blueprint.network, dataclasses.asdict(recipe_of(blueprint))
-    fixed = {column: shown[column] for column in SHAPE_COLUMNS} | {
-        "taps": network.taps,
-        "drafts": network.drafts,
-        "mask_token": getattr(network, "mask_token", None),
-        "head_rank": network.head.rank if isinstance(network, BlockConfig) else None,
-        "budget": blueprint.budget,
-        "layers": network.decoder.layers,
-        "mlp_width": network.decoder.mlp_width,
-        "window": max(network.decoder.windows),
-        "vocabulary": 0 if blueprint.ids is None else len(blueprint.ids),
-    }
-    for name, value in (dataclasses.asdict(design) | {"budget": training.budget}).items():
+def inherited(blueprint: Blueprint, training: Training, recipe: Recipe) -> tuple[Recipe, Blueprint]:
+    """For --init, whose network the flags must not contradict. `recipe` says how it is trained."""
+    fixed = design_of(blueprint) | {"budget": blueprint.budget}
+    flags = dataclasses.asdict(training.design) | {"budget": training.budget}
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name, value in given.items():
         require(
-            value is None or fixed.get(name, value) == value,
+            fixed.get(name, value) == value,
             f"--{name} is {value}, but the drafter of --init has {fixed.get(name)}. Drop the flag.",
         )
-    given = {name: getattr(design, name) for name in DECODING_COLUMNS}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return dataclasses.replace(blueprint, **changes)
+    decoding = {name: given.get(name, getattr(blueprint, name)) for name in switches("decoding")}
+    learning = {name: getattr(recipe, name) for name in ("last_tap", *switches("training"))}
+    recipe = dataclasses.replace(recipe_of(blueprint), **learning, **decoding)
+    return recipe, dataclasses.replace(blueprint, **decoding)

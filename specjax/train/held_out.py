@@ -55,7 +55,7 @@ def _blocks(
 
     def best(unrolled: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         forecast = drafter.forecast(unrolled)
-        return ids[argmax(forecast.logits)], forecast.confidence
+        return ids[argmax(drafter.draftable(forecast))], forecast.confidence
 
     unrolled = drafter.unroll(batch.tokens, batch.features[:, :, :-1], batch.anchors)
     drafts, confidence = piecewise(best, unrolled, mask.shape[-1] * len(ids))

@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from specjax.drafters.kinds import kind_of
 from specjax.drafters.learned import Forecast
-from specjax.drafters.recipes import Recipe, resolve
+from specjax.drafters.recipes import resolve
+from specjax.drafters.settings import Recipe
 
 SMOOTHING = 0.5  # D-PACE's ρ.
 
@@ -38,14 +40,14 @@ def _log_softmax(logits: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: jax.Array, lesson: Lesson) -> Terms:
-    """A token outside a pruned head has no loss and no chance."""
+    """A token outside a pruned head has no loss and no probability."""
     picked = jnp.take_along_axis(_log_softmax(logits), lesson.labels[..., None], axis=-1)[..., 0]
     known = lesson.labels >= 0
     return Terms(jnp.where(known, -picked, 0), jnp.where(known, jnp.exp(picked), 0))
 
 
 def soft_labels(logits: jax.Array, lesson: Lesson) -> Terms:
-    """KL(p ‖ q). The chance is exp Σ p log q."""
+    """KL(p ‖ q). `chance` is exp Σ p log q."""
     log_q, log_p = _log_softmax(logits), _log_softmax(lesson.logits)
     p = jnp.exp(log_p)
     return Terms((p * (log_p - log_q)).sum(-1), jnp.exp((p * log_q).sum(-1)))
@@ -132,7 +134,7 @@ def objective(
 ) -> tuple[jax.Array, jax.Array]:
     """Each block's weighted loss [B,A] and weight [B,A]. Training's `progress` runs from 0 to 1."""
     loss = resolve("loss", recipe.loss, LOSSES)
-    if recipe.backbone == "eagle":  # Its authors drop the tokens that a pruned head lacks.
+    if kind_of(recipe).skips_pruned_tokens:
         mask &= lesson.labels >= 0
     terms = loss(forecast.logits, lesson)
     weights = jax.lax.stop_gradient(resolve("weighting", recipe.weighting, WEIGHTINGS)(terms, mask))

@@ -16,10 +16,9 @@ import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, digest
-from specjax.drafters.kinds import build, recipe_of
+from specjax.drafters.kinds import build
 from specjax.drafters.learned import Blueprint, Learned
-from specjax.drafters.recipes import DECODING_COLUMNS, SHAPE_COLUMNS, Recipe
-from specjax.drafters.settings import Training
+from specjax.drafters.settings import Recipe, Training
 from specjax.formats.engines import ENGINES, served_recipe
 from specjax.formats.stored import StoredDrafter, save_drafter
 from specjax.io.documents import Format, Json, as_json, differences
@@ -92,11 +91,7 @@ def _choose(
     if not training.init:
         return recipe, design.new_blueprint(training, recipe, target, examples), None
     stored = StoredDrafter(training.init, target)
-    blueprint = design.inherited_blueprint(stored.blueprint, training)
-    shown = recipe_of(blueprint)
-    columns = {c: getattr(shown, c) for c in ("backbone", "tap_count", *SHAPE_COLUMNS)}
-    columns |= {c: getattr(blueprint, c) for c in DECODING_COLUMNS}
-    recipe = dataclasses.replace(recipe, **columns)
+    recipe, blueprint = design.inherited(stored.blueprint, training, recipe)
     if training.engine:
         ENGINES[training.engine].require_served(recipe, f"--init={training.init}")
     return recipe, blueprint, stored

@@ -9,8 +9,9 @@ import specjax
 from specjax.decode.engine import Engine, Request
 from specjax.drafters.convolutions import _Pair
 from specjax.drafters.heads import HeadConfig
+from specjax.drafters.kinds import default_taps
 from specjax.drafters.learned import Learned
-from specjax.drafters.recipes import RECIPES, default_taps, spread_taps
+from specjax.drafters.recipes import RECIPES, spread_taps
 from specjax.ops.weights import Source, named
 from specjax.settings import Decoding
 from tests import tiny
@@ -27,6 +28,7 @@ VARIANTS = {
     "recurrent": lambda t: tiny.block(
         t, window=2, causal_windows=False, taps=(-1, 3), head=HeadConfig("recurrent_markov", 8)
     ),
+    "candidates": lambda t: tiny.block(t, layers=1, head=HeadConfig("selector", 8, candidates=5)),
     "eagle": lambda t: tiny.eagle(
         t, SOME, 7, joint_norm=True, tap_norms=True, normed_residual=True, normed_feedback=True
     ),
@@ -52,7 +54,10 @@ def test_training_sees_what_decoding_sees_in_a_later_round(target, name):
     trainable = tiny.drafter(target, blueprint, trainable=True)
     forecast = teacher_forced(trainable, tokens[None], taps[None], np.int32([[length - 1] * 3]))
     assert 30 <= length < 44
-    np.testing.assert_allclose(proposal.logits[0], forecast.logits[0, 0], atol=2e-4)
+    np.testing.assert_allclose(proposal.logits[0], trainable.draftable(forecast)[0, 0], atol=2e-4)
+    if name == "candidates":
+        best = np.sort(np.argsort(forecast.base_logits[0, 0])[:, -5:])
+        np.testing.assert_array_equal(np.nonzero(np.isfinite(proposal.logits[0]))[1], best.ravel())
     if forecast.confidence is not None:
         chances = scipy.special.expit(forecast.confidence[0, 0])
         np.testing.assert_allclose(proposal.confidence[0], chances, atol=1e-5)
