@@ -1,62 +1,29 @@
 """The target as an OpenAI-compatible server serves it.
 
 Prompts go to /v1/completions as token ids, so the server's template and tool parser play no part,
-and vLLM returns the ids that it sampled. A server without that route gets chat messages.
+and vLLM and SGLang return the ids that they sampled. A server without that route gets messages.
 """
 
-import dataclasses
 import json
+import re
+import secrets
 import time
-from typing import Any, NamedTuple
+import warnings
 
+from specjax.data import endpoint_dialects as dialects
+from specjax.data.endpoint_models import NOT_TAKEN, find_model
+from specjax.data.endpoint_reply import Ending, Reply
 from specjax.data.turns import Turn
 from specjax.io.documents import Json
-from specjax.io.errors import UserError, require
+from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.http import Refused, Server, Transient
-from specjax.settings import Decoding
+from specjax.settings import Decoding, Sampling
 from specjax.target.card import ModelCard
 from specjax.target.checkpoint import stem
 
-_NO_SUCH_ROUTE = (400, 404, 405, 422, 501)
-
-
-@dataclasses.dataclass
-class Reply:
-    text: str = ""
-    reasoning: str = ""
-    calls: dict[int, Json] = dataclasses.field(default_factory=dict)
-    token_ids: list[int] = dataclasses.field(default_factory=list)  # If the server gives them.
-    count: int = 0  # Of the new tokens, if the server gives it.
-    finish_reason: str = ""
-    model: str = ""
-    first_seconds: float = 0.0  # From the request to the first token.
-    seconds: float = 0.0
-
-    def add(self, event: Json) -> None:
-        self.model = event.get("model") or self.model
-        self.count = (event.get("usage") or {}).get("completion_tokens") or self.count
-        for choice in event.get("choices") or ():
-            said = choice.get("delta") or choice.get("message") or {}
-            self.text += choice.get("text") or said.get("content") or ""
-            self.reasoning += said.get("reasoning_content") or said.get("reasoning") or ""
-            self.token_ids += map(int, choice.get("token_ids") or ())
-            self.finish_reason = choice.get("finish_reason") or self.finish_reason
-            for place, piece in enumerate(said.get("tool_calls") or ()):
-                call = self.calls.setdefault(
-                    piece.get("index", place), {"name": "", "arguments": ""}
-                )
-                for key in call:
-                    call[key] += (piece.get("function") or {}).get(key) or ""
-
-    @property
-    def message(self) -> Json:
-        calls = list(self.calls.values())
-        return {
-            "role": "assistant",
-            "content": self.text,
-            "reasoning": self.reasoning,
-            "tool_calls": calls,
-        }
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+# How SGLang, vLLM and OpenAI say that a prompt and its longest answer pass the context.
+_OVERFLOW = re.compile(r"context length (?:is|of) (\d+) tokens.*?requested (?:a total of )?(\d+)")
 
 
 def _on_the_wire(message: Json) -> Json:
@@ -71,102 +38,155 @@ def _on_the_wire(message: Json) -> Json:
     return message | {"tool_calls": calls} if calls else message
 
 
-class Served(NamedTuple):
-    """A model in the server's list."""
-
-    name: str
-    aliases: frozenset[str]
-    context: int | None
-
-
-def _find_model(server: Server, target: ModelCard, name: str | None) -> Served:
-    try:
-        (listing,) = server.persist(lambda: list(server.events("/v1/models")) or [{}], retries=2)
-        cards = {str(card["id"]): card for card in listing["data"]}
-    except Refused as refusal:
-        if refusal.status not in _NO_SUCH_ROUTE or not name:
-            raise
-        cards = {name: {}}
-    except (KeyError, TypeError):
-        raise UserError(f"{server.url}/v1/models lists no models. Check --endpoint.") from None
-    ours = stem(target.identity.name)
-    matches = [key for key in cards if stem(key) == ours]
-    matches += [key for key, card in cards.items() if stem(card.get("root")) == ours]
-    chosen = name or next(iter(matches), "")
-    require(
-        chosen in cards,
-        f"The endpoint {server.url} serves another model: {', '.join(cards) or 'none'}, not "
-        f"{name or target.identity.name}. If one is the target, name it with --served_model.",
-    )
-    card = cards[chosen]
-    context = (cards.get(card.get("parent"), {}) | {k: v for k, v in card.items() if v}).get(
-        "max_model_len"
-    )
-    names = (chosen, card.get("root") or chosen)
-    return Served(
-        chosen, frozenset(map(stem, names)), context if isinstance(context, int) else None
-    )
-
-
 class Endpoint:
-    def __init__(self, server: Server, target: ModelCard, model: str | None = None) -> None:
-        """Checks that the server has the target, and learns which route it takes."""
-        self.server, self.target, self.takes_tokens = server, target, True
-        self.model = _find_model(server, target, model)
-        self.context = min(target.config.context, self.model.context or target.config.context)
-        probe = {"model": self.model.name, "prompt": [0], "max_tokens": 1}
-        try:
-            server.persist(lambda: list(server.events("/v1/completions", probe)))
-        except Refused as refusal:
-            if refusal.status not in _NO_SUCH_ROUTE:
-                raise
-            self.takes_tokens = False
+    """Checks that `server` has the target, and learns how it must be asked.
 
-    def _request(self, turn: Turn, decoding: Decoding, number: int) -> tuple[str, Json]:
-        sampling = decoding.sampling
-        body: Json = {
-            "model": self.model.name,
-            "max_tokens": min(decoding.max_new_tokens, self.context - len(turn.prompt)),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        body |= {} if sampling.greedy else {"seed": (decoding.seed * 1_000_003 + number) % 2**31}
+    `served_model` is the target's name there, if it is another.
+    """
+
+    def __init__(self, server: Server, target: ModelCard, served_model: str | None = None) -> None:
+        self.server, self.target = server, target
+        self._noticed: set[str] = set()
+        listed = find_model(server, target.identity.name, served_model)
+        self.dialect = dialects.find_dialect(server, listed.owned_by)
+        self.model = listed.id
+        self.takes_tokens = self._accepts(_COMPLETIONS, {"prompt": [0]})
+        if self.dialect is dialects.GATEWAY:
+            extensions = self._sampling(Sampling()) | {"cache_salt": "probe"}
+            if not self._probe(extensions) and self._probe({}):
+                self.dialect = dialects.STRICT
+        if listed.parent and self.dialect.qualifies_adapters:
+            # Under an adapter's listed name SGLang lets the base answer, and echoes that name.
+            qualified = f"{listed.parent}:{listed.id}"
+            if self.dialect is dialects.SGLANG or self._probe({"model": qualified}):
+                self.model = qualified
+        self._aliases = {stem(name) for name in (self.model, listed.id, listed.root) if name}
+        if self.dialect is dialects.OLLAMA:
+            self._probe({})  # Loads the model, whose context it tells only then.
+        limits = (listed.context, self.dialect.read_context(server, self.model))
+        self.context = min(
+            [target.config.context, *(n for n in limits if isinstance(n, int) and n)]
+        )
+
+    def _accepts(self, path: str, fields: Json) -> bool:
+        try:
+            self.server.document(path, {"model": self.model, "max_tokens": 1} | fields)
+        except Refused as refusal:
+            if refusal.status in NOT_TAKEN:
+                return False
+            raise
+        return True
+
+    def _probe(self, fields: Json) -> bool:
+        """Whether the server answers the least request that has `fields`."""
         if self.takes_tokens:
-            exact = {"return_token_ids": True, "skip_special_tokens": False}
-            exact |= {"spaces_between_special_tokens": False}
-            prompt = {"prompt": turn.prompt.tolist(), "top_k": sampling.top_k or -1}
-            return "/v1/completions", body | exact | prompt
-        if turn.request is None:
+            return self._accepts(_COMPLETIONS, {"prompt": [0]} | fields)
+        return self._accepts(_CHAT, {"messages": [{"role": "user", "content": "Hi"}]} | fields)
+
+    def notice(self, doing: str) -> None:
+        """Says what the server does that changes a result, once."""
+        if doing not in self._noticed:
+            self._noticed.add(doing)
+            message = f"{self.dialect.title} at {self.server.url} {doing}"
+            warnings.warn(message, UserNotice, stacklevel=2)
+
+    def _sampling(self, sampling: Sampling) -> Json:
+        fields: Json = {
+            "temperature": 0.0 if sampling.greedy else sampling.temperature,
+            "top_p": sampling.top_p,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+        if self.dialect.every_token is None:
+            self.notice(
+                "takes no top_k, min_p or repetition penalty from a request. Those that it has "
+                "for the model apply."
+            )
+            return fields
+        return fields | self.dialect.neutral | {"top_k": sampling.top_k or self.dialect.every_token}
+
+    def _caching(self, turn: Turn, uncached: bool) -> Json:
+        if self.dialect.takes_salt:
+            salt = secrets.token_hex(8) if uncached else None
+            return {"cache_salt": salt} if salt else {}
+        if uncached and not self.dialect.uncached:
+            self.notice("cannot be kept from its prefix cache, so repeated prompts seem quicker.")
+        return self.dialect.uncached if uncached else {}
+
+    def _token_prompt(self, turn: Turn) -> Json:
+        fields: Json = {"prompt": turn.prompt.tolist()}
+        if self.dialect.hides_special_tokens:
+            return fields | {"preserved_tokens": self.target.chat.special_tokens}
+        if self.dialect is dialects.STRICT:
+            return fields
+        return fields | {
+            "return_token_ids": True,
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+
+    def _chat_prompt(self, turn: Turn) -> Json:
+        request = turn.request
+        if request is None:
             raise UserError(
                 f"{turn.where} is token ids, and {self.server.url} takes only messages."
             )
-        extras: Json = {"tools": turn.request.tools, "top_k": sampling.top_k}
+        fields: Json = {"messages": [*map(_on_the_wire, request)]}
+        fields |= {"tools": request.tools} if request.tools else {}
+        keywords: Json = {}
         if self.target.chat.can_think:
-            extras["chat_template_kwargs"] = {"enable_thinking": bool(turn.request.thinking)}
-        body |= {key: value for key, value in extras.items() if value}
-        return "/v1/chat/completions", body | {"messages": [*map(_on_the_wire, turn.request)]}
+            keywords["enable_thinking"] = bool(request.thinking)
+        if self.dialect.takes_template_keywords:
+            return fields | ({"chat_template_kwargs": keywords} if keywords else {})
+        if self.dialect.thinks_by_default and not keywords.pop("enable_thinking", True):
+            fields["reasoning_effort"] = "none"
+        for keyword in keywords:
+            self.notice(f"takes no chat_template_kwargs, so its template does not get {keyword}.")
+        return fields
 
-    def ask(self, turn: Turn, decoding: Decoding, number: int, **extras: Any) -> Reply:
-        """One try at a whole reply."""
-        path, body = self._request(turn, decoding, number)
-        reply, start = Reply(), time.perf_counter()
-        for event in self.server.events(path, body | extras):
+    def ask(self, turn: Turn, decoding: Decoding, number: int, *, uncached: bool = False) -> Reply:
+        """One try at a whole reply. `number` picks the seed; `uncached` shuns the prefix cache."""
+        body: Json = {
+            "model": self.model,
+            "max_tokens": min(decoding.max_new_tokens, self.context - len(turn.prompt)),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self._sampling(decoding.sampling),
+            **self._caching(turn, uncached),
+            **(self._token_prompt(turn) if self.takes_tokens else self._chat_prompt(turn)),
+        }
+        if not decoding.sampling.greedy:
+            body["seed"] = (decoding.seed * 1_000_003 + number) % 2**31
+        try:
+            return self._stream(body)
+        except Refused as refusal:
+            # A router hides what its engines reserve, and a server's template may be longer.
+            overflow = _OVERFLOW.search(str(refusal))
+            excess = int(overflow[2]) - int(overflow[1]) if overflow else 0
+            if not 0 < excess < body["max_tokens"]:
+                raise
+            return self._stream(body | {"max_tokens": body["max_tokens"] - excess})
+
+    def _stream(self, body: Json) -> Reply:
+        reply = Reply(body["max_tokens"])
+        start = last_output = time.perf_counter()
+        for event in self.server.events(_COMPLETIONS if self.takes_tokens else _CHAT, body):
+            now = time.perf_counter()
             try:
-                reply.add(event)
+                has_output = reply.add(event)
             except (TypeError, AttributeError, ValueError):
                 raise Transient(f"sent no completion, but {self.server.quote(event)}") from None
-            if not reply.first_seconds and (
-                reply.text or reply.token_ids or reply.reasoning or reply.calls
-            ):
-                reply.first_seconds = time.perf_counter() - start
+            if has_output:
+                reply.first_token_seconds = reply.first_token_seconds or now - start
+                last_output = now
+            elif now - last_output > self.server.timeout:  # Empty events are keep-alives too.
+                raise self.server.stalled()
         reply.seconds = time.perf_counter() - start
-        if reply.finish_reason in ("", "abort", "error"):
+        if reply.ending is Ending.BROKEN:
             raise Transient("cut a stream short, before the answer was finished")
         require(
-            not reply.model or stem(reply.model) in self.model.aliases,
+            not reply.model or stem(reply.model) in self._aliases,
             f"The endpoint {self.server.url} serves another model: a request for "
-            f"{self.model.name} was answered by {self.server.quote(reply.model)}.",
+            f"{self.model} was answered by {self.server.quote(reply.model)}.",
         )
         return reply

@@ -20,7 +20,7 @@ class Endpoints:
         "OPENAI_API_KEY", "The environment variable that holds the server's key, if it needs one."
     )
     retries: int = option(5, "How often a request is sent again after a fault of the server.")
-    timeout: float = option(300.0, "Seconds of silence from the server that count as a fault.")
+    timeout: float = option(300.0, "Seconds without a token from the server that count as a fault.")
 
     def __post_init__(self) -> None:
         at_least(0, self, "retries")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from specjax.chat.messages import read_message
-from specjax.data.endpoint import Endpoint, Reply
+from specjax.data.endpoint import Endpoint
+from specjax.data.endpoint_reply import Ending, Reply
 from specjax.data.turns import Turn, answer_tokens
 from specjax.data.writing import Answered, Answerer
 from specjax.io.errors import UserError, require
@@ -15,7 +16,7 @@ from specjax.settings import Decoding
 
 # A refusal that concerns one prompt. Any other would meet the next prompt too, and ends the run.
 _OF_THE_PROMPT = re.compile(
-    r"context|too long|max_model_len|template|content.filter", re.IGNORECASE
+    r"context|too long|max_model_len|template|content.(filter|management|policy)", re.IGNORECASE
 )
 
 
@@ -44,9 +45,37 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
         assert turn.request is not None
         tokens = answer_tokens(target, turn.request, read_message(reply.message))
     has_end = bool(tokens) and tokens[-1] in target.end_tokens
-    if reply.finish_reason == "length":
+    if reply.ending is not Ending.WHOLE:
         return tokens[:-1] if has_end else tokens
-    return tokens if has_end else [*tokens, *target.turn_end]
+    if has_end:
+        return tokens
+    ended_by = [token for token in target.end_tokens if token == reply.stopped_at]
+    return [*tokens, *(ended_by or target.turn_end)]
+
+
+def _kept_tokens(
+    endpoint: Endpoint, turn: Turn, reply: Reply | Refused, ledger: RowLedger
+) -> list[int]:
+    """What the corpus keeps of a reply. `ledger` hears of all that it does not."""
+    if isinstance(reply, Refused):
+        ledger.drop(turn.where, reply)
+        return []
+    if reply.ending is Ending.TAINTED:
+        reason = endpoint.server.quote(reply.finish_reason)
+        ledger.drop(turn.where, f"the server ended its answer for the reason {reason}")
+        return []
+    if reply.prompt_tokens not in (0, len(turn.prompt)):
+        endpoint.notice(
+            "counts other prompt tokens than the target's chat template gives, so its answers "
+            "are to other prompts than the corpus holds. Check its template and its context."
+        )
+    tokens = reply_tokens(endpoint, turn, reply)
+    length = reply.completion_tokens or len(reply.token_ids)
+    if not tokens:
+        ledger.drop(turn.where, "its answer is empty")
+    elif reply.ending is Ending.CUT and 0 < length < reply.max_tokens:
+        ledger.shorten(turn.where, "the server cut its answer, by a limit or a stop of its own")
+    return tokens
 
 
 def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, ledger: RowLedger) -> Answerer:
@@ -62,15 +91,9 @@ def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, ledger: Row
     def answer(pending: dict[int, Turn]) -> Iterator[Answered]:
         try:
             for number, reply in concurrently(ask, list(pending.items()), concurrency):
-                turn = pending[number]
-                tokens = [] if isinstance(reply, Refused) else reply_tokens(endpoint, turn, reply)
-                if not tokens:
-                    ledger.drop(
-                        turn.where, reply if isinstance(reply, Refused) else "its answer is empty"
-                    )
-                yield Answered(number, tokens)
+                yield Answered(number, _kept_tokens(endpoint, pending[number], reply, ledger))
         except UserError as error:
             raise UserError(f"{error} Finished answers are kept: run the command again.") from None
 
-    settings = {"decoding": dataclasses.asdict(decoding), "served_model": endpoint.model.name}
+    settings = {"decoding": dataclasses.asdict(decoding), "served_model": endpoint.model}
     return Answerer(answer, {"answers": "endpoint", **settings})

@@ -1,9 +1,6 @@
 """Public data files, pinned by the digest of their unpacked content."""
 
 import hashlib
-import http.client
-import shutil
-import urllib.request
 from pathlib import Path
 
 from specjax.io.errors import UserError, require
@@ -21,11 +18,17 @@ def download(url: str, sha256: str, path: Path, remedy: str) -> Path:
     if path.exists():
         check_digest(path, sha256, path)
         return path
+    import httpx2
+
+    from specjax.io.http import open_client
+
     with replacing(path) as scratch, scratch.open("wb") as file:
-        try:
-            with urllib.request.urlopen(url, timeout=60) as response:
-                shutil.copyfileobj(response, file)
-        except (OSError, http.client.HTTPException) as error:
+        try:  # A redirect is safe here: no key is sent, and the digest decides.
+            with open_client(url, timeout=60).stream("GET", url, follow_redirects=True) as reply:
+                status = f"HTTP {reply.status_code}: {reply.reason_phrase}"
+                require(reply.is_success, f"{url} cannot be fetched ({status}). {remedy}")
+                file.writelines(reply.iter_bytes())
+        except httpx2.RequestError as error:
             raise UserError(f"{url} cannot be fetched ({error}). {remedy}") from None
         file.flush()
         check_digest(scratch, sha256, url)

@@ -1,24 +1,23 @@
-"""What vLLM's and SGLang's Prometheus pages say about speculation."""
+"""What the Prometheus pages of vLLM, SGLang and llama.cpp say about speculation."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import re
 from typing import NamedTuple
 
-from specjax.io.errors import UserError
+from prometheus_client.parser import text_string_to_metric_families
+
 from specjax.io.http import Server
 
-_SERIES = re.compile(r"^((?:vllm|sglang))[:_](\w+)(\{.*\})?[ \t]+(\S+)", re.MULTILINE)
-_POSITION = re.compile(r'position="(\d+)"')
+_SERIES = re.compile(r"(vllm|sglang|llamacpp)[:_](\w+)")  # Some relays turn : into _.
 _GAUGES = ("spec_accept_length", "spec_num_draft_tokens")  # Each rank repeats these.
 
 
 class Speculation(NamedTuple):
     budget: int | None  # With the anchor. None if the server does not tell.
     acceptance_length: float
-    position_rates: list[float]  # The share of drafts that survived to each slot.
+    position_rates: list[float]  # The share of drafts that were accepted up to each position.
 
 
 PLAIN = Speculation(1, 1.0, [])
@@ -26,7 +25,7 @@ PLAIN = Speculation(1, 1.0, [])
 
 @dataclasses.dataclass(frozen=True)
 class Counters:
-    engine: str  # vllm, sglang or unknown.
+    engine: str  # vllm, sglang, llamacpp or unknown.
     values: dict[str, float]  # Summed over labels, but for a position, which follows the name.
 
     def since(self, before: "Counters", name: str) -> float:
@@ -37,21 +36,28 @@ class Counters:
 
         None if the server shows no counters, so that it may or may not be drafting.
         """
-        if self.engine == "unknown":
-            return None
-        return (self._vllm if self.engine == "vllm" else self._sglang)(before, decoded)
-
-    def _vllm(self, before: "Counters", decoded: int) -> Speculation:
-        if "spec_decode_num_drafts_total" not in self.values:
+        if self.engine == "sglang":
+            return self._sglang(before, decoded)
+        drafts = self.values.get("spec_decode_num_drafts_total")
+        # vLLM has that counter only if it drafts. llama.cpp has it always, or in old builds never.
+        if (self.engine, drafts) in (("vllm", None), ("llamacpp", 0)):
             return PLAIN
+        return None if drafts is None else self._by_position(before, decoded)
+
+    def generated(self, before: "Counters") -> float:
+        """The tokens that all the server's clients got between two readings."""
+        name = "tokens_predicted_total" if self.engine == "llamacpp" else "generation_tokens_total"
+        return self.since(before, name)
+
+    def _by_position(self, before: "Counters", decoded: int) -> Speculation:
         drafts, drafted, accepted = (
             self.since(before, f"spec_decode_num_{name}_total")
             for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
-        slots = "spec_decode_num_accepted_tokens_per_pos_total"
-        count = sum(name.startswith(slots) for name in self.values)
-        rates = [self.since(before, f"{slots}/{n}") / max(drafts, 1) for n in range(count)]
-        # vLLM counts only the rounds that drafted, and lookup drafts only where it finds a match.
+        by_position = "spec_decode_num_accepted_tokens_per_pos_total"
+        count = sum(name.startswith(by_position) for name in self.values)
+        rates = [self.since(before, f"{by_position}/{n}") / max(drafts, 1) for n in range(count)]
+        # Only the rounds that drafted are counted, and lookup drafts only where it finds a match.
         rounds = max(drafts, decoded - accepted, 1)
         budget = 1 + (count or math.ceil(drafted / max(drafts, 1)))
         return Speculation(budget, 1 + accepted / rounds, rates)
@@ -64,15 +70,26 @@ class Counters:
         return Speculation(budget, max(length, 1), []) if length > 0 else PLAIN
 
 
-def read_counters(server: Server) -> Counters:
-    page = ""
-    with contextlib.suppress(UserError):  # Gateways have no such page; SGLang needs a flag.
-        page = server.persist(lambda: server.text("/metrics"), retries=1)
+def parse_counters(page: str) -> Counters:
+    """Raises ValueError if `page` is not in Prometheus's text format."""
     engine, values = "unknown", collections.defaultdict[str, float](float)
-    for found, name, labels, text in _SERIES.findall(page):
-        engine = found
-        with contextlib.suppress(ValueError):
-            if math.isfinite(value := float(text)):
-                key = name + "".join(f"/{slot}" for slot in _POSITION.findall(labels))
-                values[key] = max(values[key], value) if key in _GAUGES else values[key] + value
+    for family in text_string_to_metric_families(page):
+        for sample in family.samples:
+            series = _SERIES.fullmatch(sample.name)
+            if not series or not math.isfinite(sample.value):
+                continue
+            engine, name = series.groups()
+            if "position" in sample.labels:
+                name += f"/{sample.labels['position']}"
+            if name in _GAUGES:
+                values[name] = max(values[name], sample.value)
+            else:
+                values[name] += sample.value
     return Counters(engine, dict(values))
+
+
+def read_counters(server: Server) -> Counters:
+    try:
+        return parse_counters(server.persist(lambda: server.text("/metrics"), retries=1))
+    except (ValueError, IndexError):  # UserError too. A gateway has no such page, or another.
+        return Counters("unknown", {})

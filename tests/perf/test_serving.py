@@ -6,8 +6,8 @@ import pytest
 
 from launch.specjax_verbs import main
 from specjax.io import http
+from specjax.perf import serving_sweep as sweep
 from specjax.perf.serving_counters import Counters
-from specjax.study import serving as sweep
 from tests.servers import serving
 
 
