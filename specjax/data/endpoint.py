@@ -52,9 +52,7 @@ class Endpoint:
         self.model = listed.id
         self.takes_tokens = self._accepts(_COMPLETIONS, {"prompt": [0]})
         if self.dialect is dialects.GATEWAY:
-            extensions = self._sampling(Sampling()) | {"cache_salt": "probe"}
-            if not self._probe(extensions) and self._probe({}):
-                self.dialect = dialects.STRICT
+            self.dialect = dialects.narrow_gateway(self._probe)
         if listed.parent and self.dialect.qualifies_adapters:
             # Under an adapter's listed name SGLang lets the base answer, and echoes that name.
             qualified = f"{listed.parent}:{listed.id}"
@@ -63,10 +61,9 @@ class Endpoint:
         self._aliases = {stem(name) for name in (self.model, listed.id, listed.root) if name}
         if self.dialect is dialects.OLLAMA:
             self._probe({})  # Loads the model, whose context it tells only then.
-        limits = (listed.context, self.dialect.read_context(server, self.model))
-        self.context = min(
-            [target.config.context, *(n for n in limits if isinstance(n, int) and n)]
-        )
+        stated = (listed.context, self.dialect.read_context(server, self.model))
+        limits = [limit for limit in stated if isinstance(limit, int) and limit > 0]
+        self.context = min([target.config.context, *limits])
 
     def _accepts(self, path: str, fields: Json) -> bool:
         try:
@@ -96,14 +93,15 @@ class Endpoint:
             "top_p": sampling.top_p,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
+            **self.dialect.neutral,
         }
-        if self.dialect.every_token is None:
-            self.notice(
-                "takes no top_k, min_p or repetition penalty from a request. Those that it has "
-                "for the model apply."
-            )
-            return fields
-        return fields | self.dialect.neutral | {"top_k": sampling.top_k or self.dialect.every_token}
+        if not self.dialect.neutral:
+            self.notice("takes no min_p or repetition penalty, so any that it has set will apply.")
+        if self.dialect.every_token is not None:
+            fields["top_k"] = sampling.top_k or self.dialect.every_token
+        elif not sampling.greedy:
+            self.notice("takes no top_k, so any that it has set applies in place of --top_k.")
+        return fields
 
     def _caching(self, turn: Turn, uncached: bool) -> Json:
         if self.dialect.takes_salt:
@@ -114,16 +112,7 @@ class Endpoint:
         return self.dialect.uncached if uncached else {}
 
     def _token_prompt(self, turn: Turn) -> Json:
-        fields: Json = {"prompt": turn.prompt.tolist()}
-        if self.dialect.hides_special_tokens:
-            return fields | {"preserved_tokens": self.target.chat.special_tokens}
-        if self.dialect is dialects.STRICT:
-            return fields
-        return fields | {
-            "return_token_ids": True,
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-        }
+        return {"prompt": turn.prompt.tolist(), **self.dialect.verbatim}
 
     def _chat_prompt(self, turn: Turn) -> Json:
         request = turn.request
