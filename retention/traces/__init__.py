@@ -1,4 +1,4 @@
 """Logs in, one `Trace` of integer arrays out.
 
-sources (files, archives) → rows (JSON, CSV, Parquet) → formats → reading → trie → Trace
+sources (files) → rows → formats → collector → reading → trie → Trace
 """

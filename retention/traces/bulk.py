@@ -4,6 +4,7 @@ It takes only stretches in which every row is plain and valid. Any other stretch
 row, which gives the same requests and knows what to say about a bad one.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,17 @@ class _NotPlainError(Exception):
     pass
 
 
-def parse(stretch: Any, layout: Layout, block_size: int | None) -> Batch | None:
-    """The requests in whole JSON lines (as text) or in an Arrow table, if they are all plain."""
+def parse(
+    stretch: Any, layout: Layout, block_size: int | None, absent: Collection[str]
+) -> Batch | None:
+    """The requests in whole JSON lines (as text) or in an Arrow table, if they are all plain.
+
+    A plain row has no value in the `absent` columns.
+    """
     try:
-        table = _from_json(stretch, layout) if isinstance(stretch, str) else stretch
+        table = _from_json(stretch, layout, absent) if isinstance(stretch, str) else stretch
+        present = set(absent).intersection(table.schema.names)
+        _expect(all(table[column].null_count == len(table) for column in present))
         return _batch(table, layout, block_size)
     except (_NotPlainError, pyarrow.ArrowException, UnicodeError, KeyError):
         return None
@@ -39,8 +47,8 @@ def _expect(condition: Any) -> None:
         raise _NotPlainError
 
 
-def _from_json(text: str, layout: Layout) -> pyarrow.Table:
-    types = dict.fromkeys(layout.labels, pyarrow.string())
+def _from_json(text: str, layout: Layout, absent: Collection[str]) -> pyarrow.Table:
+    types = dict.fromkeys([*absent, *layout.labels], pyarrow.string())
     types |= {column: pyarrow.int64() for column in (layout.length, layout.size) if column}
     types |= {layout.time: pyarrow.float64(), layout.ids: pyarrow.list_(pyarrow.uint64())}
     options = pyarrow.json.ParseOptions(pyarrow.schema(types), unexpected_field_behavior="ignore")

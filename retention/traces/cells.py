@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 _ITEM = re.compile(r"""[^\s,;|\[\](){}"']+""")
+_NUMPY = re.compile(r"\barray\b|\bnp\.\w+|dtype=[^)]*")  # As in array([1]) and np.int64(1).
 _DAMAGED = re.compile(r"\.\.\.|(?<![\w.])\d\.\d+[eE]\+\d")
 
 
@@ -23,6 +24,7 @@ def items(value: Any, column: str) -> list[Any]:
         return value
     if not isinstance(value, str):
         raise ValueError(f"{column} should be a list; got {value!r:.40}")
+    value = _NUMPY.sub("", value) if "(" in value else value
     if _DAMAGED.search(value) or value.count("[") != value.count("]"):
         raise ValueError(f"{column} was shortened or rounded when it was saved: {value!r:.60}")
     return _ITEM.findall(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from retention.quantities import LONGEST, SECOND, duration
+from retention.quantities import LONGEST, SECOND
 from retention.settings import Reading, TimeUnit
 from specjax.io.errors import UserError, require
 from specjax.io.rows import to_float
@@ -90,22 +90,3 @@ def from_origin(
         "its origin. Check for a stray time, or give --time_unit or --origin=first.",
     )
     return scaled.astype(np.int64), origin
-
-
-def staggered(times: np.ndarray, sessions: np.ndarray, gap: float | None) -> tuple[np.ndarray, str]:
-    """Puts sessions [R] that each start at zero on one clock, and says how.
-
-    By default their starts are spread so that every session ends within the longest one's time:
-    nothing is cut, and each window gets its share of the traffic.
-    """
-    lengths = np.zeros(sessions.max() + 1, np.int64)
-    np.maximum.at(lengths, sessions, times)
-    order = np.arange(len(lengths))
-    if gap is None:
-        starts = order / len(lengths) * (lengths.max() - lengths)
-        how = f"are spread over the longest one's {duration(lengths.max() / SECOND)}"
-    else:
-        starts, how = order * gap * SECOND, f"start {duration(gap)} apart"
-    require((starts + lengths).max() <= LONGEST, "--session_gap spreads the log over eight years.")
-    note = f"The {len(lengths)} sessions share no clock, so they {how} (--session_gap)."
-    return times + starts.astype(np.int64)[sessions], note

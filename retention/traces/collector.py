@@ -3,6 +3,8 @@
 import array
 import bisect
 import contextlib
+import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from retention.settings import Reading
 from retention.traces.cells import items, label_text, whole_number
 from retention.traces.clock import arrival
-from retention.traces.formats import Layout, infer_block_size, named
+from retention.traces.formats import Layout, awaited, infer_block_size, named, spellings
 from retention.traces.ids import key_of
 from retention.traces.rows import Row
+from retention.traces.sessions import Sessions
 from retention.traces.trace import Label
 from specjax.io import limits
-from specjax.io.errors import UserError
+from specjax.io.cells import NULLS
+from specjax.io.errors import UserError, UserNotice
 
 
 class Collector:
@@ -24,20 +28,23 @@ class Collector:
 
     def __init__(self, name: str, layout: Layout, sample: Sequence[Row], reading: Reading) -> None:
         self.layout, self._signed_times = layout, reading.origin == "first"
-        columns = {key for request in sample for key in request}
-        self._where = [
-            (named(columns, column.strip(), "--where"), label_text(value))
-            for column, _, value in (condition.partition("=") for condition in reading.where)
-        ]
+        self._columns = {key for request in sample for key in request}
+        conditions = [condition.partition("=") for condition in reading.where]
+        self._where = [(spellings(key.strip()), label_text(value)) for key, _, value in conditions]
+        self._named = {key.strip(): "--where" for key, _, _ in conditions}
+        self._named |= {reading.label: "--label"} if reading.label else {}
+        self._awaited = awaited(layout, reading)
         self.block_size = reading.block_size
         if self.block_size is None and layout.size is None:
             self.block_size = infer_block_size(
                 name, layout, [*filter(self._wanted, sample)] or sample
             )
         self.times, self.ends, self.ids = array.array("d"), array.array("q", [0]), bytearray()
-        self.sessions, self.tokens = array.array("i"), array.array("i")
+        self.sessions, self.tokens = Sessions(), array.array("i")
         self.dated: bool | None = None
-        self._with_tokens = reading.reward == "tokens" and "block_tokens" in columns
+        self._with_tokens = reading.reward == "tokens" and "block_tokens" in self._columns
+        if reading.reward == "tokens" and not self._with_tokens:
+            self._awaited["block_tokens"] = "unused"
         self._labels: dict[str, tuple[array.array, dict[str, int]]] = {
             label: (array.array("i"), {}) for label in layout.labels
         }
@@ -53,9 +60,13 @@ class Collector:
 
     def add(self, request: Row, line: int, session: int) -> None:
         """The slow way, and the oracle of `add_all`."""
-        layout = self.layout
+        if self._named:
+            self._columns.update(request)
         if self._where and not self._wanted(request):
             return
+        if not self._awaited.keys().isdisjoint(request.keys()):
+            self._admit_columns(request, line)
+        layout = self.layout
         if layout.size is not None and request.get(layout.size) != self.block_size:
             self._check_block_size(request.get(layout.size), line)
 
@@ -95,7 +106,7 @@ class Collector:
         if tokens:
             self.tokens.extend(tokens)
         if layout.sessions:
-            self.sessions.append(session)
+            self.sessions.add(request, session)
         for label, (codes, seen) in self._labels.items():
             value = request.get(label)
             codes.append(seen.setdefault("" if value is None else str(value), len(seen)))
@@ -106,7 +117,7 @@ class Collector:
             return False
         from retention.traces import bulk  # Arrow is not worth its import for a short log.
 
-        batch = bulk.parse(stretch, self.layout, self.block_size)
+        batch = bulk.parse(stretch, self.layout, self.block_size, self._awaited)
         if batch is None:
             return False
         self.times.frombytes(batch.times.tobytes())
@@ -127,12 +138,37 @@ class Collector:
             found[label] = Label(merged.astype(np.int32)[np.asarray(codes)], tuple(values.tolist()))
         return found
 
+    def require_named_columns(self) -> None:
+        """Call it at the end, since a column may first appear in the last row."""
+        for column, flag in self._named.items():
+            named(self._columns, column, flag)
+
     def _wanted(self, request: Row) -> bool:
-        return all(label_text(request.get(column)) == value for column, value in self._where)
+        return all(
+            label_text(request.get(exact, request.get(tabular))) == value
+            for (exact, tabular), value in self._where
+        )
+
+    def _admit_columns(self, request: Row, line: int) -> None:
+        """Takes in the columns that first have a value in this request."""
+        for column in [column for column in self._awaited if request.get(column) is not None]:
+            role = self._awaited.pop(column)
+            if role == "label":
+                earlier = array.array("i", [0]) * len(self.times)
+                self._labels[column] = earlier, ({"": 0} if earlier else {})
+                self.layout = dataclasses.replace(self.layout, labels=tuple(self._labels))
+            elif role == "size":
+                self.layout = dataclasses.replace(self.layout, size=self.layout.size or column)
+            else:
+                notice = (
+                    f"{self._files[-1][1]}, line {line}: {column} is not used, since the rows "
+                    "before lack it. Every id counts as a full block."
+                )
+                warnings.warn(notice, UserNotice, stacklevel=2)
 
     def _check_block_size(self, value: Any, line: int) -> None:
         column = str(self.layout.size)
-        if value is None and self.block_size is not None:
+        if value in (None, "") and self.block_size is not None:
             return
         size = whole_number(value, column)
         if not size:
@@ -156,4 +192,7 @@ def _keys(ids: list[Any]) -> array.array:
     if bool not in map(type, ids):
         with contextlib.suppress(TypeError, OverflowError):
             return array.array("Q", ids)
-    return array.array("Q", map(key_of, ids))
+    keys = array.array("Q", map(key_of, ids))
+    if nulls := NULLS.intersection(ids):
+        raise ValueError(f"the block id {min(nulls)} stands for a missing value")
+    return keys

@@ -7,15 +7,18 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from retention.settings import FormatName, Reading, TimeUnit
 from retention.traces.cells import items, whole_number
 from retention.traces.clock import unit_in_name
 from retention.traces.prompts import PROMPT_COLUMNS, Hasher, unwrapped
 from retention.traces.rows import Row
+from retention.traces.sessions import requests_of
 from specjax.io.errors import UserError, require
 from specjax.io.rows import column_name
+
+Role = Literal["label", "size", "unused"]
 
 _TIME = re.compile(r"(timestamp|time|ts|t|arrival(_time)?|arrived_at|created(_at)?|datetime)")
 _IDS = ("hash_ids", "block_ids", "block_hashes", "chunk_hashes", "hashes", "blocks", "ids")
@@ -55,18 +58,6 @@ def _dynamo(row: Row) -> Iterator[Row]:
         yield request | request["replay"] | {"block_size": request["replay"]["trace_block_size"]}
 
 
-def _weka(session: Row) -> list[Row]:
-    def walk(entries: list[Row], start: float, kind: str) -> Iterator[Row]:
-        for entry in entries:
-            if entry.get("type") == "subagent":  # Its requests' times restart at zero.
-                yield from walk(entry["requests"], start + entry["t"], "subagent")
-            else:
-                yield entry | shared | {"t": start + entry["t"], "type": kind}
-
-    shared = {key: session.get(key) for key in ("block_size", "hash_id_scope")}
-    return list(walk(session["requests"], 0.0, "main"))
-
-
 def _ragpulse(row: Row) -> Iterator[Row]:
     parts = row["hash_ids"]
     yield row | {"hash_ids": [block for part in _RAGPULSE_PARTS for block in parts[part]]}
@@ -84,7 +75,7 @@ _KNOWN = (
         time_unit="ms",
         flatten=_dynamo,
     ),
-    Layout("weka", ("t", "hash_ids"), time="t", time_unit="s", sessions=True, flatten=_weka),
+    Layout("weka", ("t", "hash_ids"), time="t", time_unit="s", sessions=True, flatten=requests_of),
     Layout("ragpulse", time_unit="s", block_size=512, content=True, flatten=_ragpulse),
     Layout("lmcache", ("chunk_hashes", "chunk_size"), ids="chunk_hashes", time_unit="s"),
     Layout(
@@ -141,7 +132,7 @@ def recognise(sample: Sequence[Row], tabular: bool, reading: Reading) -> FormatN
 
 def time_column(columns: Collection[str], reading: Reading) -> str | None:
     if reading.time_column:
-        return _first(columns, [reading.time_column, column_name(reading.time_column)])
+        return _first(columns, spellings(reading.time_column))
 
     def stem(column: str) -> str:
         return column.rpartition("_")[0] if unit_in_name(column) else column
@@ -151,9 +142,14 @@ def time_column(columns: Collection[str], reading: Reading) -> str | None:
     return min(found, key=lambda c: (not c.startswith("arriv"), "stamp" not in c), default=None)
 
 
+def spellings(column: str | None) -> tuple[str, ...]:
+    """A flag names a key of JSON as it is, and a table's column in any case and spacing."""
+    return (column, column_name(column)) if column else ()
+
+
 def named(columns: Collection[str], column: str, flag: str) -> str:
     """The column that a flag names."""
-    if found := _first(columns, [column, column_name(column)]):
+    if found := _first(columns, spellings(column)):
         return found
     raise UserError(
         f"{flag} names {column}, but the log's columns are {', '.join(sorted(columns))}."
@@ -171,7 +167,9 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout
         size = reading.block_size or 16  # vLLM's default.
         hasher = Hasher(size, reading.tokenizer or reading.model)
         layout = Layout(name, block_size=size, content=True, flatten=hasher)
-    columns = {key for request in flattened(layout, sample) for key in request}
+    # If no row can be flattened, the first one's own error is the one to give.
+    requests = list(flattened(layout, sample)) or map(unwrapped, sample)
+    columns = {key for request in requests for key in request}
     changes: dict[str, Any] = {"content": reading.ids == "content"} if reading.ids else {}
     if name not in _BY_NAME or reading.time_column:
         time = time_column(columns, reading) or named(
@@ -182,10 +180,22 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout
         changes |= {"ids": _first(columns, _IDS) or "hash_ids", "length": _first(columns, _LENGTHS)}
     if reading.ids_column:
         changes["ids"] = named(columns, reading.ids_column, "--ids_column")
-    asked = [named(columns, reading.label, "--label")] if reading.label else []
+    asked = [column for column in spellings(reading.label) if column in columns][:1]
     labels = tuple(dict.fromkeys([*asked, *(label for label in _LABELS if label in columns)]))
     size_column = None if name == "requests" else _first(columns, _SIZES)
     return dataclasses.replace(layout, **changes, size=size_column, labels=labels)
+
+
+def awaited(layout: Layout, reading: Reading) -> dict[str, Role]:
+    """The columns that would count, but that the first rows lack."""
+    roles: dict[str, Role] = dict.fromkeys(_LABELS, "label")
+    if not set(spellings(reading.label)).intersection(layout.labels):
+        roles |= dict.fromkeys(spellings(reading.label), "label")
+    if layout.size is None and layout.name != "requests":
+        roles |= dict.fromkeys(_SIZES, "size")
+    if layout.length is None and layout.name == "blocks":
+        roles |= dict.fromkeys(_LENGTHS, "unused")
+    return {column: role for column, role in roles.items() if column not in layout.labels}
 
 
 def infer_block_size(name: str, layout: Layout, requests: Sequence[Row]) -> int | None:

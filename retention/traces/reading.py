@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,31 +14,30 @@ from retention.settings import Reading, TimeUnit
 from retention.traces import clock, formats, sources
 from retention.traces.build import assemble, in_users_units
 from retention.traces.collector import Collector
-from retention.traces.ids import salt_of
-from retention.traces.rows import BadLines, Row, read_rows
+from retention.traces.rows import BadLines, Row, open_table
+from retention.traces.sessions import salts_of
 from retention.traces.trace import Label, Source, Trace
 from specjax.io.errors import UserError, UserNotice, require
-from specjax.io.files import open_bytes
+from specjax.io.keywords import as_keywords
+from specjax.io.packing import Packed
 from specjax.io.progress import Progress, silent
 
 _SAMPLE = 200  # Rows from which a file's format is told.
 _MEGABYTE = 10**6
 
 
-def read_trace(paths: sources.Paths, *, progress: Progress = silent, **settings: Any) -> Trace:
+@as_keywords("reading")
+def read_trace(paths: sources.Paths, *, progress: Progress = silent, reading: Reading) -> Trace:
     """Reads files, folders, patterns, archives or URLs as one log.
 
-    `settings` are the fields of `Reading`. What they leave unset is inferred, and recorded in the
-    trace's `source`.
+    What the keywords leave unset is inferred, and recorded in the trace's `source`.
     """
-    reading = Reading(**settings)
     files = sources.find(paths)
     name = os.fspath(paths) if isinstance(paths, str | os.PathLike) else f"{len(files)} files"
     log = _Log(name, reading, progress, sum(files.values()))
     for file, size in files.items():
-        with sources.opened(file) as members:
-            for member, stream in members:
-                log.read(member, stream)
+        for content in sources.contents(file):
+            log.read(content)
         log.bytes_read += size
     return in_users_units(log.finish(), reading)
 
@@ -53,15 +52,16 @@ class _Log:
         self.first: Row = {}
         self.rows_read = self.bytes_read = 0
 
-    def is_header(self, columns: Sequence[str]) -> bool:
-        return formats.time_column(columns, self.reading) is not None
+    def is_time(self, column: str) -> bool:
+        return formats.time_column([column], self.reading) is not None
 
     def report(self, stream: io.BufferedReader) -> None:
         """A compressed file unpacks to more than its size, so the total may grow."""
         done = self.bytes_read + (stream.tell() if not stream.closed and stream.seekable() else 0)
         self.progress("Reading, MB", done / _MEGABYTE, max(done, self.size) / _MEGABYTE)
 
-    def read(self, name: str, stream: io.BufferedReader) -> None:
+    def read(self, file: Packed) -> None:
+        name, stream = file.name, file.stream
         collector = None  # Until the sample is drawn, no stretch may overtake it.
 
         def take_all(stretch: Any, line: int) -> bool:
@@ -69,12 +69,13 @@ class _Log:
             return collector is not None and collector.add_all(stretch, line)
 
         self.report(stream)
-        rows, tabular = read_rows(name, stream, self.bad, self.is_header, take_all)
+        table = open_table(file, self.bad, self.is_time, take_all)
+        rows = iter(table)
         head = list(itertools.islice(rows, 1))
         if not head or "token_length" in head[0][1]:  # Empty, or one of RAGPulse's side tables.
             return
         head += itertools.islice(rows, 0 if "requests" in head[0][1] else _SAMPLE)
-        collector = self._collector(name, head, tabular)
+        collector = self._collector(name, head, table.has_columns)
         collector.begin_file(name)
         flatten, add = collector.layout.flatten, collector.add
         for line, row in itertools.chain(head, rows):
@@ -123,23 +124,31 @@ class _Log:
         if self.bad.count:
             message = f"Bad lines skipped: {self.bad.count}. The first: {self.bad.first}"
             warnings.warn(message, UserNotice, stacklevel=3)
+        if collector is not None:
+            collector.require_named_columns()
         if collector is None or not collector.times:
             unmatched = " that match --where" if reading.where else ""
             raise UserError(f"{name} is empty: it holds no requests{unmatched}.")
         layout, labels = collector.layout, collector.labels()
 
         raw = np.asarray(collector.times)
+        if layout.sessions:
+            raw = raw + collector.sessions.subagent_starts()
         unit: TimeUnit = "s"
         if not collector.dated:
             unit = clock.choose_unit(name, raw, layout.time_unit, layout.strict, reading)
         times, origin = clock.from_origin(name, raw, unit, reading)
         salts, notes = self._model_salts(labels, len(times), layout.sessions)
         if layout.sessions:
-            sessions = np.unique(collector.sessions, return_inverse=True)[1]
-            times, note = clock.staggered(times, sessions, reading.session_gap)
-            notes += [note] * bool(sessions.max())
-            if self.first.get("hash_id_scope") != "global":
-                salts += _salts([f"session {n}" for n in range(sessions.max() + 1)])[sessions]
+            times, scopes, assumed = collector.sessions.on_one_clock(times, reading.session_gap)
+            salts += scopes
+            notes += assumed
+        block_bytes = None if reading.where else formats.lmcache_bytes(self.first)
+        if block_bytes and not (reading.model or reading.block_bytes):
+            notes.append(
+                "The bytes in a block come from the logged shapes, which are one rank's. With "
+                "tensor or pipeline parallelism, give --model or --block_bytes."
+            )
         if layout.name == "ragpulse" and not collector.tokens:
             notes.append(
                 "Its blocks hold 1 to 512 tokens. --reward=tokens weighs each by its size."
@@ -160,7 +169,7 @@ class _Log:
                 "dates" if collector.dated else unit,
                 origin,
                 collector.block_size,
-                formats.lmcache_bytes(self.first) if not reading.where else None,
+                block_bytes,
                 self.bad.count,
                 tuple(notes),
             ),
@@ -180,19 +189,15 @@ class _Log:
             f"and cannot be shared. Keep one, as with --where={column}={models[0]}, or give "
             "--mixed_models to count them all alike.",
         )
-        return _salts(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
-
-
-def _salts(scopes: Sequence[str]) -> np.ndarray:
-    return np.array([salt_of(scope) for scope in scopes], np.uint64)
+        return salts_of(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
 
 
 def _with_token_lengths(layout: formats.Layout, name: str, bad: BadLines) -> formats.Layout:
     """RAGPulse lists each id's tokens in five tables beside the trace."""
     lengths: dict[Any, int] = {}
     for file in sources.find(f"{name[: name.rfind('/') + 1]}[1-5]_*.jsonl*"):
-        with open_bytes(file) as stream:
-            for _, row in read_rows(file, stream, bad, lambda _: False, lambda *_: False)[0]:
+        for content in sources.contents(file):
+            for _, row in open_table(content, bad, lambda _: False):
                 tokens = row.pop("token_length", None)
                 lengths |= dict.fromkeys(row.values(), tokens)
 

@@ -4,36 +4,24 @@ import codecs
 import contextlib
 import glob
 import io
-import lzma
 import os
-import re
 import secrets
-import sys
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
 
-from specjax.io import limits
 from specjax.io.errors import UserError, require
+from specjax.io.packing import Packed
 
 PathLike = str | os.PathLike[str]
 
 LOCK = ".specjax.lock"
 _SCRATCH = f".specjax-{'[0-9a-f]' * 8}.partial*"
 _DEVICES = ("/dev", "/dev/fd")  # /dev/stdout is a link, which may lead to a plain file.
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh91AY": "bz2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-}
-_DAMAGE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+# The marks of UTF-32 begin with those of UTF-16, so they are tried first.
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -42,37 +30,15 @@ _ENCODINGS = {
 }
 
 
-def _sniff(stream: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
-    head = stream.peek(8)
-    return next((kind for mark, kind in marks.items() if head.startswith(mark)), None)
-
-
-def _size(stream: io.BufferedReader) -> int:
-    if not stream.seekable():  # A pipe is as long as its user makes it.
-        return sys.maxsize
-    size = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
-    return size
-
-
-def text_encoding(stream: io.BufferedReader) -> str:
-    """UTF-8, unless a byte-order mark says otherwise."""
-    return _sniff(stream, _ENCODINGS) or "utf-8-sig"
-
-
 @contextlib.contextmanager
-def open_bytes(path: PathLike, *, unzip: bool = True) -> Iterator[io.BufferedReader]:
-    """Opens a local file, a pipe or an fsspec URL, unpacking it if its content is compressed.
-
-    Of a ZIP archive it gives the first member, or with `unzip=False` the archive itself.
-    """
-    import fsspec.compression
-    import zstandard
+def open_packed(path: PathLike) -> Iterator[Packed]:
+    """Opens a local file, a pipe or an fsspec URL as it is stored."""
+    import fsspec
 
     name = os.fspath(path)
     with contextlib.ExitStack() as stack:
         try:
-            source = fsspec.open(name) if "://" in name else Path(name).expanduser().open("rb")
+            source = fsspec.open(name) if "://" in name else local_path(name).open("rb")
             raw: Any = stack.enter_context(source)
         except FileNotFoundError:
             raise UserError(f"{name}: no such file. Check the path.") from None
@@ -80,23 +46,27 @@ def open_bytes(path: PathLike, *, unzip: bool = True) -> Iterator[io.BufferedRea
             raise UserError(f"{name} is a folder. Give a file.") from None
         except (OSError, ImportError, ValueError) as error:
             raise UserError(f"{name} cannot be opened: {error}") from None
-        stream = io.BufferedReader(raw)
-        kind = _sniff(stream, _COMPRESSIONS) or fsspec.utils.infer_compression(name)
-        try:
-            if kind and (unzip or kind != "zip"):
-                packed = _size(stream)
-                unpacked = fsspec.compression.compr[kind](stream, mode="rb")
-                stream = io.BufferedReader(limits.Unpacking(name, unpacked, packed), 2**16)
-            yield stream
-        except (EOFError, OSError, *_DAMAGE, zstandard.ZstdError) as error:
-            raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
+        yield Packed.of(name, io.BufferedReader(raw))
 
 
 @contextlib.contextmanager
-def decoded(name: PathLike, stream: io.BufferedReader) -> Iterator[IO[str]]:
-    """As UTF-8 or text with a byte-order mark, with any line ending."""
+def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
+    """The content of a file, decompressed if need be."""
+    with open_packed(path) as file:
+        yield file.decompressed().stream
+
+
+@contextlib.contextmanager
+def decoded(name: PathLike, stream: io.BufferedReader, strict: bool = True) -> Iterator[IO[str]]:
+    """As UTF-8 or text with a byte-order mark, with any line ending.
+
+    Unless `strict`, bytes that are not text spoil only their own line.
+    """
+    head = stream.peek(4)
+    marked = next((kind for mark, kind in _ENCODINGS.items() if head.startswith(mark)), None)
+    errors = "strict" if strict else "replace" if marked else "surrogateescape"
     try:
-        yield io.TextIOWrapper(stream, encoding=text_encoding(stream))
+        yield io.TextIOWrapper(stream, marked or "utf-8-sig", errors)
     except UnicodeError as error:
         raise UserError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
@@ -105,11 +75,6 @@ def decoded(name: PathLike, stream: io.BufferedReader) -> Iterator[IO[str]]:
 def open_text(path: PathLike) -> Iterator[IO[str]]:
     with open_bytes(path) as stream, decoded(path, stream) as text:
         yield text
-
-
-def natural_order(name: str) -> str:
-    """A key that sorts part2 before part10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def local_path(name: PathLike) -> Path:
@@ -137,12 +102,32 @@ def _files_named(names: object) -> Iterator[Path]:
             yield from path.iterdir() if os.path.isdir(path) else [path]  # noqa: PTH112
 
 
+def _is_stream(path: Path) -> bool:
+    return path.exists() and (not path.is_file() or str(path.parent) in _DEVICES)
+
+
+def _require_writable(name: PathLike) -> None:
+    require("://" not in os.fspath(name), f"{name} is a URL. Write to a local file, and copy it.")
+    path = local_path(name)
+    try:
+        require(not path.is_dir(), f"{name} is a folder. Give the name of a file to write.")
+        if not _is_stream(path):
+            home = next(folder for folder in path.absolute().parents if folder.exists())
+            require(home.is_dir(), f"{name} cannot be written: {home} is not a folder.")
+            require(os.access(home, os.W_OK), f"{name} cannot be written: {home} is read-only.")
+    except OSError as error:
+        raise UserError(f"{name} cannot be written: {error.strerror or error}.") from None
+
+
 def spare_inputs(*outputs: PathLike | None, **inputs: object) -> None:
     """Refuses to write a file that is also read, under whatever name. Call it before the work.
 
-    `outputs` are files. Each keyword is a flag, with its value: a path, a pattern, a folder or a
-    list of those. Any other value, such as None or a loaded model, names no file.
+    `outputs` are files, and one that could not be written is refused too. Each keyword is a flag,
+    with its value: a path, a pattern, a folder or a list of those. Any other value, such as None or
+    a loaded model, names no file.
     """
+    for output in filter(None, outputs):
+        _require_writable(output)
     written = {_identity(local_path(output)): output for output in outputs if output}
     written.pop(None, None)  # A file that is not there yet is no input.
     for flag, names in inputs.items() if written else ():
@@ -175,11 +160,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
     A link is replaced, so the file behind it stays. A device or a pipe is written to.
     """
-    require("://" not in os.fspath(path), f"{path} is a URL. Write to a local file, and copy it.")
+    _require_writable(path)
     given, scratch = local_path(path), None
     try:
-        require(not given.is_dir(), f"{path} is a folder. Give the name of a file to write.")
-        is_stream = given.exists() and (not given.is_file() or str(given.parent) in _DEVICES)
+        is_stream = _is_stream(given)
         home = Path(tempfile.gettempdir()) if is_stream else given.parent
         home.mkdir(parents=True, exist_ok=True)
         scratch = home / f".specjax-{secrets.token_hex(4)}.partial{given.suffix}"

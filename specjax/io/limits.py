@@ -1,8 +1,10 @@
 """What a file may ask of us. Each limit is far above real files, and refuses before memory goes."""
 
+import collections
+import dataclasses
 import io
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 from specjax.io.errors import UserError, require
 
@@ -10,6 +12,7 @@ TEXT_CHARACTERS = 2**29  # Of a line, or of JSON that is not JSON Lines: what is
 PROMPT_CHARACTERS = 2**23  # Of a text that is tokenised.
 LAYERS = 2**12  # Of a model.
 REQUEST_IDS = 2**24  # Blocks of one request in a cache's log.
+PACKINGS = 8  # Of archives and compressions within one another.
 FREE_BYTES, RATIO = 2**26, 1000  # Past so many bytes, a file may unpack to so many times its size.
 
 
@@ -38,22 +41,24 @@ def joined(name: str, pieces: Iterable[str]) -> str:
     return buffer.getvalue()
 
 
-class Unpacking(io.RawIOBase):
-    """Passes on what a file of `packed` bytes unpacks to, within reason."""
+@dataclasses.dataclass
+class Allowance:
+    """What one stored file may unpack to. Each level of packing within it has as much again."""
 
-    def __init__(self, name: str, source: Any, packed: int) -> None:
-        self._name, self._source = name, source
-        self._left = max(FREE_BYTES, RATIO * packed)
+    name: str
+    packed: int = 0  # Bytes of the file; of a pipe, those read so far.
+    unpacked: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
-    def readable(self) -> bool:
-        return True
+    def check(self, size: int) -> None:
+        if size > max(FREE_BYTES, RATIO * self.packed):
+            raise UserError(
+                f"{self.name} unpacks to over {RATIO} times its size, which no log does. If it is "
+                "sound, unpack it first."
+            )
 
-    def readinto(self, buffer: Any) -> int:
-        size = self._source.readinto(buffer)
-        self._left -= size
-        require(
-            self._left >= 0,
-            f"{self._name} unpacks to over {RATIO} times its size, which no log does. If it is "
-            "sound, unpack it first.",
-        )
-        return size
+    def spend(self, level: int, size: int) -> None:
+        if level:
+            self.unpacked[level] += size
+            self.check(self.unpacked[level])
+        else:
+            self.packed += size

@@ -1,7 +1,4 @@
-"""Rows of JSON, CSV and Arrow files, each with the number of its line.
-
-Which of these a file is, and what a row must hold, is for the reader of prompts or of logs to say.
-"""
+"""Rows of JSON, CSV and Arrow files, each with the number of its line."""
 
 import csv
 import io
@@ -15,15 +12,16 @@ import orjson
 
 from specjax.io import limits
 from specjax.io.errors import UserError, require
+from specjax.io.packing import Packed, refusing_damage
 
 Rows = Iterator[tuple[int, Any]]
 # Is told a bad line's number, its problem, and whether it is the last and only cut short.
 OnBadLine = Callable[[int, str, bool], None]
 
-SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
-HEAD_LINES = 30  # How far down a header may stand, under a title.
+BETWEEN_OBJECTS = re.compile(r"[\s\x1a\ufeff,\[\]]*")  # One after another, or in an array.
 _SPACE = re.compile(r"[\s\x1a\ufeff]*")  # Files that were joined keep their marks.
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")  # 1,500 could be either.
+_STAMP = re.compile(r"\[\d{4}-\d\d-\d\d[ T][^\]]*\] (?=\{)")
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
@@ -36,6 +34,12 @@ def to_float(value: Any) -> float:
     """Like `float`, but it also reads a comma that can only be a decimal one."""
     is_decimal = isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip())
     return float(value.replace(",", ".") if is_decimal else value)
+
+
+def without_stamp(line: str) -> str:
+    """A logger, such as SGLang's, writes the time in brackets before each object."""
+    stamp = _STAMP.match(line)
+    return line[stamp.end() :] if stamp else line
 
 
 def json_values(text: str, between: re.Pattern[str] = _SPACE) -> Rows:
@@ -68,7 +72,7 @@ def json_lines(lines: Iterable[tuple[int, str]], on_bad: OnBadLine) -> Rows:
             values = [orjson.loads(line)]
         except orjson.JSONDecodeError:
             try:  # Slower, but it reads NaN, blank lines and two values on one.
-                values = [value for _, value in json_values(line)]
+                values = [value for _, value in json_values(without_stamp(line))]
             except json.JSONDecodeError as error:
                 unfinished = not line.endswith("\n") and line.count("{") > line.count("}")
                 on_bad(number, f"not valid JSON ({error.msg})", unfinished and number > 1)
@@ -96,6 +100,16 @@ def find_header(head: Sequence[str], fits: Callable[[list[str]], bool]) -> Heade
         if found:
             return max(found, key=lambda header: len(header.columns))
     return None
+
+
+def is_regular(head: Sequence[str], header: Header) -> bool:
+    """Whether the header stands first, and the row under it has as many cells."""
+    below = csv.reader(head[header.line :], delimiter=header.delimiter, skipinitialspace=True)
+    try:
+        cells = next(filter(None, below), [])
+    except csv.Error:
+        return False
+    return len(cells) == len(header.columns) and not "".join(head[: header.line - 1]).strip()
 
 
 def csv_rows(
@@ -144,21 +158,26 @@ def is_arrow(stream: io.BufferedReader) -> bool:
     return stream.peek(8).startswith(_ARROW)
 
 
-def arrow_batches(name: str, stream: io.BufferedReader, size: int) -> Iterator[tuple[int, Any]]:
+def arrow_batches(file: Packed, size: int) -> Iterator[tuple[int, Any]]:
     """Batches of about `size` rows, each with the number of its first."""
     import pyarrow.parquet
 
-    mark, number = stream.peek(8), 1
-    file = stream if stream.seekable() else io.BytesIO(stream.read())
-    try:
+    mark, number = file.stream.peek(8), 1
+    source = file.seekable()
+    with refusing_damage(file.name, pyarrow.ArrowException, UnicodeError):
         if mark.startswith(b"PAR1"):
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(size)
+            parquet = pyarrow.parquet.ParquetFile(source)
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            file.allowance.check(sum(group.total_byte_size for group in groups))
+            batches = parquet.iter_batches(size)
         elif mark.startswith(b"ARROW1"):
-            batches = pyarrow.ipc.open_file(file).read_all().to_batches(size)
+            arrow = pyarrow.ipc.open_file(source)
+            batches = map(arrow.get_batch, range(arrow.num_record_batches))
         else:
-            batches = pyarrow.ipc.open_stream(file)
-        for batch in batches:
-            yield number, batch.rename_columns([*map(column_name, batch.schema.names)])
-            number += len(batch)
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
+            batches = pyarrow.ipc.open_stream(source)
+        for whole in batches:
+            file.allowance.spend(file.level + 1, whole.nbytes)  # They compress within.
+            named = whole.rename_columns([*map(column_name, whole.schema.names)])
+            for start in range(0, len(named), size):
+                yield number + start, named.slice(start, size)
+            number += len(named)

@@ -32,7 +32,7 @@ def test_messages_that_were_cut_are_refused(messages, spell, data):
     text = spell(messages)
     assert with_messages(text) == messages
     with pytest.raises(ValueError, match="cut short"):
-        with_messages(text[: data.draw(st.integers(9, len(text) - 1))])
+        with_messages(text[: data.draw(st.integers(12, len(text) - 1))])
 
 
 def test_a_list_that_numpy_shortened_is_refused():

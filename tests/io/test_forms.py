@@ -71,6 +71,16 @@ LAYOUTS = {
     "extra keys.jsonl": lambda rows: as_lines(row | {"note": {"a": None}} for row in rows),
     "strings.jsonl": lambda rows: as_lines({k: quoted(v) for k, v in r.items()} for r in rows),
     "array.json": lambda rows: json.dumps(rows, indent=2),
+    "braces.csv": lambda rows: as_csv([row | {"note": 'f()\n{\n{"a": 1}\n}'} for row in rows]),
+    "saved as text.txt": lambda rows: as_csv(rows, delimiter="\t"),
+    "columns.json": lambda rows: json.dumps({key: [row[key] for row in rows] for key in rows[0]}),
+    "pandas.json": lambda rows: json.dumps(
+        {key: {index: row[key] for index, row in enumerate(rows)} for key in rows[0]}, indent=1
+    ),
+    "split.json": lambda rows: json.dumps(
+        {"columns": [*rows[0]], "data": [[*row.values()] for row in rows]}
+    ),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}, indent=1),
 }
 SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),

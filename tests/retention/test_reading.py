@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import retention
 from retention.traces import bulk
-from retention.traces import rows as containers
 from retention.traces.ids import block_keys
+from specjax.io import tables as containers
 from specjax.io.errors import UserError, UserNotice
 
 # Seconds and full blocks. The third request repeats the first, and the second leaves it midway.
@@ -131,6 +131,9 @@ SAVED = {
     "array": json.dumps(CLEAN).encode(),
     "indented array": json.dumps(CLEAN, indent=2).encode(),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in CLEAN).encode(),
+    "stamped by a logger": "".join(
+        f"[2026-05-01 09:00:00] {json.dumps(r)}\n" for r in CLEAN
+    ).encode(),
     "unsorted": "".join(json.dumps(CLEAN[index]) + "\n" for index in (2, 3, 0, 1)).encode(),
     "spreadsheet": b"Log of Monday;\n\nTime (s);Hash IDs;\n"
     b'0;1,2,3;\n;;\n1,5;"[1, 4]";\n4;1 2 3;\n4;;\n',
@@ -403,3 +406,81 @@ def test_the_fast_reader_lets_no_bad_line_through(jsonl, batches, line):
     with pytest.raises(UserError, match="line 701: "):
         read(jsonl([*LONG[:700], line, *LONG[700:]]))
     assert any(batches)
+
+
+@pytest.mark.parametrize("container", ["jsonl", "parquet"])
+def test_a_column_that_first_appears_late_counts_as_if_it_were_early(
+    tmp_path, jsonl, batches, container
+):
+    rows = [row(time, [1]) for time in range(800)]
+    rows += [row(800 + n, [1], model="ab"[n % 2], team="t", block_size=8) for n in range(4)]
+    paths = [jsonl(rows)]
+    if container == "parquet":
+        paths = [tmp_path / "1.parquet", tmp_path / "2.parquet"]
+        for path, part in zip(paths, (rows[:300], rows[300:]), strict=True):
+            table = {key: [request.get(key) for request in part] for key in part[-1]}
+            pyarrow.parquet.write_table(pyarrow.table(table), path)
+    with pytest.raises(UserError, match="mixed models"):
+        read(paths)
+    assert any(batches)
+    trace = retention.read_trace(paths, mixed_models=True, label="Team")
+    assert [blocks for _, blocks in requests_of(trace)[799:]] == [[0], [1], [2], [1], [2]]
+    assert (trace.labels["team"].codes.sum(), trace.source.block_size) == (4, 8)
+    assert len(read(paths, where="model=b")) == 2
+    with pytest.raises(UserError, match="--label names teem, but .* team"):
+        read(paths, label="teem")
+
+
+def test_a_late_block_size_must_agree_and_a_late_length_is_named(jsonl):
+    early = [row(time, [1]) for time in range(300)]
+    with pytest.raises(UserError, match="line 301: the log has mixed block sizes"):
+        read(jsonl([*early, row(300, [1], chunk_size=32)]), block_size=16)
+    with pytest.warns(UserNotice, match="line 301: prompt_tokens is not used"):
+        read(jsonl([*early, row(300, [1], prompt_tokens=5)]))
+
+
+@pytest.mark.parametrize("null", ["None", "<NA>", "#N/A", "null", "[7, nan]", "7 NULL"])
+def test_a_missing_value_is_no_block(tmp_path, jsonl, null):
+    (tmp_path / "log.csv").write_text(f'time_s,ids\n0,7\n1,"{null}"\n')
+    for path in (tmp_path / "log.csv", jsonl([row(0, [7]), row(1, [7, "NaN"])])):
+        with pytest.raises(UserError, match="stands for a missing value"):
+            read(path)
+
+
+@pytest.mark.parametrize("ids", ["array([1, 2], dtype=uint64)", "[np.int64(1), np.int64(2)]"])
+def test_numpy_s_words_are_no_blocks(tmp_path, ids):
+    (tmp_path / "log.csv").write_text(f'time_s,ids\n0,"{ids}"\n1,1 2\n')
+    assert [blocks for _, blocks in read(tmp_path / "log.csv")] == [[0, 1], [0, 1]]
+
+
+def session(*inner, start=10, scope="local"):
+    agent = {"t": start, "type": "subagent", "requests": [{"t": t, "hash_ids": [1]} for t in inner]}
+    return {"hash_id_scope": scope, "requests": [{"t": 0, "hash_ids": [1]}, agent]}
+
+
+@pytest.mark.parametrize(
+    ("sessions", "seconds"),
+    [
+        ([session(10, 14)], [10, 14]),
+        ([session(0, 14)], [10, 24]),
+        ([session(0), session(10, 11)], [10, 10, 11]),
+        ([session(12), session(3)], [13, 22]),  # The second shows how the first is to be read.
+        ([session(12), session(10)], [10, 12]),
+    ],
+)
+def test_weka_s_subagents_on_either_clock(jsonl, sessions, seconds):
+    assert [time / 10**6 for time, _ in read(jsonl(sessions), session_gap=0) if time] == seconds
+
+
+@given(st.lists(st.sampled_from(["global", "local", None]), min_size=1, max_size=6))
+def test_each_weka_session_has_its_own_scope(tmp_path_factory, scopes):
+    path = tmp_path_factory.mktemp("weka") / "log.jsonl"
+    path.write_text("\n".join(json.dumps(session(scope=scope)) for scope in scopes))
+    private = sum(scope != "global" for scope in scopes)
+    assert len(retention.read_trace(path).keys) == private + ("global" in scopes)
+
+
+def test_logged_shapes_are_said_to_be_one_rank_s(jsonl):
+    path = jsonl(ROWS["lmcache"](*request) for request in REQUESTS)
+    assert "one rank's" in "".join(retention.read_trace(path).source.notes)
+    assert not retention.read_trace(path, block_bytes=8).source.notes

@@ -1,0 +1,75 @@
+"""Finds the files of a log: a path, a pattern, a folder or a bucket, and archives within those."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+import fsspec
+
+from specjax.io.errors import UserError
+from specjax.io.files import open_packed
+from specjax.io.packing import COMPRESSIONS, Choice, Packed, account_for, visible
+
+TABLES = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"})
+ARCHIVES = frozenset({".zip", ".tar", ".tgz"})
+
+# What follows the suffix of a rotated log, as in log.jsonl.1, log.csv-20260101.gz or a.log.old.
+_ROTATION = re.compile(r"([._-](\d[\d:tz+]*|old))+$")
+
+
+def natural_order(name: str) -> str:
+    """A key that sorts part2 before part10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def suffix_of(name: str) -> str:
+    """The suffix that says what a file holds, before any of compression or rotation."""
+    stem = _ROTATION.sub("", name.lower())
+    packing = next((end for end in COMPRESSIONS if stem.endswith(end)), "")
+    return os.path.splitext(_ROTATION.sub("", stem.removesuffix(packing)))[1]  # noqa: PTH122
+
+
+def with_suffix(names: Sequence[str], suffixes: Collection[str]) -> list[str]:
+    found = (name for name in visible(names) if suffix_of(name) in suffixes)
+    return sorted(found, key=natural_order)
+
+
+def _listed(source: str, choose: Choice) -> dict[str, int]:
+    system, path = fsspec.core.url_to_fs(source)
+    if system.isdir(path):
+        listed = system.find(path, detail=True)
+        inside = {file[len(path) :].lstrip("/"): info for file, info in listed.items()}
+        chosen = choose(list(inside))
+        account_for(source, list(inside), chosen)
+        return {f"{source.rstrip('/')}/{name}": inside[name]["size"] or 0 for name in chosen}
+    if system.exists(path):
+        return {source: system.size(path) or 0}
+    listed = system.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
+    files = [file for file, info in listed.items() if info["type"] != "directory"]
+    if not files:
+        raise UserError(f"{source}: no such file. Check the path.")
+    return {
+        system.unstrip_protocol(file) if "://" in source else file: listed[file]["size"] or 0
+        for file in sorted(files, key=natural_order)
+    }
+
+
+def find(sources: Sequence[str], choose: Choice) -> dict[str, int]:
+    """Each file's name and size. `-` is standard input, and a file with two names counts once."""
+    found: dict[str, tuple[str, int]] = {}
+    for source in sources:
+        try:
+            listed = _listed("/dev/stdin" if source == "-" else source, choose)
+        except UserError:
+            raise
+        except (OSError, ImportError, ValueError) as error:
+            raise UserError(f"{source} cannot be opened: {error}") from None
+        for name, size in listed.items():
+            found.setdefault(name if "://" in name else os.path.realpath(name), (name, size))
+    return dict(found.values())
+
+
+def contents(file: str, choose: Choice) -> Iterator[Packed]:
+    """The unpacked file, or each chosen file inside it. Read each before asking for the next."""
+    with open_packed(file) as packed:
+        yield from packed.members(choose)
