@@ -13,6 +13,7 @@ import numpy as np
 from retention.settings import Reading, TimeUnit
 from retention.traces import clock, formats, sources
 from retention.traces.build import assemble, in_users_units
+from retention.traces.cells import label_text
 from retention.traces.collector import Collector
 from retention.traces.rows import BadLines, Row, open_table
 from retention.traces.sessions import salts_of
@@ -183,10 +184,11 @@ class _Log:
         if column is None or len(labels[column].values) == 1:
             return np.zeros(count, np.uint64), []
         codes, models = labels[column]
+        example = next(model for model in models if model != label_text(None))
         require(
             expected or self.reading.mixed_models,
             f"{self.name} has mixed models ({', '.join(models[:5])}), whose blocks differ in size "
-            f"and cannot be shared. Keep one, as with --where={column}={models[0]}, or give "
+            f"and cannot be shared. Keep one, as with --where={column}={example}, or give "
             "--mixed_models to count them all alike.",
         )
         return salts_of(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]

@@ -427,7 +427,7 @@ def test_a_column_that_first_appears_late_counts_as_if_it_were_early(
     assert [blocks for _, blocks in requests_of(trace)[799:]] == [[0], [1], [2], [1], [2]]
     assert (trace.labels["team"].codes.sum(), trace.source.block_size) == (4, 8)
     assert len(read(paths, where="model=b")) == 2
-    with pytest.raises(UserError, match="--label names teem, but .* team"):
+    with pytest.raises(UserError, match=r"--label names teem, but .* team"):
         read(paths, label="teem")
 
 
