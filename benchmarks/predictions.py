@@ -23,7 +23,7 @@ from specjax.decode.engine import Answer, Engine, Request
 from specjax.decode.generation import to_tokens
 from specjax.io.documents import Format, Json
 from specjax.io.options import option, required
-from specjax.perf.evaluation import evaluate
+from specjax.perf.comparison import compare_drafters
 from specjax.perf.profiling import Profiler
 from specjax.perf.timing import Lap, answer_in_steps, interleave
 from specjax.plan.planner import Planner
@@ -57,7 +57,7 @@ def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
     """What `specjax eval` predicts and measures, with its default confidence floor."""
     drafters = {name: specjax.load_drafter(name, target) for name in ("none", *DRAFTERS)}
     sets = {"mix": prompts[: max(8, 3 * load)]}
-    rows = evaluate(target, drafters, sets, Decoding(TOKENS), concurrencies=[load]).rows
+    rows = compare_drafters(target, drafters, sets, Decoding(TOKENS), concurrencies=[load]).results
     return {
         row.drafter: {
             "tokens_per_second": row.tokens_per_second,

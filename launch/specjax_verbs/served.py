@@ -2,17 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from specjax.io.errors import UserError
-from specjax.perf.serving_settings import ServerComparison
 
 from .. import console
 
 if TYPE_CHECKING:
     from specjax.perf.serving_results import ServedEvaluation, ServedLoad
 
-ServedFlags = ServerComparison
 _LABELS = ("Drafter", "Budget", "Concurrency")
 
 
@@ -65,22 +63,3 @@ def showing_partial(as_json: bool) -> Iterator[None]:
         if measured := getattr(stop, "measured", None):
             show(measured, as_json)
         raise
-
-
-def run(options: Any) -> None:
-    from specjax.perf.serving_sweep import evaluate_servers
-
-    with showing_partial(options.common.json), console.progress() as progress:
-        result = evaluate_servers(
-            options.common,
-            options.source,
-            options.decoding,
-            options.served,
-            drafters=options.drafters,
-            budgets=options.budgets,
-            concurrency=options.concurrency,
-            output=options.output,
-            progress=progress,
-            announce=console.note,
-        )
-    show(result, options.common.json)

@@ -1,7 +1,7 @@
 """A study's results and plan as tables, for the terminal, the page and the CSV."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from specjax.io.documents import Json
@@ -10,6 +10,7 @@ from ..console import Table
 
 if TYPE_CHECKING:
     from specjax.perf.costs import Timings
+    from specjax.perf.results import EvaluationRow
 
 _MISSING = "–"
 
@@ -21,6 +22,18 @@ def _figure(value: float | None, style: str = ".2f") -> str:
 def _estimate(value: float, interval: list[float] | None, style: str = ".2f") -> str:
     spread = f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
     return f"{value:{style}}{spread}"
+
+
+def speedup(value: float, interval: Sequence[float] | None) -> str:
+    """A gain or a loss inside its interval is a tie."""
+    if not interval:
+        return f"{value:.2f}×"
+    low, high = interval
+    return f"{'tie: ' * (low <= 1 <= high)}{value:.2f}× ({low:.2f} to {high:.2f})"
+
+
+def speedup_heading(rows: Iterable["EvaluationRow"]) -> str:
+    return "Speed-up" + " (95%)" * any(row.speedup_interval for row in rows if row.budget != 1)
 
 
 def _rows(results: Json, task: str, temperatures: str | None = None) -> list[Json]:

@@ -1,5 +1,6 @@
 """Engines that are compiled, profiled and, if their budget is adaptive, given their costs."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,10 +17,9 @@ from specjax.io.progress import Progress, silent
 from specjax.ops.platform import on_cpu
 from specjax.perf.costs import PLAIN, CostModel, Timings
 from specjax.perf.profiling import Profiler
+from specjax.perf.settings import ADAPTIVE
 from specjax.settings import Decoding
 from specjax.target.loading import Target
-
-ADAPTIVE = "adaptive"
 
 
 def _table(
@@ -32,7 +32,14 @@ def _table(
     return AdaptiveBudget(ms, overheads, model.timings.padded, corrected=True)
 
 
-class Lineup:
+def _as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
+    """vLLM and SGLang verify every draft, so a drafter for them is uncut unless the user says."""
+    if getattr(drafter, "for_engine", False) and decoding.min_confidence is None:
+        return dataclasses.replace(decoding, min_confidence=0.0)
+    return decoding
+
+
+class SideBySide:
     """Engines at one concurrency, and a profile that may be taken while they work."""
 
     def __init__(
@@ -48,7 +55,7 @@ class Lineup:
     ) -> None:
         def engine(drafter: Drafter, budget: int | AdaptiveBudget) -> Engine:
             sizes = {"longest_prompt": max(prompts), "concurrency": concurrency}
-            return Engine(target, drafter, decoding, budget=budget, **sizes)
+            return Engine(target, drafter, _as_served(decoding, drafter), budget=budget, **sizes)
 
         def budgets(name: str, budget: int | str) -> list[int]:
             return [budget] if isinstance(budget, int) else adaptive.sizes(drafters[name].budget)
@@ -102,4 +109,6 @@ def adaptive_budget(
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
     entries, decoding = [("own", ADAPTIVE)], to_decoding(settings)
     lengths = [max(1, min(prompt_tokens, target.config.context - 1))]
-    return Lineup(target, {"own": drafter}, entries, decoding, lengths, concurrency).tables["own"]
+    return SideBySide(target, {"own": drafter}, entries, decoding, lengths, concurrency).tables[
+        "own"
+    ]

@@ -8,13 +8,13 @@ rest, is what each drafter's timed rounds take beyond that, interpolated over lo
 import dataclasses
 import heapq
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
 from numpy.typing import ArrayLike
 
-from specjax.io.documents import Format, Json
+from specjax.io.documents import Format, Json, as_json
 from specjax.io.errors import require
 
 FORMAT = Format("specjax-timings", 1)
@@ -29,7 +29,7 @@ class Step:
     budget: int
     concurrency: int
     round_ms: float
-    context: float = 0  # Tokens in a request's cache.
+    context: float = 0  # Tokens in a request's KV cache.
     tokens: float | None = None  # Verified in the round, if fewer than concurrency × budget.
     draft_ms: float | None = None
     verify_ms: float | None = None
@@ -54,33 +54,58 @@ class Prefill:
 
 
 @dataclasses.dataclass(frozen=True)
+class MeasuredSpeed:
+    """Whole requests as `eval` timed them, prefill included: what a plan reads of its rows."""
+
+    drafter: str
+    prompt_set: str
+    budget: int | str | None
+    concurrency: int
+    tokens_per_second: float
+    speedup: float | None = None  # None if plain decoding was not timed beside it.
+    speedup_interval: tuple[float, float] | None = None
+    acceptance_length: float | None = None
+    min_confidence: float | None = None
+
+    def __post_init__(self) -> None:
+        figures = (self.concurrency, self.tokens_per_second, self.speedup, self.acceptance_length)
+        require(
+            all(x is None or 0 < x < np.inf for x in (*figures, *(self.speedup_interval or ()))),
+            "Its concurrency, speed, speed-up and acceptance length must be positive numbers.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class Timings:
     steps: tuple[Step, ...] = ()
     passes: tuple[Pass, ...] = ()  # Without them, plain decoding's steps stand in.
     prefills: tuple[Prefill, ...] = ()  # Without them, prefill is free or part of the steps.
     engine: str | None = None
     target: str | None = None
-    padded: bool = False  # Empty slots and drafts that were cut cost as much as live ones.
+    padded: bool = False  # Empty rows and drafts that were cut cost as much as live ones.
+    # These come from the result that holds the timings, and are not stored a second time.
+    measured: tuple[MeasuredSpeed, ...] = ()
+    temperatures: str | None = None  # TARGET|DRAFT
+    adapter: bool = False  # Whether the target has a LoRA adapter.
 
     def to_json(self) -> Json:
-        def given(fields: list[tuple[str, Any]]) -> Json:
-            return {name: value for name, value in fields if value is not None}
-
-        return FORMAT.stamp(dataclasses.asdict(self, dict_factory=given))
+        beside = {"measured", "temperatures", "adapter"}
+        return FORMAT.stamp(as_json(self, exclude_none=True, exclude=beside))
 
 
 def join(parts: Sequence[Timings]) -> Timings:
-    shared: Json = {"padded": any(part.padded for part in parts)}
-    for name in ("engine", "target"):
+    shared: Json = {name: any(getattr(p, name) for p in parts) for name in ("padded", "adapter")}
+    for name in ("engine", "target", "temperatures"):
         values = sorted({getattr(part, name) for part in parts} - {None})
-        require(len(values) < 2, f"The timings are of more than one {name}: {', '.join(values)}.")
+        noun = "pair of temperatures" if name == "temperatures" else name
+        require(len(values) < 2, f"The timings are of more than one {noun}: {', '.join(values)}.")
         shared[name] = values[0] if values else None
-    for name in ("steps", "passes", "prefills"):
+    for name in ("steps", "passes", "prefills", "measured"):
         shared[name] = tuple(row for part in parts for row in getattr(part, name))
     return Timings(**shared)
 
 
-class Trace(NamedTuple):
+class RequestRounds(NamedTuple):
     """What one request asked of the engine."""
 
     prompt: int
@@ -188,17 +213,20 @@ class CostModel:
         ms = self.mean_round_ms(drafter, budget, load, work)
         return 1e3 * work.tokens / (self.prefill_ms(work.prompt) + work.rounds * ms / load)
 
-    def seconds(self, drafter: str, budget: int, slots: int, traces: Sequence[Trace]) -> float:
-        """To finish `traces` in order, as our engine would: refilling slots, then draining them."""
-        free = [0] * slots
-        rows, tokens, context = np.zeros((3, sum(len(trace.lengths) for trace in traces)))
-        for prompt, lengths, widths in traces:
+    def seconds(
+        self, drafter: str, budget: int, concurrency: int, requests: Sequence[RequestRounds]
+    ) -> float:
+        """To finish `requests` in order, as our scheduler would: refilling rows, then draining."""
+        free = [0] * concurrency
+        rows, tokens, context = np.zeros((3, sum(len(request.lengths) for request in requests)))
+        for prompt, lengths, widths in requests:
             rounds = slice(free[0], free[0] + len(lengths))
             heapq.heapreplace(free, rounds.stop)
             rows[rounds] += 1
             tokens[rounds] += widths
             context[rounds] += prompt + np.cumsum(lengths) - lengths
         live = rows > 0
-        paid = np.full(live.sum(), slots) if self.timings.padded else rows[live]
+        paid = np.full(live.sum(), concurrency) if self.timings.padded else rows[live]
         ms = self.round_ms(drafter, budget, paid, tokens[live], context[live] / rows[live])
-        return float(ms.sum() + sum(self.prefill_ms(trace.prompt) for trace in traces)) / 1e3
+        prefill_ms = sum(self.prefill_ms(request.prompt) for request in requests)
+        return float(ms.sum() + prefill_ms) / 1e3

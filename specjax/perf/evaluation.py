@@ -1,205 +1,100 @@
-"""Acceptance and speed of drafters in live decoding, each beside plain decoding in the same run."""
+"""`specjax.evaluate`: drafters beside plain decoding, in our loop or on running servers."""
 
-import dataclasses
-import functools
-import itertools
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from specjax.checks.ties import first_difference
-from specjax.decode.engine import Answer, Engine, Request, choose_budget
-from specjax.decode.generation import acceptance_length
+from specjax.decode.generation import to_tokens
 from specjax.drafters.interface import Drafter
-from specjax.io.errors import UserNotice
+from specjax.formats.drafter import default_drafter, load_drafter
+from specjax.io.errors import require
+from specjax.io.files import spare_inputs
+from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
-from specjax.perf.contenders import ADAPTIVE, Lineup
-from specjax.perf.costs import PLAIN, CostModel, Step, Timings, Trace, join
-from specjax.perf.timing import Lap, answer_in_steps, interleave, speedup
-from specjax.settings import Decoding
+from specjax.perf.comparison import compare_drafters
+from specjax.perf.costs import PLAIN
+from specjax.perf.results import FORMAT, Evaluation
+from specjax.perf.serving_results import ServedEvaluation
+from specjax.perf.serving_sweep import evaluate_servers
+from specjax.perf.settings import ADAPTIVE, EvaluationOptions
 from specjax.target.loading import Target
 
-Laps = list[Lap[list[Answer]]]
-_REFILLS = 4  # A lap has this many prompts for each slot, so that slots are mostly full.
+
+def _named(drafters: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each with its name in the results."""
+    for number, drafter in enumerate(drafters, 1):
+        if isinstance(drafter, Mapping):
+            yield from ((str(name), own) for name, own in drafter.items())
+        elif isinstance(drafter, str):
+            yield drafter, drafter
+        elif drafter is None or type(drafter) is Drafter:
+            yield PLAIN, PLAIN
+        else:
+            yield ("drafter" if len(drafters) == 1 else f"drafter {number}"), drafter
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    drafter: str
-    prompt_set: str
-    budget: int | str  # A number, or "adaptive".
-    concurrency: int
-    prompts: int
-    tokens: int
-    acceptance_length: float
-    tokens_per_second: float  # Prefill included, compilation excluded.
-    speedup: float
-    speedup_interval: list[float] | None
-    same_as_plain: int | None  # Greedy answers that equal plain decoding's, token for token.
-    # Where answers first differ from plain decoding's, the widest gap between the target's logits
-    # for the two tokens. Rounding makes it about the precision's step; a fault makes it large.
-    largest_margin: float | None
-    predicted_tokens_per_second: float  # From the rounds' sizes and a profile, not this timing.
-    first_token_seconds: float  # The mean, from when a slot was free.
-    seconds_per_token: float | None  # After the first, as one request sees it.
-    # A round with every slot full, by the profile.
-    draft_ms: float
-    verify_ms: float
-    other_ms: float
-
-
-class Evaluation(NamedTuple):
-    rows: list[Row]  # For each drafter, prompt set, budget and concurrency.
-    pooled: list[Row]  # The same over all sets.
-    timings: Timings  # The profile, with the steps as they were in this run.
-
-
-def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: CostModel) -> Step:
-    """For an adaptive budget, at the size that it chose most."""
-    rows, budget = engine.concurrency, engine.budget
-    if engine.controller and engine.controller.rounds:
-        budget = engine.controller.rounds.most_common(1)[0][0]
-    widths = [width for answer in answers for width in answer.round_widths] or [1]
-    tokens = rows * (budget if model.timings.padded else float(np.mean(widths)))
-    context = float(np.mean([len(a.request.prompt) + len(a.token_ids) / 2 for a in answers]))
-    timed = next(
-        s
-        for s in model.timings.steps
-        if (s.drafter, s.budget, s.concurrency) == (name, budget, rows)
+def _loaded(name: str, given: Any, target: Target) -> Drafter:
+    is_name = given is None or isinstance(given, str | os.PathLike)
+    drafter = load_drafter(given or PLAIN, target) if is_name else given
+    require(
+        isinstance(drafter, Drafter),
+        f"drafters has a {type(given).__name__}, but takes names and results of `load_drafter`.",
     )
-    return dataclasses.replace(
-        timed,
-        round_ms=float(model.round_ms(name, budget, rows, tokens, context)),
-        verify_ms=float(model.verify_ms(rows, tokens, context)),
-        context=context,
-        tokens=tokens,
-        acceptance_length=acceptance_length([n for a in answers for n in a.round_lengths]),
+    require(name != PLAIN or drafter.budget == 1, f"The name {PLAIN} is for plain decoding.")
+    return drafter
+
+
+def _here(options: EvaluationOptions, progress: Progress) -> Evaluation:
+    spare_inputs(options.output, prompts=options.source.prompts, drafters=options.drafters)
+    prompts = options.source.read()
+    target, decoding = options.model.load(), options.decoding
+    named = _named(options.drafters or (PLAIN, "ngram", default_drafter(target)))
+    drafters = {name: _loaded(name, given, target) for name, given in dict(named).items()}
+    sets: dict[str, list[list[int]]] = {}
+    for prompt in prompts:
+        tokens = to_tokens(prompt.messages, target, decoding.thinking, prompt.where)
+        sets.setdefault(prompt.task, []).append(tokens)
+    evaluation = compare_drafters(
+        target,
+        drafters,
+        sets,
+        decoding,
+        budgets=[budget if budget == ADAPTIVE else int(budget) for budget in options.budgets],
+        concurrencies=options.concurrency,
+        progress=progress,
     )
+    if options.output:
+        FORMAT.write(options.output, evaluation)
+    return evaluation
 
 
-def _row(
-    name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps, model: CostModel
-) -> tuple[Row, Step]:
-    def costs(some: Laps) -> np.ndarray:
-        return np.array([(sum(len(a.token_ids) for a in lap.result), lap.seconds) for lap in some])
-
-    answers, expected = ([a for lap in some for a in lap.result] for some in (laps, plain))
-    tokens, seconds = costs(laps).sum(0)
-    greedy = engine.decoding.sampling.greedy
-    margins = [
-        first_difference(engine.target, a.request.prompt, a.token_ids, b.token_ids)[1]
-        for a, b in zip(answers, expected, strict=True)
-        if greedy and a.token_ids != b.token_ids
-    ]
-    step = _typical_step(name if engine.budget > 1 else PLAIN, engine, answers, model)
-    predicted = sum(
-        model.seconds(
-            step.drafter,
-            step.budget,
-            engine.concurrency,
-            [Trace(len(a.request.prompt), a.round_lengths, a.round_widths) for a in lap.result],
-        )
-        for lap in laps
-    )
-    decoding = sum(answer.seconds - answer.first_token_seconds for answer in answers)
-    draft, verify = step.draft_ms or 0.0, step.verify_ms or 0.0
-    row = Row(
-        name,
-        prompt_set,
-        ADAPTIVE if engine.controller else engine.budget,
-        engine.concurrency,
-        len(answers),
-        int(tokens),
-        step.acceptance_length or 1.0,
-        float(tokens / seconds),
-        *speedup(costs(laps), costs(plain)),
-        len(answers) - len(margins) if greedy else None,
-        max(margins, default=None),
-        float(tokens / predicted),
-        float(np.mean([answer.first_token_seconds for answer in answers])),
-        float(decoding / (tokens - len(answers))) if tokens > len(answers) else None,
-        draft,
-        verify,
-        max(0.0, step.round_ms - draft - verify),
-    )
-    return row, step
-
-
-def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
-    count = len(requests) if concurrency == 1 else max(1, len(requests) // (_REFILLS * concurrency))
-    return [requests[index::count] for index in range(count)]
-
-
-def _race(lineup: Lineup, laps: list[list[Request]], progress: Progress) -> list[Laps]:
-    """Each engine's laps. The profile is taken among them, off their clock."""
-    ends = np.cumsum([0, *map(len, laps)])
-
-    def between(laps_done: float) -> None:
-        done = float(np.interp(laps_done, range(len(ends)), ends))
-        progress(f"Decoding, {lineup.engines[0].concurrency} at a time", done, int(ends[-1]))
-        if lineup.profile:
-            lineup.profile.advance(done / ends[-1])
-
-    between(0)
-    runners = [functools.partial(answer_in_steps, engine) for engine in lineup.engines]
-    return interleave(runners, laps, between)
-
-
-def _settled(drafter: Drafter, budget: int | str) -> int | str:
-    if isinstance(budget, int):
-        return choose_budget(drafter, budget)
-    return ADAPTIVE if drafter.budget > 1 else 1
-
-
+@as_keywords("options")
 def evaluate(
-    target: Target,
-    drafters: Mapping[str, Drafter],
-    prompt_sets: Mapping[str, Sequence[Sequence[int]]],
-    decoding: Decoding,
+    options: EvaluationOptions,
     *,
-    budgets: Sequence[int | str] = (),
-    concurrencies: Sequence[int] = (1,),
-    timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
-) -> Evaluation:
-    numbers = itertools.count()
-    requests = {
-        name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
-    }
-    lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
-    entries = list(
-        dict.fromkeys(
-            (name, _settled(drafter, budget))
-            for name, drafter in drafters.items()
-            for budget in budgets or [drafter.budget]
-        )
+    announce: Callable[[str], None] = lambda message: None,
+) -> Evaluation | ServedEvaluation:
+    """Measures drafters' acceptance length and end-to-end speed-up over plain decoding.
+
+    `target` may be loaded already. So may `drafters`; a mapping gives each its name. With
+    `endpoint`, running servers are measured instead. `make_plan` takes the result as `timings`.
+    """
+    if not options.served.server.endpoint:
+        return _here(options, progress)
+    require(
+        all(isinstance(name, str) for name in options.drafters),
+        "With endpoint, drafters names what each server runs, so it takes no loaded drafter.",
     )
-    speculative = [entry for entry in entries if entry[1] != 1]
-    if min(map(len, requests.values())) < max(concurrencies):
-        message = f"A set has fewer than {max(concurrencies)} prompts, so some slots stay empty."
-        warnings.warn(message, UserNotice, stacklevel=2)
-    rows, pooled, profiles = [], [], []
-    for concurrency in concurrencies:
-        lineup = Lineup(
-            target, drafters, speculative, decoding, lengths, concurrency, timings, progress
-        )
-        laps = {name: _laps(own, concurrency) for name, own in requests.items()}
-        engines, names = lineup.engines, [PLAIN, *(name for name, _ in speculative)]
-        everything = _race(lineup, [lap for own in laps.values() for lap in own], progress)
-        ends = itertools.pairwise(np.cumsum([0, *map(len, laps.values())]))
-        timed = {s: [own[a:b] for own in everything] for s, (a, b) in zip(laps, ends, strict=True)}
-        model = lineup.model()
-        totals = [
-            _row(name, "all", engine, laps, everything[0], model)
-            for name, engine, laps in zip(names, engines, everything, strict=True)
-        ]
-        steps = tuple(step for row, step in totals if row.budget != ADAPTIVE)
-        profiles.append(dataclasses.replace(model.timings, steps=steps))
-        for entry in entries:
-            index = 1 + speculative.index(entry) if entry in speculative else 0
-            name, engine = entry[0], engines[index]
-            rows += [_row(name, s, engine, t[index], t[0], model)[0] for s, t in timed.items()]
-            pooled.append(dataclasses.replace(totals[index][0], drafter=name))
-    return Evaluation(rows, pooled, join(profiles))
+    return evaluate_servers(
+        options.model,
+        options.source,
+        options.decoding,
+        options.served,
+        drafters=options.drafters,
+        budgets=options.budgets,
+        concurrency=options.concurrency,
+        output=options.output,
+        progress=progress,
+        announce=announce,
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import scipy.stats
 
 from specjax.decode.engine import Answer, Engine, Request
 
@@ -71,11 +72,14 @@ def speedup(ours: np.ndarray, base: np.ndarray) -> tuple[float, list[float] | No
     The interval is a percentile bootstrap over laps, and None for fewer than three.
     """
 
-    def ratio(laps: np.ndarray) -> np.ndarray:
-        a, b = ours[laps].sum(-2), base[laps].sum(-2)
-        return a[..., 0] / a[..., 1] / (b[..., 0] / b[..., 1])
+    def ratio(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
+        tokens, seconds, base_tokens, base_seconds = (column.sum(axis) for column in columns)
+        return tokens / seconds / (base_tokens / base_seconds)
 
-    count = len(ours)
-    resampled = ratio(np.random.default_rng(0).integers(count, size=(_RESAMPLES, count)))
-    interval = np.quantile(resampled, [0.025, 0.975]).tolist() if count >= 3 else None
-    return float(ratio(np.arange(count))), interval
+    columns = (*ours.T, *base.T)
+    if len(ours) < 3:
+        return float(ratio(*columns)), None
+    resampled = scipy.stats.bootstrap(
+        columns, ratio, n_resamples=_RESAMPLES, paired=True, method="percentile", rng=0
+    )
+    return float(ratio(*columns)), [*map(float, resampled.confidence_interval)]

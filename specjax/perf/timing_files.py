@@ -2,14 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+import pydantic
 
 from specjax.data.rows import read_rows
-from specjax.io.documents import Json
+from specjax.io.documents import Json, validated
 from specjax.io.errors import require
 from specjax.io.ledger import RowLedger
 from specjax.io.rows import column_name, to_float
-from specjax.perf.costs import FORMAT, PLAIN, Pass, Prefill, Step, Timings
+from specjax.perf.costs import FORMAT, PLAIN, MeasuredSpeed, Pass, Prefill, Step, Timings
+from specjax.settings import Sampling
 
 Row = TypeVar("Row", Step, Pass, Prefill)
 _MAY_BE_ZERO = ("context", "draft_ms")
@@ -56,9 +60,10 @@ def _step(given: Any, where: str) -> Step:
     return step
 
 
-def parse_timings(document: Json, where: str) -> Timings:
+def parse_timings(document: Any, where: str = "timings") -> Timings:
     require(
-        document.get("format") == FORMAT.name and document.get("version") == FORMAT.version,
+        isinstance(document, dict)
+        and (document.get("format"), document.get("version")) == (FORMAT.name, FORMAT.version),
         f"{where} holds no {FORMAT.name} of version {FORMAT.version}. Give the --output of "
         "`specjax eval`, or a table with the columns drafter, budget, concurrency and round_ms.",
     )
@@ -78,6 +83,44 @@ def parse_timings(document: Json, where: str) -> Timings:
     )
 
 
+# As a field of a stored record.
+StoredTimings = Annotated[
+    Timings, pydantic.PlainValidator(parse_timings), pydantic.PlainSerializer(Timings.to_json)
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    sampling: Sampling | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Evaluated:
+    """What stands beside the timings in a result of `eval`, with or without --endpoint."""
+
+    results: tuple[MeasuredSpeed, ...] = ()
+    pooled: tuple[MeasuredSpeed, ...] = ()
+    settings: _Settings = dataclasses.field(default_factory=_Settings)
+    adapter: bool = False
+
+
+def _with_speeds(timings: Timings, evaluation: Any) -> Timings:
+    """`evaluation` is like `_Evaluated`, but a server's lacks `pooled` and `adapter`."""
+    names = [field.name for field in dataclasses.fields(MeasuredSpeed)]
+    pooled: Sequence[Any] = getattr(evaluation, "pooled", ())
+    # A lone prompt set is the pool over again, and the pool's name is not a set's to take.
+    sets = {row.prompt_set for row in evaluation.results}
+    repeated = {row.prompt_set for row in pooled} | (sets if pooled and len(sets) == 1 else set())
+    rows = [*pooled, *(row for row in evaluation.results if row.prompt_set not in repeated)]
+    sampling = evaluation.settings.sampling
+    return dataclasses.replace(
+        timings,
+        measured=tuple(MeasuredSpeed(*(getattr(row, n, None) for n in names)) for row in rows),
+        temperatures=sampling and f"{sampling.temperature:g}|{sampling.draft_temperature:g}",
+        adapter=getattr(evaluation, "adapter", False),
+    )
+
+
 def _is_summary(row: Any) -> bool:
     return isinstance(row, dict) and column_name(str(row.get("drafter"))) in _SUMMARIES
 
@@ -88,5 +131,19 @@ def read_timings(path: str) -> Timings:
     require(bool(rows), f"{path} has no timings.")
     first = rows[0][1]
     if isinstance(first, dict) and "format" in first:
-        return parse_timings(first.get("timings") or first, path)
+        timings = parse_timings(first.get("timings") or first, path)
+        return _with_speeds(timings, validated(_Evaluated, first, path))
     return Timings(tuple(_step(row, where) for where, row in rows if not _is_summary(row)))
+
+
+def open_timings(source: Any) -> Timings:
+    """Of a file, or of what `evaluate` returned."""
+    if isinstance(source, str):
+        return read_timings(source)
+    if isinstance(source, Timings):
+        return source
+    require(
+        all(hasattr(source, name) for name in ("timings", "results", "settings")),
+        f"timings has a {type(source).__name__}, but takes paths and results of `evaluate`.",
+    )
+    return _with_speeds(source.timings, source)

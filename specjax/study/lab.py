@@ -25,7 +25,7 @@ from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
 from specjax.io.progress import Progress
 from specjax.perf import costs
-from specjax.perf.evaluation import evaluate
+from specjax.perf.comparison import compare_drafters
 from specjax.perf.profiling import Profiler
 from specjax.perf.timing_files import parse_timings
 from specjax.settings import Decoding
@@ -210,7 +210,7 @@ class Lab:
         slots: int,
         home: Path,
     ) -> Json:
-        evaluation = evaluate(
+        evaluation = compare_drafters(
             self.target,
             {costs.PLAIN: Drafter(), TIMED: self._drafter(weights)},
             {"SpecMix": self._mix[: slots * self.study.live_prompts]},
@@ -220,4 +220,4 @@ class Lab:
             timings=self.timings(profiles),
             progress=self.progress,
         )
-        return {"rows": [dataclasses.asdict(row) for row in evaluation.rows]}
+        return {"rows": [dataclasses.asdict(row) for row in evaluation.results]}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from specjax import UserError
-from specjax.perf.costs import CostModel, Pass, Prefill, Step, Timings, Trace, Work, join
+from specjax.perf.costs import CostModel, Pass, Prefill, RequestRounds, Step, Timings, Work, join
 from specjax.perf.timing_files import read_timings
 
 
@@ -39,7 +39,8 @@ def test_it_predicts_loads_budgets_and_contexts_that_were_not_timed(model, shape
 def test_a_schedule_costs_what_stepping_through_it_does(model):
     rng = np.random.default_rng(0)
     traces = [
-        Trace(n * 9, rng.integers(1, 4, n), rng.integers(3, 9, n)) for n in (5, 0, 9, 2, 7, 4)
+        RequestRounds(n * 9, rng.integers(1, 4, n), rng.integers(3, 9, n))
+        for n in (5, 0, 9, 2, 7, 4)
     ]
     waiting, running = [t for t in traces if len(t.lengths)], []
     ms = sum(model.prefill_ms(trace.prompt) for trace in traces)
@@ -48,14 +49,14 @@ def test_a_schedule_costs_what_stepping_through_it_does(model):
             running.append(waiting.pop(0))
         tokens, context = sum(t.widths[0] for t in running), np.mean([t.prompt for t in running])
         ms += true_round("mine", len(running), tokens, context)
-        running = [Trace(p + n[0], n[1:], w[1:]) for p, n, w in running if len(n) > 1]
+        running = [RequestRounds(p + n[0], n[1:], w[1:]) for p, n, w in running if len(n) > 1]
     assert model.seconds("mine", 8, 3, traces) == pytest.approx(ms / 1e3)
 
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_steady_throughput_is_that_of_full_slots(model, padded):
     model = CostModel(dataclasses.replace(model.timings, padded=padded))
-    seconds = model.seconds("mine", 8, 4, [Trace(100, [2] * 10, [5] * 10)] * 8)
+    seconds = model.seconds("mine", 8, 4, [RequestRounds(100, [2] * 10, [5] * 10)] * 8)
     speed = model.throughput("mine", 8, 4, Work(100, 21, 10, 5, 0, 109))
     assert speed == pytest.approx(8 * 21 / seconds)
     assert (speed == model.throughput("mine", 8, 4, Work(100, 21, 10, 8, 0, 109))) == padded

@@ -1,0 +1,186 @@
+"""Acceptance and speed of drafters in live decoding, each beside plain decoding in the same run."""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from specjax.checks.ties import first_difference
+from specjax.decode.engine import Answer, Engine, Request, choose_budget
+from specjax.decode.generation import acceptance_length
+from specjax.drafters.interface import Drafter
+from specjax.io.errors import UserNotice
+from specjax.io.progress import Progress, silent
+from specjax.perf.contenders import SideBySide
+from specjax.perf.costs import PLAIN, CostModel, RequestRounds, Step, Timings, join
+from specjax.perf.results import Evaluation, EvaluationRow, provenance_of
+from specjax.perf.settings import ADAPTIVE
+from specjax.perf.timing import Lap, answer_in_steps, interleave, speedup
+from specjax.settings import Decoding
+from specjax.target.loading import Target
+
+Laps = list[Lap[list[Answer]]]
+_REFILLS = 4  # A lap has this many prompts for each slot, so that slots are mostly full.
+
+
+def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: CostModel) -> Step:
+    """For an adaptive budget, at the size that it chose most."""
+    rows, budget = engine.concurrency, engine.budget
+    if engine.controller and engine.controller.rounds:
+        budget = engine.controller.rounds.most_common(1)[0][0]
+    widths = [width for answer in answers for width in answer.round_widths] or [1]
+    tokens = rows * (budget if model.timings.padded else float(np.mean(widths)))
+    context = float(np.mean([len(a.request.prompt) + len(a.token_ids) / 2 for a in answers]))
+    timed = next(
+        s
+        for s in model.timings.steps
+        if (s.drafter, s.budget, s.concurrency) == (name, budget, rows)
+    )
+    return dataclasses.replace(
+        timed,
+        round_ms=float(model.round_ms(name, budget, rows, tokens, context)),
+        verify_ms=float(model.verify_ms(rows, tokens, context)),
+        context=context,
+        tokens=tokens,
+        acceptance_length=acceptance_length([n for a in answers for n in a.round_lengths]),
+    )
+
+
+def _row(
+    name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps, model: CostModel
+) -> tuple[EvaluationRow, Step]:
+    def costs(some: Laps) -> np.ndarray:
+        return np.array([(sum(len(a.token_ids) for a in lap.result), lap.seconds) for lap in some])
+
+    answers, expected = ([a for lap in some for a in lap.result] for some in (laps, plain))
+    tokens, seconds = costs(laps).sum(0)
+    greedy = engine.decoding.sampling.greedy
+    margins = [
+        first_difference(engine.target, a.request.prompt, a.token_ids, b.token_ids)[1]
+        for a, b in zip(answers, expected, strict=True)
+        if greedy and a.token_ids != b.token_ids
+    ]
+    step = _typical_step(name if engine.budget > 1 else PLAIN, engine, answers, model)
+    predicted = sum(
+        model.seconds(
+            step.drafter,
+            step.budget,
+            engine.concurrency,
+            [
+                RequestRounds(len(a.request.prompt), a.round_lengths, a.round_widths)
+                for a in lap.result
+            ],
+        )
+        for lap in laps
+    )
+    decoding = sum(answer.seconds - answer.first_token_seconds for answer in answers)
+    draft, verify = step.draft_ms or 0.0, step.verify_ms or 0.0
+    row = EvaluationRow(
+        name,
+        prompt_set,
+        ADAPTIVE if engine.controller else engine.budget,
+        engine.concurrency,
+        len(answers),
+        int(tokens),
+        step.acceptance_length or 1.0,
+        float(tokens / seconds),
+        *speedup(costs(laps), costs(plain)),
+        len(answers) - len(margins) if greedy else None,
+        max(margins, default=None),
+        float(tokens / predicted),
+        float(np.mean([answer.first_token_seconds for answer in answers])),
+        float(decoding / (tokens - len(answers))) if tokens > len(answers) else None,
+        draft,
+        verify,
+        max(0.0, step.round_ms - draft - verify),
+        engine.rules.min_confidence if engine.budget > 1 else 0.0,
+    )
+    return row, step
+
+
+def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
+    count = len(requests) if concurrency == 1 else max(1, len(requests) // (_REFILLS * concurrency))
+    return [requests[index::count] for index in range(count)]
+
+
+def _race(contenders: SideBySide, laps: list[list[Request]], progress: Progress) -> list[Laps]:
+    """Each engine's laps. The profile is taken among them, off their clock."""
+    ends = np.cumsum([0, *map(len, laps)])
+
+    def between(laps_done: float) -> None:
+        done = float(np.interp(laps_done, range(len(ends)), ends))
+        progress(f"Decoding, {contenders.engines[0].concurrency} at a time", done, int(ends[-1]))
+        if contenders.profile:
+            contenders.profile.advance(done / ends[-1])
+
+    between(0)
+    runners = [functools.partial(answer_in_steps, engine) for engine in contenders.engines]
+    return interleave(runners, laps, between)
+
+
+def _settled(drafter: Drafter, budget: int | str) -> int | str:
+    if isinstance(budget, int):
+        return choose_budget(drafter, budget)
+    return ADAPTIVE if drafter.budget > 1 else 1
+
+
+def compare_drafters(
+    target: Target,
+    drafters: Mapping[str, Drafter],
+    prompt_sets: Mapping[str, Sequence[Sequence[int]]],
+    decoding: Decoding,
+    *,
+    budgets: Sequence[int | str] = (),
+    concurrencies: Sequence[int] = (1,),
+    timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
+    progress: Progress = silent,
+) -> Evaluation:
+    numbers = itertools.count()
+    requests = {
+        name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
+    }
+    lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
+    entries = list(
+        dict.fromkeys(
+            (name, _settled(drafter, budget))
+            for name, drafter in drafters.items()
+            for budget in budgets or [drafter.budget]
+        )
+    )
+    speculative = [entry for entry in entries if entry[1] != 1]
+    if min(map(len, requests.values())) < max(concurrencies):
+        message = f"A set has fewer than {max(concurrencies)} prompts, so some slots stay empty."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    rows, pooled, profiles = [], [], []
+    for concurrency in concurrencies:
+        contenders = SideBySide(
+            target, drafters, speculative, decoding, lengths, concurrency, timings, progress
+        )
+        laps = {name: _laps(own, concurrency) for name, own in requests.items()}
+        engines, names = contenders.engines, [PLAIN, *(name for name, _ in speculative)]
+        everything = _race(contenders, [lap for own in laps.values() for lap in own], progress)
+        ends = itertools.pairwise(np.cumsum([0, *map(len, laps.values())]))
+        timed = {s: [own[a:b] for own in everything] for s, (a, b) in zip(laps, ends, strict=True)}
+        model = contenders.model()
+        totals = [
+            _row(name, "all", engine, laps, everything[0], model)
+            for name, engine, laps in zip(names, engines, everything, strict=True)
+        ]
+        steps = tuple(step for row, step in totals if row.budget != ADAPTIVE)
+        profiles.append(dataclasses.replace(model.timings, steps=steps))
+        for entry in entries:
+            index = 1 + speculative.index(entry) if entry in speculative else 0
+            name, engine = entry[0], engines[index]
+            rows += [_row(name, s, engine, t[index], t[0], model)[0] for s, t in timed.items()]
+            pooled.append(dataclasses.replace(totals[index][0], drafter=name))
+    cut = max(row.min_confidence or 0.0 for row in pooled)
+    return Evaluation(
+        results=rows,
+        pooled=pooled,
+        timings=join(profiles),
+        settings=dataclasses.replace(decoding, min_confidence=cut),
+        **provenance_of(target),
+    )

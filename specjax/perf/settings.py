@@ -1,0 +1,41 @@
+"""What `eval` is asked. Imports no JAX."""
+
+import dataclasses
+
+from specjax.data.settings import PromptSource
+from specjax.decode.settings import Model
+from specjax.io.errors import require
+from specjax.io.options import Object, at_least, option
+from specjax.perf.serving_settings import ServerComparison
+from specjax.settings import Decoding
+
+ADAPTIVE = "adaptive"
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationOptions:
+    model: Model
+    source: PromptSource
+    decoding: Decoding
+    served: ServerComparison
+    drafters: tuple[str | Object, ...] = option(
+        (),
+        "Each is none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "Default: none, ngram and, for the target that it was trained for, bundled.",
+    )
+    budgets: tuple[str | int, ...] = option(
+        (),
+        "Tokens verified in a round (num_speculative_tokens + 1); or adaptive, which follows "
+        "confidence and load. Default: each drafter's own.",
+    )
+    concurrency: tuple[int, ...] = option((1,), "How many requests are decoded at a time.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "concurrency")
+        for budget in map(str, self.budgets):
+            require(
+                budget == ADAPTIVE or (budget.isdecimal() and int(budget) > 0),
+                f"--budgets has {budget}, but takes numbers of at least 1, or adaptive.",
+            )
+        require(bool(self.concurrency), "--concurrency needs at least one number.")
