@@ -1,48 +1,31 @@
 """The Hugging Face keys with which every released layout describes a drafter's layers."""
 
 import dataclasses
+import math
 
 from specjax.io.documents import Json
 from specjax.io.errors import require
 from specjax.ops.rotary import Rotary
 from specjax.target.config import DecoderConfig, parse_config
 
-# Keys by which other drafters change the mathematics, and the value that leaves it as ours.
-_NEUTRAL: Json = {
-    "logit_scale": 1,
-    "output_multiplier": 1,
-    "final_logit_softcapping": 0,
-    "is_neox_style": True,
-    "is_causal": False,
-    "use_aux_hidden_state": True,
-    "conv_kernel_size": 0,
-    "selector_rank": 0,
-    "bias": False,
-}
 
+def read_decoder(keys: Json, family: str) -> DecoderConfig:
+    """`family` is llama or qwen3, as the drafter's class has it.
 
-def require_neutral(keys: Json) -> None:
-    for key, neutral in _NEUTRAL.items():
-        require(
-            keys.get(key) in (None, neutral), f"{key} is {keys.get(key)}, which is not supported"
-        )
-
-
-def read_decoder(keys: Json, head_norms: bool | None = None) -> DecoderConfig:
-    """Unlike a target's, a drafter's layer_types count without use_sliding_window."""
-    require_neutral(keys)
-    shape = parse_config(keys | {"architectures": None}, "its layers")
-    sliding = [kind == "sliding_attention" for kind in keys.get("layer_types") or []]
+    Trainers copy model_type and its keys from the target's config, so it gives a drafter neither
+    biases nor norms. Unlike a target's, a drafter's layer_types count without use_sliding_window.
+    """
+    head_dim = keys.get("head_dim", 128 if keys.get("model_type") == "qwen3" else None)
+    own = {"architectures": None, "model_type": family, "head_dim": head_dim}
+    kinds = (keys.get("layer_types") or [])[: keys.get("num_hidden_layers")]
+    shape = parse_config(keys | own | {"layer_types": kinds}, "its layers")
+    sliding = [kind == "sliding_attention" for kind in kinds]
     window = keys.get("sliding_window") or 0
     require(
         window > 0 or not any(sliding), "layer_types has sliding_attention but no sliding_window"
     )
-    return dataclasses.replace(
-        shape,
-        windows=tuple(window * is_sliding for is_sliding in sliding) or shape.windows,
-        head_norms=shape.head_norms if head_norms is None else head_norms,
-        tied_head=False,
-    )
+    windows = tuple(window * is_sliding for is_sliding in sliding) or shape.windows
+    return dataclasses.replace(shape, windows=windows, tied_head=False)
 
 
 def _scaling(rotary: Rotary) -> Json | None:
@@ -58,6 +41,9 @@ def _scaling(rotary: Rotary) -> Json | None:
             "attention_factor": rotary.amplitude,
         },
     }
+    usual = 1 + 0.1 * math.log(max(rotary.factor, 1))
+    if not math.isclose(rotary.amplitude, usual):  # SGLang reads only this, as a multiple.
+        own["yarn"]["attn_factor"] = rotary.amplitude / usual
     original = {"original_max_position_embeddings": rotary.original_context}
     return {"rope_type": rotary.kind, "factor": rotary.factor, **original, **own[rotary.kind]}
 

@@ -1,6 +1,5 @@
 """From a drafter's name to the drafter."""
 
-import os
 import re
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_drafter
 from specjax.io.documents import read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
+from specjax.io.keywords import convert
 from specjax.ops.linear import quantized
 from specjax.target.loading import Target, load_target
 
@@ -52,42 +52,58 @@ def _smaller_model(name: str, target: Target) -> ModelDrafter:
     return ModelDrafter(model.decoder, target.config.vocabulary)
 
 
-def load_drafter(path: PathLike, target: Target) -> Drafter:
+def _branches(modifiers: list[str], trained: int) -> int | None:
+    """How many a tree has at each depth: 0 for a chain, and None to follow the budget."""
+    shapes = [modifier for modifier in modifiers if modifier.startswith(("tree", "chain"))]
+    if not shapes:
+        return trained
+    if shapes[-1] == "chain":
+        return 0
+    width = shapes[-1].removeprefix("tree")
+    return int(width) if width else None
+
+
+def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
     """Loads "none", "ngram", "bundled", or the folder or hub id of a drafter or a smaller model.
 
     "+ngram" after the name adds prompt lookup. "+tree" or "+treeN" drafts a tree with N branches
     at each depth, and "+chain" does not. "+int8" rounds its weights for the CPU kernels.
+    A drafter that is loaded already is given back as it is.
     """
-    name, modifiers = split_name(os.fspath(path))
-    lookup, int8, branches, budget = "ngram" in modifiers, "int8" in modifiers, 0, None
-    inner: Stepwise
-    reach = None
+    require(
+        isinstance(target, Target),
+        f"target is a {type(target).__name__}, but must be what `load_target` returns.",
+    )
+    if isinstance(path, Drafter):
+        return path
+    name, modifiers = split_name(convert("drafter", path, str))
     if name == "none":
         require(not modifiers, f"The drafter none takes no +{'+'.join(modifiers)}.")
         return Drafter()
+
+    lookup, int8, budget = "ngram" in modifiers, "int8" in modifiers, None
+    trained_branches, reach, for_engine = 0, None, False
+    inner: Stepwise
     if name == "ngram":
         inner, lookup = Lookup(), False
     elif is_trained(name):
         stored = StoredDrafter(name, target)
-        inner, branches = stored.build(), stored.blueprint.branches
-        reach = stored.reach
-        int8 |= stored.blueprint.int8
-        if stored.blueprint.lookup:
-            lookup, budget = True, stored.blueprint.budget
+        inner, reach, blueprint = stored.build(), stored.reach, stored.blueprint
+        trained_branches, int8 = blueprint.branches, int8 or blueprint.int8
+        for_engine = stored.is_released or bool(stored.training.engine)
+        if blueprint.lookup:
+            lookup, budget = True, blueprint.budget
     else:
         inner = _smaller_model(name, target)
     inner = quantized(inner) if int8 else inner
     inner = Lookup(inner, budget) if lookup else inner
-    shapes = (m for m in reversed(modifiers) if m.startswith(("tree", "chain")))
-    shape = next(shapes, f"tree{branches}" if branches else "chain")
+    branches = _branches(modifiers, trained_branches)
     require(
-        shape == "chain" or inner.branches,
-        f"{name} is a language model, which drafts chains only. Drop +{shape}.",
+        branches == 0 or inner.branches,
+        f"{name} is a language model, which drafts chains only. Drop +tree.",
     )
-    drafter = (
-        inner if shape == "chain" else Tree(inner, int(shape.removeprefix("tree") or 0) or None)
-    )
-    drafter.reach = reach
+    drafter = inner if branches == 0 else Tree(inner, branches)
+    drafter.reach, drafter.for_engine = reach, for_engine and not lookup
     return drafter
 
 

@@ -1,38 +1,81 @@
-"""What vLLM 0.32 and SGLang 1.0 serve, read from their source. Imports no JAX."""
+"""What vLLM 0.32 to 0.35 and SGLang 1.0 serve, read from their source. Imports no JAX."""
 
 import dataclasses
 import json
+from collections.abc import Mapping
 
-from specjax.drafters.recipes import RECIPES, Recipe, find_recipe
-from specjax.drafters.settings import Training
+from specjax.drafters.recipes import RECIPES, find_recipe
+from specjax.drafters.settings import Recipe, Training
 from specjax.io.errors import UserError
+
+TABLES = ("embed_tokens", "lm_head")  # A drafter has its own, or borrows the target's.
+_MARKOVS = ("markov", "gated_markov", "recurrent_markov")
+_BY_BACKBONE = {"block": "dflash", "eagle": "eagle3"}
+_BY_HEAD = {"gru": "domino", "selector": "dflash2", **dict.fromkeys(_MARKOVS, "dspark")}
+_VARIANTS = {"domino": "dflash", "dflash2": "dflash"}
+
+
+def algorithm(recipe: Recipe) -> str:
+    """The published drafter whose network this is: eagle3, dflash, dflash2, domino or dspark."""
+    return _BY_HEAD.get(recipe.head) or _BY_BACKBONE[recipe.backbone]
+
+
+def served_algorithm(recipe: Recipe) -> str:
+    """A shifted DFlash is served as a DSpark whose Markov head is zero.
+
+    vLLM 0.35 also takes it as it is, but 0.32 and SGLang would run it unshifted or not at all.
+    """
+    own = algorithm(recipe)
+    return "dspark" if own == "dflash" and recipe.shifted else own
+
+
+def method_of(algorithm: str) -> str:
+    """The engines' name for the loop that runs it: eagle3, dflash or dspark."""
+    return _VARIANTS.get(algorithm, algorithm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """How far an engine serves one algorithm."""
+
+    layouts: tuple[str, ...]  # In order of preference.
+    reduced_vocabulary: bool = False
+    own_tables: tuple[str, ...] = ()  # For the others it takes the target's, whatever is stored.
+    first_tap: int = 0  # −1 is the embedding.
+    # Settings of the network for which it knows one value: that, and how its users would say so.
+    fixed: Mapping[str, tuple[object, str]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class ServingEngine:
     title: str
-    layouts: tuple[str, ...]  # In order of preference.
+    algorithms: Mapping[str, Support]
     heads: tuple[str, ...]
-    unshifted_markov: bool
-    pruned_blocks: bool  # Whether a block drafter may have a reduced vocabulary.
+    last_layer: bool  # Whether it captures the hidden states of the target's last layer.
     trees: bool  # For EAGLE-3. Neither engine makes trees of a block drafter.
     sampled_drafts: bool  # Whether drafts can be sampled (1|1) as well as chosen (1|0).
 
+    def support(self, recipe: Recipe) -> Support:
+        """For a recipe that meets no `obstacle`."""
+        return self.algorithms[served_algorithm(recipe)]
+
+    def takes_reduced_vocabulary(self, recipe: Recipe) -> bool:
+        return self.support(recipe).reduced_vocabulary
+
     def obstacle(self, recipe: Recipe) -> str | None:
         """Why it cannot serve this network. Lookup is none: the engine just goes without."""
-        head = recipe.head
+        if recipe.head not in self.heads:
+            return f"the {recipe.head} head"
+        name = served_algorithm(recipe)
         reasons = {
             f"the {recipe.context} context": recipe.context != "concatenate",
             "a primed or standardized drafter": recipe.primed or recipe.standardized,
-            "our layout of DFlash2's convolutions": recipe.convolved,
-            f"the {head} head": head not in self.heads,
-            "an unshifted block with a Markov head": (
-                "markov" in head and not (recipe.shifted or self.unshifted_markov)
-            ),
-            "a confidence head outside DSpark": (
-                recipe.confidence
-                and "markov" not in head
-                and not (head == "none" and recipe.shifted)
+            "DFlash2's convolutions or selector alone": recipe.convolved != (name == "dflash2"),
+            "a shifted DFlash2": name == "dflash2" and recipe.shifted,
+            "a confidence head outside DSpark": recipe.confidence and name != "dspark",
+            "the hidden states of the target's last layer": recipe.last_tap and not self.last_layer,
+            f"an output head other than the target's in {name}": (
+                recipe.own_head and "lm_head" not in self.algorithms[name].own_tables
             ),
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
@@ -40,11 +83,15 @@ class ServingEngine:
     def nearest(self, recipe: Recipe) -> str:
         """The recipe that it serves and that differs least, first of all in kind."""
 
-        def distance(name: str) -> tuple[bool, bool, int]:
+        def distance(name: str) -> tuple[bool, bool, bool, int]:
             other = RECIPES[name]
             columns = zip(dataclasses.astuple(other), dataclasses.astuple(recipe), strict=True)
-            in_head = (other.head == "none") != (recipe.head == "none")
-            return other.backbone != recipe.backbone, in_head, sum(a != b for a, b in columns)
+            return (
+                other.backbone != recipe.backbone,
+                (other.head == "none") != (recipe.head == "none"),
+                other.convolved != recipe.convolved,
+                sum(a != b for a, b in columns),
+            )
 
         return min((name for name, row in RECIPES.items() if not self.obstacle(row)), key=distance)
 
@@ -56,23 +103,44 @@ class ServingEngine:
             )
 
 
-_MARKOVS = ("markov", "gated_markov", "recurrent_markov")
 ENGINES = {
     "vllm": ServingEngine(
         "vLLM",
-        layouts=("zlab", "deepspec", "speculators"),
-        heads=("none", "markov"),
-        unshifted_markov=True,
-        pruned_blocks=True,
+        {
+            "eagle3": Support(("speculators",), True, TABLES, first_tap=-1),
+            "dflash": Support(("zlab", "speculators"), True, TABLES, first_tap=-1),
+            "dflash2": Support(("zlab", "speculators"), False, TABLES, first_tap=-1),
+            "dspark": Support(("deepspec", "speculators"), True, TABLES, first_tap=-1),
+        },
+        heads=("none", "markov", "selector"),
+        last_layer=True,
         trees=False,
         sampled_drafts=True,
     ),
     "sglang": ServingEngine(
         "SGLang",
-        layouts=("zlab", "deepspec", "specforge"),
-        heads=("none", "gru", *_MARKOVS),
-        unshifted_markov=False,
-        pruned_blocks=False,
+        {
+            "eagle3": Support(
+                ("specforge",),
+                reduced_vocabulary=True,
+                own_tables=("lm_head",),
+                first_tap=-1,
+                fixed={"decoder.qkv_bias": (False, "attention_bias=false")},
+            ),
+            "dflash": Support(("zlab",), own_tables=("lm_head",)),
+            "dflash2": Support(("zlab",)),
+            "domino": Support(
+                ("zlab",),
+                fixed={
+                    "head.plain_drafts": (1, "pure_draft_prefix_len=1"),
+                    "head.normed_memory": (False, "use_bias_norm=false"),
+                    "head.gated": (False, "use_bias_gate=false"),
+                },
+            ),
+            "dspark": Support(("deepspec",)),
+        },
+        heads=("none", "gru", "selector", *_MARKOVS),
+        last_layer=False,
         trees=True,
         sampled_drafts=True,
     ),
@@ -81,19 +149,29 @@ ENGINES = {
 
 def served_recipe(training: Training) -> Recipe:
     """The recipe to train, if --engine can serve it. A drafter of --init is judged later."""
-    recipe = find_recipe(training.recipe_name, training.design, shapes=not training.init)
+    recipe = find_recipe(training.recipe_name, training.design)
     if training.engine and not training.init:
         ENGINES[training.engine].require_served(recipe, f"--recipe={training.recipe_name} as given")
     return recipe
 
 
-def launch_command(engine: str, method: str, target: str, drafter: str, drafts: int) -> list[str]:
-    """The arguments that serve a chain of `drafts`. `method` is eagle3, dflash or dspark."""
+def launch_command(
+    engine: str, method: str, target: str, drafter: str, drafts: int, window: int = 0
+) -> list[str]:
+    """The arguments that serve a chain of `drafts`. `method` is eagle3, dflash or dspark.
+
+    `window` is the drafter's sliding window, which SGLang does not read from EAGLE-3's config.
+    """
     if engine == "vllm":
         settings = {"method": method, "model": drafter, "num_speculative_tokens": drafts}
         return ["vllm", "serve", target, "--speculative-config", json.dumps(settings)]
     sizes = {  # SGLang counts the anchor among the draft tokens.
-        "eagle3": {"num-steps": drafts, "eagle-topk": 1, "num-draft-tokens": drafts + 1},
+        "eagle3": {
+            **({"draft-window-size": window} if window else {}),
+            "num-steps": drafts,
+            "eagle-topk": 1,
+            "num-draft-tokens": drafts + 1,
+        },
         "dflash": {"num-draft-tokens": drafts + 1},
         "dspark": {"dspark-block-size": drafts},
     }

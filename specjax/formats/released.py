@@ -1,159 +1,229 @@
 """Reads the config.json of a released drafter, in any of its authors' layouts.
 
-All of them name tensors as we do, but for `ALIASES`. They differ in where keys stand, in what
-block_size counts, and in how taps are numbered: by the block whose output is read, as we do, or
-(speculators, and vLLM's top-level key) by the block whose input it is.
+They differ in where keys stand, in what block_size counts, and in how the tapped layers are
+numbered: by the layer whose output is read, as we do, or (speculators, and vLLM's top-level key)
+by the layer whose input it is.
 """
 
 import dataclasses
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specjax.drafters.block_network import BlockConfig
-from specjax.drafters.eagle import EagleConfig
+from specjax.drafters.blueprint import BlockConfig, EagleConfig, NetworkConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.recipes import eagle_taps, spread_taps
-from specjax.formats.decoder_keys import read_decoder, require_neutral
+from specjax.formats.decoder_keys import read_decoder
+from specjax.formats.engines import TABLES
+from specjax.formats.released_keys import BlockKeys, CommonKeys, EagleKeys, read_keys
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
+from specjax.target.config import DecoderConfig
 
-ALIASES = {"midlayer.": "layers.0.", "logit_head.": ""}  # SpecForge's prefixes, and ours for them.
 MARKOV_TYPES = {"vanilla": "markov", "gated": "gated_markov", "rnn": "recurrent_markov"}
-
-_DFLARE = ("DFlareDraftModel", "QwenDFlareDraftModel")
-_DSPARK = ("Qwen3DSparkModel", "DSparkDraftModel")
-_BLOCKS = ("DFlashDraftModel", "DominoDraftModel", *_DFLARE, *_DSPARK)
-_DEEPSPEC = ("Qwen3DSparkModel", "Qwen3Eagle3Model")
-_EAGLES = (
-    "LlamaForCausalLMEagle3",
-    "Eagle3LlamaForCausalLM",
-    "Qwen3Eagle3Model",
-    "Eagle3DraftModel",
-)
-_NESTED_KEYS = {
-    *("block_size", "mask_token", "mask_token_id", "target_layer_ids", "num_target_layers"),
-    *("num_anchors", "sample_from_anchor", "shift_label", "causal", "projector_type"),
-    *("emb_dim", "gru_hidden_dim", "pure_draft_prefix_len"),
-    *("use_bias_norm", "use_bias_gate", "bias_gate_init"),
-    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
-    *("confidence_head_alpha", "eagle_aux_hidden_state_layer_ids", "use_aux_hidden_state"),
-    "norm_before_fc",
-}
 
 
 class Released(NamedTuple):
-    network: BlockConfig | EagleConfig
+    network: NetworkConfig
     draft_vocabulary: int
     target_layers: int | None
-    stores: tuple[str, ...] = ()  # Of embed_tokens and lm_head, those that it cannot be without.
+    stores: tuple[str, ...]  # Of embed_tokens and lm_head, those that it cannot be without.
 
 
-def _flattened(document: Json, section: str) -> Json:
-    nested = document.get(section) or {}
-    unknown = sorted(set(nested) - _NESTED_KEYS)
-    require(not unknown, f"{section} has keys that are not supported: {', '.join(unknown)}")
-    return {key: value for key, value in (document | nested).items() if value is not None}
+class _Config(NamedTuple):
+    document: Json
+    depth: int  # The target's.
+    where: str
 
 
-def _head(keys: Json) -> HeadConfig:
-    projector = keys.get("projector_type")
-    if projector in ("domino", "causal_v5"):
+def convolution_group(width: int) -> int:
+    """How many channels share the dynamic part of a DFlash2 convolution."""
+    return math.gcd(width, 16)
+
+
+def _released(network: NetworkConfig, keys: CommonKeys) -> Released:
+    shape = network.decoder
+    require(
+        keys.target_hidden_size in (None, shape.width),
+        "target_hidden_size differs from hidden_size, which is not supported",
+    )
+    size = keys.draft_vocab_size or shape.vocabulary
+    stores = ("lm_head",) if keys.has_own_lm_head or size != shape.vocabulary else ()
+    return Released(network, size, keys.num_target_layers, stores)
+
+
+def _head(keys: BlockKeys) -> HeadConfig:
+    is_domino = keys.projector_type in ("domino", "causal_v5")
+    require(
+        is_domino + bool(keys.selector_rank) + bool(keys.markov_rank) <= 1,
+        "only one of projector_type domino, selector_rank and markov_rank is supported at a time",
+    )
+    require(
+        bool(keys.selector_rank) == bool(keys.selector_top_k) and keys.selector_top_k >= 0,
+        "selector_rank and selector_top_k must both be positive, or neither",
+    )
+    if is_domino:
+        require(keys.emb_dim > 0, "projector_type domino needs emb_dim")
         return HeadConfig(
             "gru",
-            rank=keys["emb_dim"],
-            memory=keys.get("gru_hidden_dim") or keys["emb_dim"],
-            plain_drafts=keys.get("pure_draft_prefix_len", 0),
-            normed_memory=bool(keys.get("use_bias_norm")),
-            gated=bool(keys.get("use_bias_gate")),
+            rank=keys.emb_dim,
+            memory=keys.gru_hidden_dim or keys.emb_dim,
+            plain_drafts=keys.pure_draft_prefix_len,
+            normed_memory=keys.use_bias_norm,
+            gated=keys.use_bias_gate,
         )
-    require(projector in (None, "dspark"), f"projector_type {projector} is not supported")
-    rank, kind = keys.get("markov_rank", 0), keys.get("markov_head_type", "vanilla")
-    require(kind in MARKOV_TYPES, f"markov_head_type {kind} is not supported")
-    confidence = bool(keys.get("enable_confidence_head"))
+    if keys.selector_rank:
+        return HeadConfig("selector", keys.selector_rank, candidates=keys.selector_top_k)
+    rank, confidence = keys.markov_rank, keys.enable_confidence_head or keys.use_confidence_head
     return HeadConfig(
-        MARKOV_TYPES[kind] if rank else "none",
+        MARKOV_TYPES[keys.markov_head_type] if rank else "none",
         rank,
         confidence=confidence,
-        confidence_reads_token=confidence
-        and rank > 0
-        and keys.get("confidence_head_with_markov", True),
+        confidence_reads_token=confidence and rank > 0 and keys.confidence_head_with_markov,
     )
 
 
-def _block(keys: Json, layers: Json, taps: tuple[int, ...], shifted: bool) -> BlockConfig:
-    shifted = bool(keys.get("sample_from_anchor", keys.get("shift_label", shifted)))
-    shape = read_decoder(layers, head_norms=True)
-    config = BlockConfig(
+def _first_stated(*choices: bool | None) -> bool | None:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _masked_layers(keys: BlockKeys, layers: Json) -> tuple[DecoderConfig, bool]:
+    """The layers, and whether those with a sliding window are causal within the block."""
+    window = keys.swa_window_size or layers.get("sliding_window") or 0
+    shape = read_decoder(layers | {"sliding_window": window}, "qwen3")
+    causal = not keys.sliding_window_non_causal
+    if keys.use_swa and not any(shape.windows):
+        require(window > 0, "use_swa needs swa_window_size or sliding_window")
+        shape, causal = dataclasses.replace(shape, windows=(window,) * shape.layers), False
+    everywhere = _first_stated(keys.is_causal, keys.causal)
+    if everywhere:  # A causal layer of full attention is one whose window is the whole context.
+        windows = tuple(window or shape.context for window in shape.windows)
+        shape = dataclasses.replace(shape, windows=windows)
+    return shape, bool(_first_stated(everywhere, causal)) or not any(shape.windows)
+
+
+def _block(keys: BlockKeys, layers: Json, taps: Sequence[int], shifted: bool) -> BlockConfig:
+    """`shifted` holds unless a key says otherwise."""
+    shifted = bool(_first_stated(keys.sample_from_anchor, keys.shift_label, shifted))
+    shape, causal_windows = _masked_layers(keys, layers)
+    drafts = keys.block_size if shifted else keys.block_size - 1
+    require(drafts > 0, f"block_size {keys.block_size} leaves no room for a draft")
+    require(0 <= keys.mask_token_id < shape.vocabulary, "mask_token_id is not a token")
+    group = convolution_group(shape.width) if keys.conv_kernel_size else 0
+    require(
+        keys.conv_group_size == group,
+        f"conv_group_size is {keys.conv_group_size}, but only {group} is supported here",
+    )
+    return BlockConfig(
         shape,
-        taps,
-        drafts=keys["block_size"] - (not shifted),
-        mask_token=keys["mask_token_id"],
+        tuple(taps),
+        drafts,
+        keys.mask_token_id,
         shifted=shifted,
+        convolved=bool(keys.conv_kernel_size),
         head=_head(keys),
+        causal_windows=causal_windows,
     )
-    require(config.drafts > 0, f"block_size {keys['block_size']} leaves no room for a draft")
-    require(0 <= config.mask_token < shape.vocabulary, "mask_token_id is not a token")
-    require(not keys.get("causal") or all(shape.windows), "causal needs sliding_attention layers")
-    causal = keys.get("causal", not keys.get("sliding_window_non_causal"))
-    return dataclasses.replace(config, causal_windows=causal or not any(shape.windows))
 
 
-def _eagle(keys: Json, layers: Json, taps: tuple[int, ...], drafts: int) -> EagleConfig:
-    shape = read_decoder(layers)
+def _eagle(keys: EagleKeys, shape: DecoderConfig, taps: Sequence[int], drafts: int) -> Released:
     require(shape.layers == 1, f"num_hidden_layers is {shape.layers}, but EAGLE-3 has one")
-    switches = (bool(keys.get(k)) for k in ("norm_before_fc", "fc_norm", "norm_before_residual"))
-    return EagleConfig(shape, taps, drafts, *switches)
-
-
-def _after_final_norm(taps: Sequence[int], depth: int) -> tuple[int, ...]:
-    """These were trained on transformers' hidden states, whose last follows the final norm."""
-    return tuple(depth if tap == depth - 1 else tap for tap in taps)
-
-
-def _dflash_family(document: Json, architecture: str, depth: int) -> BlockConfig:
-    """z-lab's layout, with what DFlare, Domino and DeepSpec's DSpark add to it."""
-    keys = _flattened(document, "dflash_config")
-    require_neutral(keys)
-    count = keys["num_hidden_layers"]  # Without target_layer_ids there is a tap for each layer.
-    taps = keys.get("target_layer_ids") or (
-        spread_taps(count, depth) if count > 1 else [depth // 2]
+    require(type(drafts) is int and drafts > 0, "ttt_length or speculative_tokens must be positive")
+    network = EagleConfig(
+        shape,
+        tuple(taps),
+        drafts,
+        joint_norm=keys.norm_before_fc,
+        tap_norms=keys.fc_norm or keys.use_aux_norm,
+        normed_residual=keys.norm_before_residual,
+        normed_feedback=keys.norm_output,
     )
-    is_dspark = architecture in _DSPARK or keys.get("projector_type") == "dspark"
-    config = _block(keys, document, _after_final_norm(taps, depth), shifted=is_dspark)
-    if architecture not in _DFLARE:
-        return config
-    if config.slots in (7, 15) and not keys.keys() & {"shift_label", "sample_from_anchor"}:
+    return _released(network, keys)
+
+
+def _as_outputs(input_ids: Sequence[int]) -> list[int]:
+    return [layer - 1 for layer in input_ids]
+
+
+def _read_zlab(config: _Config, shifted: bool = False, context: str = "concatenate") -> Released:
+    """z-lab's layout, with what DFlare, Domino, DSpark and DFlash2 add to it."""
+    document, depth, where = config
+    keys = read_keys(BlockKeys, document, document.get("dflash_config") or {}, where)
+    count = document["num_hidden_layers"]  # Without target_layer_ids there is a tap for each layer.
+    usual = spread_taps(count, depth) if count > 1 else (depth // 2,)
+    vllms = tuple(_as_outputs(keys.eagle_aux_hidden_state_layer_ids))  # It reads this key first.
+    taps = keys.target_layer_ids or vllms or usual
+    require(vllms in ((), taps), "eagle_aux_hidden_state_layer_ids must be target_layer_ids plus 1")
+    # These were trained on transformers' hidden states, whose last follows the final norm.
+    taps = tuple(depth if tap == depth - 1 else tap for tap in taps)
+    network = _block(keys, document, taps, shifted or keys.projector_type == "dspark")
+    is_stated = _first_stated(keys.sample_from_anchor, keys.shift_label) is not None
+    if context == "mixture" and network.slots in (7, 15) and not is_stated:
         message = (
-            f"The drafter has {config.slots} slots and does not say whether the first one drafts. "
+            f"The drafter has {network.slots} slots and does not say whether the first one drafts. "
             'We take it not to. If `specjax check` differs, add "shift_label": true to its config.'
         )
         warnings.warn(message, UserNotice, stacklevel=2)
-    return dataclasses.replace(config, context="mixture")
+    return _released(dataclasses.replace(network, context=context), keys)
 
 
-def _eagle_family(document: Json, depth: int) -> EagleConfig:
-    """SpecForge's and DeepSpec's. Here norm_output only says whether the head follows a norm."""
-    keys, name = _flattened(document, "eagle_config"), "eagle_aux_hidden_state_layer_ids"
-    own = (document.get("eagle_config") or {}).get(name) or keys.get("target_layer_ids")
-    taps = own or [tap - 1 for tap in keys.get(name, [])] or eagle_taps(depth)
-    config = _eagle(keys, document, tuple(taps), keys.get("ttt_length", 7))
-    return dataclasses.replace(config, output_norm=keys.get("norm_output", True))
+def _read_specforge(config: _Config, family: str = "llama") -> Released:
+    """EAGLE-3 as SpecForge, its authors, DeepSpec, Model-Optimizer and AngelSlim store it."""
+    document, depth, where = config
+    section = document.get("eagle_config") or {}
+    keys = read_keys(EagleKeys, document, section, where)
+    listed = keys.eagle_aux_hidden_state_layer_ids
+    if section.get("eagle_aux_hidden_state_layer_ids"):
+        taps: Sequence[int] = listed
+    else:
+        taps = keys.target_layer_ids or _as_outputs(listed) or eagle_taps(depth)
+    return _eagle(keys, read_decoder(document, family), taps, keys.ttt_length)
 
 
-def _speculators(document: Json, depth: int) -> BlockConfig | EagleConfig:
-    keys = {key: value for key, value in document.items() if value is not None}
-    require_neutral(keys)
-    kind, layers = keys["speculators_model_type"], keys["transformer_layer_config"]
+def _typed_family(layers: Json) -> str:
+    """For the classes that are built from the layer that model_type names."""
+    family = layers.get("model_type", "llama")
+    require(family in ("llama", "qwen3"), f"the model_type {family} of its layers is not supported")
+    return family
+
+
+def _read_speculators(config: _Config) -> Released:
+    document, depth, where = config
+    kind, layers = document["speculators_model_type"], document["transformer_layer_config"]
+    stated = layers | {key: value for key, value in document.items() if value is not None}
     if kind == "eagle3":
-        taps = [tap - 1 for tap in keys.get("eagle_aux_hidden_state_layer_ids", [])]
-        drafts = keys["speculators_config"]["proposal_methods"][0]["speculative_tokens"]
-        eagle = _eagle(keys, layers, tuple(taps) or eagle_taps(depth), drafts)
-        return dataclasses.replace(eagle, normed_feedback=bool(keys.get("norm_output")))
-    require(kind in ("dflash", "dspark"), f"speculators_model_type {kind} is not supported")
-    taps = [tap - 1 for tap in keys["aux_hidden_state_layer_ids"]]
-    block = _block(keys, layers, tuple(taps), shifted=kind == "dspark")
-    return dataclasses.replace(block, anchored_windows=any(block.decoder.windows))
+        eagle = read_keys(EagleKeys, stated, {}, where)
+        taps = _as_outputs(eagle.eagle_aux_hidden_state_layer_ids) or eagle_taps(depth)
+        drafts = document["speculators_config"]["proposal_methods"][0]["speculative_tokens"]
+        return _eagle(eagle, read_decoder(layers, _typed_family(layers)), taps, drafts)
+    require(
+        kind in ("dflash", "dflash2", "dspark"), f"speculators_model_type {kind} is not supported"
+    )
+    keys = read_keys(
+        BlockKeys, {"sliding_window_non_causal": kind == "dflash2"} | stated, {}, where
+    )
+    require(bool(keys.aux_hidden_state_layer_ids), "aux_hidden_state_layer_ids is missing")
+    block = _block(keys, layers, _as_outputs(keys.aux_hidden_state_layer_ids), kind == "dspark")
+    return _released(dataclasses.replace(block, anchored_windows=any(block.decoder.windows)), keys)
+
+
+_READERS: dict[str, Callable[[_Config], Released]] = {
+    "DFlashDraftModel": _read_zlab,
+    "QwenDFlashDraftModel": _read_zlab,
+    "DFlash2DraftModel": _read_zlab,
+    "DominoDraftModel": _read_zlab,
+    "DFlareDraftModel": lambda config: _read_zlab(config, context="mixture"),
+    "QwenDFlareDraftModel": lambda config: _read_zlab(config, context="mixture"),
+    "DSparkDraftModel": lambda config: _read_zlab(config, shifted=True),
+    "Qwen3DSparkModel": lambda config: _read_zlab(config, shifted=True),
+    "LlamaForCausalLMEagle3": _read_specforge,
+    "Eagle3LlamaForCausalLM": _read_specforge,
+    "Eagle3Qwen3ForCausalLM": lambda config: _read_specforge(config, "qwen3"),
+    "Qwen3Eagle3Model": lambda config: _read_specforge(config, "qwen3"),
+    "Eagle3DraftModel": lambda config: _read_specforge(config, _typed_family(config.document)),
+}
+_DEEPSPEC = ("Qwen3DSparkModel", "Qwen3Eagle3Model")
 
 
 def _architecture(document: Json) -> str:
@@ -162,40 +232,32 @@ def _architecture(document: Json) -> str:
 
 def is_language_model(document: Json) -> bool:
     """EAGLE's own releases call themselves language models too, but have a draft vocabulary."""
-    drafter = _architecture(document) in _EAGLES or "draft_vocab_size" in document
-    return _architecture(document).endswith("ForCausalLM") and not drafter
+    is_drafter = _architecture(document) in _READERS or "draft_vocab_size" in document
+    return _architecture(document).endswith("ForCausalLM") and not is_drafter
 
 
-def _parse(document: Json, depth: int) -> Released:
-    architecture = _architecture(document)
+def _parse(config: _Config) -> Released:
+    document, architecture = config.document, _architecture(config.document)
     if "speculators_model_type" in document:  # First: it shares architectures with the others.
-        network = _speculators(document, depth)
-    elif architecture in _BLOCKS:
-        network = _dflash_family(document, architecture, depth)
-    else:
-        require(
-            architecture in _EAGLES or "draft_vocab_size" in document,
-            f"architectures is {architecture}, which is no layout that we read. Those are "
-            f"speculators' and {', '.join(_BLOCKS + _EAGLES)}",
-        )
-        network = _eagle_family(document, depth)
-    shape = network.decoder
+        return _read_speculators(config)
+    is_eagles_own = architecture.endswith("ForCausalLM") and "draft_vocab_size" in document
     require(
-        document.get("target_hidden_size") in (None, shape.width),
-        "target_hidden_size differs from hidden_size, which is not supported",
+        architecture in _READERS or is_eagles_own,
+        f"architectures is {architecture}, which is no layout that we read. Those are "
+        f"speculators' and {', '.join(_READERS)}",
     )
-    size = document.get("draft_vocab_size") or shape.vocabulary
-    needs_head = isinstance(network, EagleConfig) or size != shape.vocabulary
-    stores = ("embed_tokens", "lm_head") if architecture in _DEEPSPEC else ("lm_head",) * needs_head
-    made_for = (document | (document.get("dflash_config") or {})).get("num_target_layers")
-    return Released(network, size, made_for, stores)
+    released = _READERS.get(architecture, _read_specforge)(config)
+    return released._replace(stores=TABLES) if architecture in _DEEPSPEC else released
 
 
 def parse_released(document: Json, depth: int, where: str) -> Released:
     """`depth` is the target's, which decides the taps of a config that names none."""
     try:
-        return _parse(document, depth)
+        return _parse(_Config(document, depth, where))
     except KeyError as error:
         raise UserError(f"{where} lacks the key {error}.") from None
     except (UserError, TypeError, AttributeError, IndexError) as error:
-        raise UserError(f"{where}: {str(error).rstrip('.')}.") from None
+        message = str(error).rstrip(".")
+        raise UserError(
+            f"{message}." if message.startswith(where) else f"{where}: {message}."
+        ) from None

@@ -1,7 +1,10 @@
 """A trained drafter on disk, ours or a released one, as a blueprint and its tensors."""
 
+import contextlib
 import dataclasses
+import typing
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +13,53 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from specjax.drafters.eagle import EagleConfig
-from specjax.drafters.heads import HeadConfig
-from specjax.drafters.kinds import BACKBONES, backbone_of, build
-from specjax.drafters.learned import Blueprint, Learned
-from specjax.formats.released import ALIASES, parse_released
-from specjax.io.documents import Format, Json, read_json, understanding
-from specjax.io.errors import UserNotice, require
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.kinds import KINDS, build, kind_of
+from specjax.drafters.learned import Learned
+from specjax.formats.released import parse_released
+from specjax.formats.tensor_names import our_name, read_as_ours
+from specjax.formats.weight_files import open_weights
+from specjax.io.documents import Format, Json, as_json, read_json, validated
+from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import replacing
 from specjax.ops.mesh import to_host
-from specjax.ops.rotary import Rotary
-from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
-from specjax.target.config import DecoderConfig
-from specjax.target.loading import Identity, Target
+from specjax.target.card import Identity
+from specjax.target.checkpoint import locate
+from specjax.target.loading import Target
 
 FORMAT = Format("specjax-drafter", 1)
 BUNDLED = Path(__file__).parent.parent / "bundled"
 EXPORTED_FOR = "specjax_target"  # The key under which an export keeps its target's `Identity`.
 _IDS = "draft_token_ids"
-_SWITCHES = ("budget", "lookup", "branches", "own_head", "own_embedding", "int8")
+# The rest of a blueprint stands at the top level of our config, whatever fields it gains.
+_SWITCHES = {
+    name: kind
+    for name, kind in typing.get_type_hints(Blueprint).items()
+    if name not in ("network", "ids")
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingNotes:
+    """What we use of the record that training leaves in a drafter's config."""
+
+    design: Json = dataclasses.field(default_factory=dict)
+    engine: str | None = None
+    longest_sequence: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _OwnConfig:
+    """Beside these stand `_SWITCHES`, and the network's config under the name of its kind."""
+
+    target: Identity
+    draft_vocabulary: int | None
+    training: TrainingNotes = TrainingNotes()
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReleasedConfig:
+    specjax_target: Identity | None = None
 
 
 def write_tensors(folder: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -51,7 +82,7 @@ def save_drafter(
         "target_origin": target.adapter or target.origin,
         **{name: getattr(blueprint, name) for name in _SWITCHES},
         "draft_vocabulary": None if blueprint.ids is None else len(blueprint.ids),
-        backbone_of(blueprint): dataclasses.asdict(blueprint.network),
+        kind_of(blueprint).name: dataclasses.asdict(blueprint.network),
         "training": training,
     }
     if jax.process_index() == 0:
@@ -59,27 +90,46 @@ def save_drafter(
         FORMAT.write(folder / "config.json", document)
 
 
-def _revived(kind: type, stored: Json) -> Any:
-    nested = {"decoder": DecoderConfig, "rotary": Rotary, "head": HeadConfig}
-    values = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-    return kind(**values | {k: _revived(nested[k], stored[k]) for k in nested.keys() & stored})
+def _unknown_keys(stored: Json, read: Json) -> Iterator[str]:
+    for key, value in stored.items():
+        if key not in read:
+            yield key
+        elif isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _unknown_keys(value, read[key]))
 
 
-def _ours(document: Json) -> tuple[Blueprint, int | None]:
-    name = next((name for name in BACKBONES if name in document), "block")
-    switches = {key: document[key] for key in _SWITCHES if key in document}
-    network = _revived(BACKBONES[name][0], document[name])
-    return Blueprint(network, **switches), document["draft_vocabulary"]
+def _own_blueprint(document: Json, path: Path) -> Blueprint:
+    kind = next((kind for name, kind in KINDS.items() if name in document), None)
+    if kind is None:
+        raise UserError(f"{path} lacks the key {' or '.join(KINDS)}.")
+    switches = {name: own for name, own in _SWITCHES.items() if name in document}
+    record = dataclasses.make_dataclass("Stored", [(kind.name, kind.config), *switches.items()])
+    values = vars(validated(record, document, path))
+    network = values.pop(kind.name)
+    unknown = ", ".join(_unknown_keys(document[kind.name], as_json(network)))
+    require(
+        not unknown, f"{path}: {kind.name} has keys that are unknown: {unknown}. Upgrade specjax."
+    )
+    shape = network.decoder
+    sizes = (network.drafts, shape.heads, shape.kv_heads, shape.head_dim, shape.layers)
+    require(min(sizes) > 0, f"{path}: {kind.name} needs drafts, layers and heads.")
+    return Blueprint(network, **values)
 
 
 def find_drafter(name: str) -> Path:
-    files = ("config.json", *WEIGHT_FILES)
-    folder = BUNDLED if name == "bundled" else locate(name, files, "drafter")
+    """The folder of its config.json. From the hub, weights come only once that has been judged."""
+    folder = BUNDLED if name == "bundled" else locate(name, ("config.json",), "drafter")
     require(
         (folder / "config.json").exists(),
         f"{name} is not a drafter: it has no config.json. Give the --output of `specjax train`.",
     )
     return folder
+
+
+def is_export(folder: Path) -> bool:
+    with contextlib.suppress(UserError):
+        return EXPORTED_FOR in read_json(folder / "config.json")
+    return False
 
 
 def target_of(name: str) -> str | None:
@@ -104,56 +154,62 @@ class StoredDrafter:
         self.name, self.folder, self._target = name, find_drafter(name), target
         self.fault: str | None = None
         self.marked_ids: np.ndarray | None = None  # The vocabulary according to t2d.
+        self.training = TrainingNotes()
         path = self.folder / "config.json"
         self.document = read_json(path)
-        with understanding(path):
-            self.blueprint = self._own(path) if "format" in self.document else self._released(path)
+        self.is_released = "format" not in self.document  # It is in a layout that engines load.
+        self.blueprint = self._released(path) if self.is_released else self._own(path)
         require(
             not (strict and self.fault), f"{self.fault} `specjax check` looks for the right one."
         )
 
     def _own(self, path: Path) -> Blueprint:
-        blueprint, size = _ours(FORMAT.read(path))
-        self._check_target(blueprint, self.document["target"]["layers"], self.document["target"])
+        config, blueprint = FORMAT.load(path, _OwnConfig), _own_blueprint(self.document, path)
+        self.training = config.training
+        self._check_target(blueprint, config.target.layers, config.target)
         self._open()
-        ids = self.read(_IDS, (size,)) if size else None
+        ids = self.read(_IDS, (config.draft_vocabulary,)) if config.draft_vocabulary else None
         return dataclasses.replace(blueprint, ids=self._checked(ids, _IDS))
 
     def _released(self, path: Path) -> Blueprint:
         released = parse_released(self.document, self._target.config.layers, str(path))
         blueprint = Blueprint(released.network, budget=released.network.drafts + 1)
-        self._check_target(blueprint, released.target_layers, self.document.get(EXPORTED_FOR))
+        made_for = validated(_ReleasedConfig, self.document, path).specjax_target
+        self._check_target(blueprint, released.target_layers, made_for)
+        if (taps := list(released.network.taps)) != sorted(taps):
+            warnings.warn(
+                f"{path} lists its layers out of order. We follow that order, but engines sort "
+                "them: serve the copy that `specjax export` writes.",
+                UserNotice,
+                stacklevel=3,
+            )
         self._open()
         ids = self._checked(self._mapped_ids(released.draft_vocabulary), "i + d2t[i]")
         return self._with_tables(dataclasses.replace(blueprint, ids=ids), released.stores)
 
     def _open(self) -> None:
-        self._checkpoint, self._stored_as = Checkpoint(self.folder), {}
-        for stored in self._checkpoint.names:
-            prefix = next((prefix for prefix in ALIASES if stored.startswith(prefix)), "")
-            self._stored_as[ALIASES.get(prefix, "") + stored.removeprefix(prefix)] = stored
+        self._checkpoint = open_weights(self.name, self.folder)
+        self._stored_as = {our_name(stored): stored for stored in self._checkpoint.names}
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return self._checkpoint.read(self._stored_as.get(name, name), shape)
+        return read_as_ours(self._checkpoint, self._stored_as.get(name, name), shape)
 
     def build(self, blueprint: Blueprint | None = None, trainable: bool = False) -> Learned:
-        with understanding(self.folder / "config.json"):
-            drafter = build(blueprint or self.blueprint, self.read, self._target, trainable)
+        drafter = build(blueprint or self.blueprint, self.read, self._target, trainable)
         self.require_all_read()
         return drafter
 
     @property
     def reach(self) -> int | None:
         """The longest sequence that it was trained on, unless a shorter window makes that moot."""
-        longest = (self.document.get("training") or {}).get("longest_sequence")
-        windows = self.blueprint.network.decoder.windows
+        longest, windows = self.training.longest_sequence, self.blueprint.network.decoder.windows
         return None if longest and all(0 < window <= longest for window in windows) else longest
 
     def require_all_read(self) -> None:
         self._checkpoint.require_all_read()
 
     def _check_target(
-        self, blueprint: Blueprint, layers: int | None, made_for: Json | None
+        self, blueprint: Blueprint, layers: int | None, made_for: Identity | None
     ) -> None:
         shape, here = blueprint.network.decoder, self._target.identity
         sizes = {
@@ -162,7 +218,7 @@ class StoredDrafter:
             "num_target_layers": (layers or here.layers, here.layers),
         }
         differences = [f"{key} is {a}, not {b}" for key, (a, b) in sizes.items() if a != b]
-        other = made_for["name"] if made_for else "another target"
+        other = made_for.name if made_for else "another target"
         require(
             not differences,
             f"The drafter {self.name} was made for {other}, not {here.name}: its "
@@ -170,14 +226,15 @@ class StoredDrafter:
         )
         taps = blueprint.network.taps
         require(
-            all(isinstance(tap, int) and -1 <= tap <= here.layers for tap in taps) and bool(taps),
-            f"The drafter {self.name} reads the outputs of blocks {list(taps)} (target_layer_ids, "
-            f"or aux_hidden_state_layer_ids less 1), but {here.name} has {here.layers}.",
+            all(-1 <= tap <= here.layers for tap in taps) and bool(taps),
+            f"The drafter {self.name} reads the hidden states after layers {list(taps)} "
+            f"(target_layer_ids, or aux_hidden_state_layer_ids less 1), but {here.name} has "
+            f"{here.layers}.",
         )
-        if made_for and Identity(**made_for).fingerprint != here.fingerprint:
+        if made_for and made_for.fingerprint != here.fingerprint:
             warnings.warn(
-                f"The drafter {self.name} was trained for other weights ({made_for['name']}, "
-                f"{made_for['fingerprint']}) than these ({here.name}, {here.fingerprint}). The "
+                f"The drafter {self.name} was trained for other weights ({made_for.name}, "
+                f"{made_for.fingerprint}) than these ({here.name}, {here.fingerprint}). The "
                 "output is still exact, but fewer drafts may be accepted.",
                 UserNotice,
                 stacklevel=4,
@@ -212,9 +269,10 @@ class StoredDrafter:
             theirs = table.matrix() if ids is None else np.take(table.matrix(), ids, 0, mode="clip")
             return not np.array_equal(self.read(f"{name}.weight", theirs.shape), theirs)
 
-        is_eagle = isinstance(blueprint.network, EagleConfig)
+        # Where a kind trains its head, a stored one is its own even if it equals the target's.
+        is_trained = kind_of(blueprint).own_head and "lm_head.weight" in self._stored_as
         return dataclasses.replace(
             blueprint,
-            own_head=is_eagle or is_own("lm_head", decoder.head, blueprint.ids),
+            own_head=is_trained or is_own("lm_head", decoder.head, blueprint.ids),
             own_embedding=is_own("embed_tokens", decoder.embedding),
         )

@@ -71,7 +71,8 @@ def _vocabulary(training: Training, recipe: Recipe) -> int:
     """How many tokens the head keeps; 0 is all."""
     size, kind = training.design.vocabulary, kind_of(recipe)
     engine = ENGINES.get(training.engine or "")
-    if engine and not kind.autoregressive and (not engine.pruned_blocks or training.design.window):
+    has_block_window = not kind.autoregressive and training.design.window
+    if engine and (has_block_window or not engine.takes_reduced_vocabulary(recipe)):
         require(not size, f"{engine.title} needs --vocabulary=0 for this drafter.")
         return 0
     usual = _CPU_VOCABULARY if on_cpu() else kind.vocabulary

@@ -24,6 +24,7 @@ from tests import tiny
 FIXTURES = Path(__file__).parent / "version_1"
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "eos_token_id": 19}
 TRAINING = Training("primed", budget=3, design=Design(vocabulary=12), steps=4)
+STORED = json.loads((FIXTURES / "run" / "config.json").read_text())
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 
@@ -80,7 +81,12 @@ def test_a_drafter_for_other_weights_runs_with_a_warning(tmp_path):
     [
         ({"version": 2}, "Upgrade specjax"),
         ({"format": None}, "not a specjax-drafter"),
-        ({"block": {}}, "missing, unknown or mistyped.*decoder"),
+        ({"block": {}}, "lacks the key block.decoder"),
+        ({"budget": "3"}, "budget is '3'"),
+        ({"target": {"name": "other"}}, "lacks the key target.fingerprint"),
+        ({"block": STORED["block"] | {"sinks": True}}, "unknown: sinks"),
+        ({"block": STORED["block"] | {"head": {"gain": 2}}}, "unknown: head.gain"),
+        ({"block": STORED["block"] | {"drafts": 0}}, "needs drafts"),
     ],
 )
 def test_a_config_that_is_not_ours_is_refused(small, tmp_path, changes, message):
@@ -107,6 +113,16 @@ def test_modifiers_follow_a_name_in_any_order(small, tmp_path):
     tree = specjax.load_drafter(f"{FIXTURES / 'run'}+tree3+ngram", small)
     assert (tree.width, type(tree.inner)) == (3, Lookup)
     assert not isinstance(tree.inner.learned, Lookup)
+
+
+def test_a_drafter_is_a_name_a_path_or_loaded_already(small):
+    loaded = specjax.load_drafter(FIXTURES / "dspark", small)
+    assert specjax.load_drafter(loaded, small) is loaded
+    for wrong in (None, 3, ["ngram"], small):
+        with pytest.raises(specjax.UserError, match=r"drafter is .*must be a string"):
+            specjax.load_drafter(wrong, small)
+    with pytest.raises(specjax.UserError, match="what `load_target` returns"):
+        specjax.load_drafter("ngram", str(FIXTURES / "target"))
 
 
 def test_a_smaller_model_drafts_if_its_tokens_are_the_targets(target, tmp_path):

@@ -10,7 +10,8 @@ import specjax
 from launch.specjax_verbs import main
 from specjax.drafters.heads import HeadConfig
 from specjax.formats import decoder_keys, layouts
-from specjax.formats.export import CALIBRATION, _lora_modules, export
+from specjax.formats.export import export
+from specjax.formats.serving import CALIBRATION, _lora_modules
 from specjax.formats.stored import save_drafter
 from specjax.ops.rotary import Rotary
 from tests import tiny
@@ -159,7 +160,10 @@ def test_a_model_is_never_overwritten(target, target_folder, ours, tmp_path):
 )
 def test_the_layers_keys_read_back(target, rotary):
     shape = dataclasses.replace(target.config, rotary=rotary, windows=(7, 0), head_norms=True)
-    assert decoder_keys.read_decoder(decoder_keys.write_decoder(shape)) == shape
+    keys = decoder_keys.write_decoder(shape)
+    assert decoder_keys.read_decoder(keys, "qwen3") == shape
+    if rotary.kind == "yarn":  # SGLang multiplies its own amplitude by this key.
+        assert keys["rope_scaling"]["attn_factor"] * (1 + 0.1 * np.log(4)) == pytest.approx(1.1)
 
 
 def test_vllm_is_told_to_leave_the_embedding_unwrapped_unless_it_is_adapted(tmp_path):

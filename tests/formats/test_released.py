@@ -84,12 +84,12 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
         (
             "specforge_eagle3",
             {"norm_output": False},
-            {"output_norm": False, "normed_feedback": False},
+            {"output_norm": True, "normed_feedback": False},
         ),
         (
             "specforge_eagle3",
             {"norm_output": True},
-            {"output_norm": True, "normed_feedback": False},
+            {"output_norm": True, "normed_feedback": True},
         ),
         (
             "speculators_eagle3",
@@ -168,19 +168,19 @@ def without(name):
         ("deepspec_dspark", {}, without("lm_head.weight"), "lacks the tensor lm_head"),
         (
             "zlab_dflash",
-            {"dflash_config": {"selector_top_k": 16}},
+            {"dflash_config": {"transfer_dim": 16}},
             dict,
-            "not supported: selector_top_k",
+            "not supported: transfer_dim",
         ),
         ("zlab_dflash", {"logit_scale": 0.5}, dict, "logit_scale is 0.5"),
         ("zlab_dflash", {"architectures": ["Medusa"]}, dict, "architectures is Medusa"),
-        ("zlab_dflash", {"block_size": None}, dict, "lacks the key 'block_size'"),
+        ("zlab_dflash", {"block_size": None}, dict, "lacks the key block_size"),
         ("zlab_dflash", {"num_target_layers": 36}, dict, "num_target_layers is 36, not 8"),
         (
             "speculators_dflash",
             {"aux_hidden_state_layer_ids": [2, 9, 30]},
             dict,
-            r"blocks \[1, 8, 29\]",
+            r"layers \[1, 8, 29\]",
         ),
         (
             "speculators_eagle3",

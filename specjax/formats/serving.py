@@ -1,0 +1,117 @@
+"""Whether an engine serves a drafter as it was trained, and the command that does."""
+
+import dataclasses
+import re
+import warnings
+from pathlib import Path
+
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.kinds import recipe_of
+from specjax.formats.engines import ENGINES, algorithm, launch_command, method_of
+from specjax.formats.fitting import Fit, fit_layout, settings_of
+from specjax.io.documents import Json
+from specjax.io.errors import UserNotice, require
+from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate
+from specjax.target.loading import Target
+
+CALIBRATION = "confidence_temperatures.json"  # As SGLang reads it.
+
+
+def _notice(message: str) -> None:
+    warnings.warn(message, UserNotice, stacklevel=3)
+
+
+def require_servable(
+    engine: str, blueprint: Blueprint, target: Target, what: str, trained: Json | None = None
+) -> Fit:
+    """`what` names the drafter. Its `trained` switches help to name the nearest that is served."""
+    serving, recipe = ENGINES[engine], recipe_of(blueprint)
+    serving.require_served(dataclasses.replace(recipe, **trained or {}), what)
+    support, settings = serving.support(recipe), settings_of(blueprint.network)
+    for name, (value, key) in support.fixed.items():
+        require(
+            settings[name] == value,
+            f"{serving.title} serves {algorithm(recipe)} only with {key}, unlike {what}. The "
+            f"nearest that it can serve is --recipe={algorithm(recipe)}.",
+        )
+    taps, layers = blueprint.network.taps, target.config.layers
+    first, last = support.first_tap, layers - 1 if serving.last_layer else layers - 2
+    shown = ", ".join("the final norm" if tap == layers else str(tap) for tap in taps)
+    require(
+        len(set(taps)) == len(taps) and all(first <= tap <= last for tap in taps),
+        f"{serving.title} cannot serve {what}, which reads the hidden states after layers {shown}. "
+        f"It captures those of layers {max(first, 0)} to {last} of this target, each once, and "
+        "never the last layer's after the final norm. Train with other --taps.",
+    )
+    return fit_layout(blueprint, target, engine)
+
+
+def note_departures(engine: str, blueprint: Blueprint) -> None:
+    """Says where the engine will draft otherwise than the files do here."""
+    serving = ENGINES[engine]
+    own_tables = serving.support(recipe_of(blueprint)).own_tables
+    if blueprint.own_embedding and "embed_tokens" not in own_tables:
+        _notice(
+            f"{serving.title} will use the target's embed_tokens, and the drafter has others, so "
+            "fewer drafts may be accepted. Check --target."
+        )
+    if settings_of(blueprint.network).get("anchored_windows"):
+        _notice(
+            f"{serving.title} moves the sliding window along the block, and the drafter learnt "
+            "with one window for the whole block. Drafts may differ once the window is full."
+        )
+
+
+def _lora_modules(adapter: str) -> list[str]:
+    """A drafter borrows the target's embedding, and vLLM 0.32 crashes if LoRA has wrapped that."""
+    folder = locate(adapter, (ADAPTER_CONFIG, ADAPTER_WEIGHTS), "adapter")
+    names = Checkpoint(folder, [folder / ADAPTER_WEIGHTS]).names
+    if all(re.search(r"\.(self_attn|mlp)\.[a-z]+_proj\.", name) for name in names):
+        return ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+    _notice(
+        "The adapter changes more than attention and MLPs, and vLLM may then fail to draft. Serve "
+        "a merged copy of the model."
+    )
+    return []
+
+
+def _for_vllm(command: list[str], target: Target, calibration: Path | None) -> list[str]:
+    if not target.adapter:
+        return command
+    adapter = f"{target.identity.name}={target.adapter}"
+    return [*command, "--enable-lora", "--lora-modules", adapter, *_lora_modules(target.adapter)]
+
+
+def _for_sglang(command: list[str], target: Target, calibration: Path | None) -> list[str]:
+    """It builds DSpark's confidence head only for ragged verification, which LoRA rules out."""
+    if target.adapter:
+        if calibration:
+            _notice(
+                "With LoRA, SGLang verifies every draft, so the command leaves out the confidence "
+                "head's calibration. To use it, serve a merged copy of the model."
+            )
+        adapter = f"{target.identity.name}={target.adapter}"
+        return [*command, "--enable-lora", "--lora-paths", adapter]
+    if not calibration:
+        return command
+    _notice(
+        "For the confidence head to shorten verification, add --speculative-dspark-sps-table-path "
+        "with the step costs that `python -m sglang.benchmark.dspark_sps_profiler` measures."
+    )
+    flag = "--speculative-dspark-confidence-sts-path"
+    return ["env", "SGLANG_RAGGED_VERIFY_MODE=compact", *command, flag, str(calibration)]
+
+
+_COMPLETIONS = {"vllm": _for_vllm, "sglang": _for_sglang}
+
+
+def serve_command(engine: str, blueprint: Blueprint, target: Target, folder: Path) -> list[str]:
+    """For the export of `blueprint` in `folder`."""
+    recipe, network, folder = recipe_of(blueprint), blueprint.network, folder.resolve()
+    drafts = network.drafts
+    if algorithm(recipe) == "domino" and recipe.shifted:
+        drafts -= 1  # SGLang runs the whole block, and drops its last draft.
+    method, window = method_of(algorithm(recipe)), max(network.decoder.windows)
+    command = launch_command(engine, method, target.origin, str(folder), drafts, window)
+    calibration = folder / CALIBRATION
+    return _COMPLETIONS[engine](command, target, calibration if calibration.exists() else None)
