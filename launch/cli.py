@@ -4,22 +4,28 @@ A verb is a module with a docstring, a frozen dataclass `Options` and `run(optio
 numerical libraries inside `run`, so that `--help` answers at once.
 """
 
+import contextlib
 import importlib
-import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from specjax.io.errors import Terminated, UserError, UserNotice, did_you_mean
 
-from . import flags
+from . import interrupts, terminal
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
+_LESS_MEMORY = {
+    "specjax": "Lower the budget, the concurrency, the batch or the lengths, or use more devices.",
+    "retention": "Give a part of the log, as with --where, or a coarser --grouping or --grid.",
+}
 
 
 def _dispatch(command: str, package: str, verbs: Sequence[str], arguments: list[str]) -> None:
+    from . import flags  # Once Ctrl-C is heeded.
+
     def load(verb: str) -> ModuleType:
         return importlib.import_module(f"{package}.{verb}")
 
@@ -41,27 +47,60 @@ def _dispatch(command: str, package: str, verbs: Sequence[str], arguments: list[
         module.run(flags.parse(module.Options, rest))
 
 
-def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[str] | None) -> int:
-    """Runs one of `verbs`, each a module of `package`, and returns the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page has no λ, and no emoji.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", UserNotice)
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"{command}: warning: {message}", file=sys.stderr
-        )
-        try:
-            _dispatch(command, package, verbs, sys.argv[1:] if arguments is None else [*arguments])
-        except BrokenPipeError:  # The reader, such as `head`, has had enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        except (UserError, OSError) as error:
-            print(f"{command}: error: {error}", file=sys.stderr)
-            return 1
-        except Terminated as notice:
-            print(f"{command}: {notice}", file=sys.stderr)
-            return notice.status
-        except KeyboardInterrupt:
-            print(f"\n{command}: interrupted", file=sys.stderr)
-            return 130
+def _is_out_of_memory(error: Exception) -> bool:
+    """XLA and C++ libraries say so only in words."""
+    words = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try again as it exits, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _status(command: str, work: Callable[[], None]) -> int:
+    try:
+        work()
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        return 141
+    except (UserError, OSError) as error:
+        terminal.note(f"{command}: error: {error}")
+        return 1
+    except Terminated as notice:
+        terminal.note(f"{command}: {notice}")
+        return notice.status
+    except KeyboardInterrupt:
+        terminal.note(f"\n{command}: interrupted")
+        return interrupts.STATUS
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        cause = str(error).strip().partition("\n")[0][:200] or "an allocation failed"
+        terminal.note(f"{command}: error: out of memory ({cause}). {_LESS_MEMORY[command]}")
+        return 1
+    finally:
+        _drop_unwritten_output()
     return 0
+
+
+def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[str] | None) -> int:
+    """Runs one of `verbs`, each a module of `package`, and returns the exit status.
+
+    Without `arguments`, they are the process's, and the process is taken to be ours.
+    """
+    given = sys.argv[1:] if arguments is None else [*arguments]
+
+    def work() -> None:
+        with contextlib.ExitStack() as stack:
+            if arguments is None:
+                stack.enter_context(interrupts.heeded(f"\n{command}: interrupted"))
+            _dispatch(command, package, verbs, given)
+
+    with terminal.guarded(), warnings.catch_warnings():
+        warnings.simplefilter("default", UserNotice)
+        warnings.showwarning = lambda text, *_, **__: terminal.note(f"{command}: warning: {text}")
+        return _status(command, work)

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import rich.box
 import rich.console
@@ -14,19 +14,17 @@ import rich.table
 
 from specjax.io.progress import Progress
 
+from .terminal import note, printable, unfiltered_stdout
+
 _LOG_SECONDS = 30  # How often progress is written where stderr is a file.
 
 
-def _console(stderr: bool = False) -> rich.console.Console:
+def _console(stream: TextIO) -> rich.console.Console:
     # Without markup and emoji codes, users' text stays text. Tables in files are never squeezed.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    width = None if stream.isatty() else 200
     return rich.console.Console(
-        stderr=stderr, width=width, markup=False, emoji=False, highlight=False
+        file=stream, width=width, markup=False, emoji=False, highlight=False
     )
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def print_json(document: Mapping[str, Any]) -> None:
@@ -39,18 +37,22 @@ def print_table(
     """Prints a table whose first `labels` columns are text and whose others are figures."""
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="left" if index < labels else "right", overflow="fold")
+        side: Any = "left" if index < labels else "right"
+        table.add_column(printable(column), justify=side, overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     if title:
         print(title)
-    _console().print(table)
+    console = _console(unfiltered_stdout())
+    with console.capture() as drawn:  # Rich's own writing would hide a broken pipe.
+        console.print(table)
+    console.file.write(drawn.get())
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[Progress]:
     """A bar with the time left for each task; in a log file, a line now and then."""
-    console = _console(stderr=True)
+    console = _console(sys.stderr)
     bars = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
@@ -68,7 +70,7 @@ def progress() -> Iterator[Progress]:
     def report(task: str, done: float, total: float) -> None:
         nonlocal logged
         if task not in tasks:
-            tasks[task] = bars.add_task(task, total=total, completed=int(done))
+            tasks[task] = bars.add_task(printable(task), total=total, completed=int(done))
         bars.update(tasks[task], completed=done, total=total)
         if bars.disable and time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
