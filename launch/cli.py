@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from specjax.io.errors import Terminated, UserError, UserNotice, did_you_mean
+from specjax.io.imports import hidden
 
 from . import interrupts, terminal
 
@@ -98,6 +99,7 @@ def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[s
         with contextlib.ExitStack() as stack:
             if arguments is None:
                 stack.enter_context(interrupts.heeded(f"\n{command}: interrupted"))
+                stack.enter_context(hidden("torch"))  # transformers would remember the miss.
             _dispatch(command, package, verbs, given)
 
     with terminal.guarded(), warnings.catch_warnings():

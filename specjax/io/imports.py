@@ -1,10 +1,16 @@
-"""Keeps a library from loading a heavy package that it would find installed, and we never use."""
+"""Keeps a library from loading a heavy package that it would find installed, and we never use.
+
+transformers would load PyTorch to give us a tokenizer, and CVXPY would load JAX to list its
+solvers. Neither has a switch for that. `benchmarks/start_up.py` measures what each would cost.
+"""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+_REVEALED: list[str] = []
 
 
 @contextlib.contextmanager
@@ -17,7 +23,9 @@ def hidden(package: str) -> Iterator[None]:
     class Finder(PathFinder):
         @classmethod
         def find_spec(cls, fullname: str, *arguments: Any, **named: Any) -> ModuleSpec | None:
-            return None if fullname == package else usual.find_spec(fullname, *arguments, **named)
+            if fullname == package and package not in _REVEALED:
+                return None
+            return usual.find_spec(fullname, *arguments, **named)
 
     finders: list[Any] = sys.meta_path
     usual = next(f for f in finders if isinstance(f, type) and issubclass(f, PathFinder))
@@ -26,3 +34,13 @@ def hidden(package: str) -> Iterator[None]:
         yield
     finally:
         finders[finders.index(Finder)] = usual
+
+
+@contextlib.contextmanager
+def revealed(package: str) -> Iterator[None]:
+    """Around our own import of a package that may be `hidden`."""
+    _REVEALED.append(package)
+    try:
+        yield
+    finally:
+        _REVEALED.remove(package)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from specjax.io.imports import hidden
+from specjax.io.imports import hidden, revealed
 
 
 def test_a_hidden_package_seems_not_to_be_installed(tmp_path, monkeypatch):
@@ -18,5 +18,7 @@ def test_a_hidden_package_seems_not_to_be_installed(tmp_path, monkeypatch):
             importlib.import_module("heavy")
         assert "heavy" not in sys.modules
         assert importlib.util.find_spec("light")
+        with revealed("heavy"):
+            assert importlib.util.find_spec("heavy") and not importlib.util.find_spec("heavier")
         assert importlib.metadata.version("pytest") == pytest.__version__
     assert importlib.util.find_spec("heavy") and sys.meta_path == before
