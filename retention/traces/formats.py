@@ -165,7 +165,8 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout
     layout = _BY_NAME.get(name, Layout(name))
     if name == "requests":
         size = reading.block_size or 16  # vLLM's default.
-        hasher = Hasher(size, reading.tokenizer or reading.model)
+        own = [reading.time_column, reading.label, *(c.partition("=")[0] for c in reading.where)]
+        hasher = Hasher(size, reading.tokenizer or reading.model, [*filter(None, own)])
         layout = Layout(name, block_size=size, content=True, flatten=hasher)
     # If no row can be flattened, the first one's own error is the one to give.
     requests = list(flattened(layout, sample)) or map(unwrapped, sample)

@@ -1,95 +1,98 @@
-"""Plain request logs: token ids, text or chat messages, hashed into blocks."""
+"""Plain request logs, as `specjax.chat` reads them, hashed into blocks."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
+import datetime
+import functools
+import warnings
+from collections.abc import Collection, Iterator
 
-from retention.traces.cells import items, whole_number
-from retention.traces.ids import hash_tokens
+from retention.traces.ids import MASK, MULTIPLIERS, hash_tokens, salt_of
 from retention.traces.rows import Row
-from specjax.io.errors import UserError
+from specjax.chat import fields
+from specjax.chat.answers import read_response
+from specjax.chat.records import Conversation, Dialogue
+from specjax.chat.settings import read_arrival
+from specjax.chat.shapes import SHAPES, NoRequest, read_conversations
+from specjax.chat.template import Chat
+from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.ledger import Unusable
+from specjax.io.rows import column_name
 
-_TOKEN_COLUMNS = ("prompt_token_ids", "input_ids", "token_ids", "input_token_ids")
-PROMPT_COLUMNS = (*_TOKEN_COLUMNS, "messages", "prompt", "text", "input", "tokens")
+PROMPT_COLUMNS = tuple(SHAPES)
 
 
 def unwrapped(row: Row) -> Row:
-    """Gateways log the API call under a key of its own."""
-    inner: Row = next(
-        (row[key] for key in ("request", "body") if isinstance(row.get(key), dict)), {}
-    )
-    return inner | row
+    """With the fields of the API call that it wraps, and its arrival if a server implies it."""
+    flat = fields.unwrapped(row)
+    if not flat.keys() & {"response", "out", "startTime"}:
+        return flat
+    given = fields.Fields(flat)
+    try:
+        response = read_response(given)
+    except ValueError:
+        return flat  # It is reported when the row is read.
+    is_implied = response.latency or "starttime" in given or read_arrival(given) is None
+    arrival = read_arrival(given, response.created, response.latency) if is_implied else None
+    return flat if arrival is None else {"arrival_time": arrival} | flat
 
 
 class Hasher:
-    """Gives each row the `hash_ids` of its prompt. Loads a tokenizer only if it meets text."""
+    """Gives each request the `hash_ids` of its prompt. Loads a tokenizer only if it meets text."""
 
-    def __init__(self, block_size: int, tokenizer: str | None) -> None:
-        self._block_size, self._name = block_size, tokenizer
-        self._tokenizer: Any = None
+    def __init__(
+        self, block_size: int, tokenizer: str | None, own_columns: Collection[str] = ()
+    ) -> None:
+        """The trace itself reads `own_columns`, so they are not named as unread."""
+        self._block_size, self._tokenizer = block_size, tokenizer
+        self._mentioned = set(map(column_name, own_columns))
 
     def __call__(self, row: Row) -> Iterator[Row]:
-        row = unwrapped(row)
-        column = next((key for key in PROMPT_COLUMNS if row.get(key) not in (None, "")), None)
-        if column is None:
-            raise ValueError(f"no prompt: expected one of {', '.join(PROMPT_COLUMNS)}")
-        yield row | {"hash_ids": hash_tokens(self._tokens(row, column), self._block_size)}
-
-    def _tokens(self, row: Row, column: str) -> list[int]:
-        value = row[column]
-        if column == "messages":
-            return self._chat(json.loads(value) if isinstance(value, str) else value, row)
-        if isinstance(value, str) and column in ("prompt", "text", "input"):
-            return self._loaded()(value, verbose=False)["input_ids"]
-        tokens = items(value, column)
-        if set(map(type, tokens)) <= {int}:
-            return tokens
-        return [whole_number(token, f"a token in {column}") for token in tokens]
-
-    def _chat(self, messages: Any, row: Row) -> list[int]:
-        import jinja2
-
-        tokenizer = self._loaded()
-        if not tokenizer.chat_template:
-            raise UserError(
-                f"{self._name} has no chat template. Give the chat model's --tokenizer."
-            )
-        if not (isinstance(messages, list) and all(isinstance(turn, dict) for turn in messages)):
-            raise ValueError("messages should be a list of objects with a role and content")
-        turns = [turn | {"content": _text(turn.get("content"))} for turn in messages]
-        tools = row.get("tools") if isinstance(row.get("tools"), list) else None
         try:
-            text = tokenizer.apply_chat_template(
-                turns, tools=tools, add_generation_prompt=True, tokenize=False
-            )
-        except (jinja2.TemplateError, IndexError) as error:
-            raise ValueError(f"the chat template refuses these messages ({error})") from None
-        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            conversations = list(read_conversations(row, "", of_cache=True))
+        except NoRequest as reason:
+            if self._first_mentions([str(reason)]):
+                warnings.warn(f"Rows were left out. The first: {reason}.", UserNotice, 2)
+            return
+        except Unusable as reason:
+            raise ValueError(str(reason)) from None
+        flat = unwrapped(row)
+        for conversation in conversations:
+            if names := self._first_mentions(conversation.unread):
+                notice = (
+                    f"Fields of the log are not read: {', '.join(names)}. If one changes the "
+                    "prompt or the cache's key, the hits are wrong: log token ids or block hashes."
+                )
+                warnings.warn(notice, UserNotice, stacklevel=2)
+            yield flat | {"hash_ids": self._blocks(conversation)}
 
-    def _loaded(self) -> Any:
+    def _first_mentions(self, names: Collection[str]) -> list[str]:
+        new = [name for name in names if name not in self._mentioned]
+        self._mentioned.update(new)
+        return new
+
+    def _blocks(self, conversation: Conversation) -> list[int]:
+        request = conversation.last_request()
+        tokens = self._encode(request) if isinstance(request, Dialogue) else request
+        blocks = hash_tokens(tokens, self._block_size)
+        if blocks and (scope := conversation.settings.cache_scope):
+            # As in vLLM, it enters the first block. The keys are then `block_keys`' for `scope`.
+            blocks[0] = (blocks[0] + salt_of(scope) * MULTIPLIERS[0]) & MASK
+        return blocks
+
+    def _encode(self, request: Dialogue) -> list[int]:
+        chat = self._chat
+        require(
+            request.raw or chat.has_template,
+            f"{self._tokenizer} has no chat template. Give the chat model's --tokenizer.",
+        )
+        try:
+            return chat.encode(request, thinking=None, where="it")
+        except UserError as error:  # A fault of this line, which --skip_bad_lines may skip.
+            raise ValueError(str(error)) from None
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
         if self._tokenizer is None:
-            if self._name is None:
-                raise UserError(
-                    "The log holds text. Give --model or --tokenizer to count its tokens."
-                )
-            import transformers
-
-            try:
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self._name.removesuffix("config.json") or ".", trust_remote_code=False
-                )
-            except (OSError, ValueError) as error:
-                raise UserError(
-                    f"No tokenizer could be loaded from {self._name}: {error}"
-                ) from None
-        return self._tokenizer
-
-
-def _text(content: Any) -> str:
-    """Content may be a list of parts. One that is not text still tells prompts apart."""
-    if not isinstance(content, list):
-        return content or ""
-    return "".join(
-        part["text"] if isinstance(part, dict) and "text" in part else json.dumps(part)
-        for part in content
-    )
+            raise UserError("The log holds text. Give --model or --tokenizer to count its tokens.")
+        chat = Chat(self._tokenizer.removesuffix("config.json") or ".")
+        chat.today = datetime.date.today()  # Midnight during the reading must not end the hits.
+        return chat

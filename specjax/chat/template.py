@@ -1,79 +1,81 @@
 """Text to tokens and back, with the model's own tokenizer and chat template."""
 
 import contextlib
+import datetime
 import functools
 import itertools
-import os
+import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from specjax.chat.messages import MessageReader
+from specjax.chat.records import Dialogue, reasoning
+from specjax.chat.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
 from specjax.io import limits
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.ledger import Unusable
+
+__all__ = ["TOKENIZER_FILES", "Chat", "Dialogue", "Messages", "has_tokenizer"]
 
 Messages = Sequence[Mapping[str, Any]]
-TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.*")
 _JOINT = 256  # Characters of a prompt's end that an answer is tokenised after.
+_CUT = "\U0010fffdcut\U0010fffd"  # Marks, through a template, where an answer stopped.
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-def reasoning(message: Mapping[str, Any]) -> str:
-    """What the assistant thought before it answered: in a field of its own, or in the text."""
-    before, closed, _ = (message.get("content") or "").partition("</think>")
-    inline = before.rpartition("<think>")[2] if closed else ""
-    return (message.get("reasoning_content") or inline).strip()
-
-
-class Dialogue(list[Json]):
-    """Messages, with the other parts of their request that the chat template reads."""
-
-    def __init__(
-        self,
-        messages: Iterable[Json],
-        tools: list[Json] | None = None,
-        thinking: bool | None = None,  # None leaves it to the caller.
-    ) -> None:
-        super().__init__(messages)
-        self.tools, self.thinking = tools, thinking
-
-    def before(self, index: int) -> "Dialogue":
-        """The request that message `index` answers. If it reasons, thinking was on."""
-        return Dialogue(self[:index], self.tools, bool(reasoning(self[index])) or self.thinking)
+def _as_dialogue(prompt: str | Mapping[str, Any] | Messages, where: str) -> Dialogue:
+    if isinstance(prompt, Dialogue):
+        return prompt.with_messages(prompt)
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages: list[Json] = []
+    try:
+        for turn in [turns] if isinstance(turns, Mapping) else turns:
+            given = dict(turn) if isinstance(turn, Mapping) else {}
+            # What a template takes as it is stays so, with any role and keys of its own.
+            is_plain = all(isinstance(given.get(key), str) for key in ("role", "content"))
+            messages += [given] if is_plain else MessageReader().messages([given])
+    except (ValueError, TypeError, Unusable) as problem:
+        raise UserError(f"{where} is neither text nor messages: {problem}.") from None
+    return Dialogue(messages)
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
-        require(
-            has_tokenizer(folder),
-            f"{folder} has no tokenizer.json, so it takes token ids but not text. Copy the "
-            "model's tokenizer files there.",
-        )
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss PyTorch.
-        from transformers import AutoTokenizer
+    def __init__(self, source: Path | str) -> None:
+        """`source` is a folder or, as a string, also a hub id."""
+        self._source, self._tokenizer = source, load_tokenizer(source)
+        self._has_warned = False
+        self._today: datetime.date | None = None
 
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # The Rust tokenizer raises a bare Exception.
-            raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from None
-        if not self._tokenizer.chat_template:
-            message = f"{folder} has no chat template, so prompts are continued as plain text."
-            warnings.warn(message, UserNotice, stacklevel=2)
+    @property
+    def today(self) -> datetime.date:
+        """What a template prints for a request with no date of its own. Set it to hold it still."""
+        return self._today or datetime.date.today()
+
+    @today.setter
+    def today(self, date: datetime.date) -> None:
+        self._today = date
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
 
     @property
     def can_think(self) -> bool:
         return "enable_thinking" in str(self._tokenizer.chat_template)
 
     @functools.cached_property
+    def special_tokens(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.special]
+
+    @functools.cached_property
     def _opening(self) -> str:
         """The special token that the template begins with, if it does."""
         with contextlib.suppress(UserError, IndexError):
             first = self._tokenizer.added_tokens_decoder.get(self.encode("x")[0])
-            if first and self._tokenizer.chat_template:
+            if first and self.has_template:
                 return first.content
         return ""
 
@@ -82,46 +84,83 @@ class Chat:
 
     def render(self, request: Dialogue, answer: Json | None = None, where: str = "It") -> str:
         """The template's text up to where the assistant speaks, or with its `answer` as well."""
-        messages = [*request, answer] if answer else [*request]
-        if not self._tokenizer.chat_template:
+        last = answer or request.prefill
+        if answer and request.prefill:
+            last = request.prefill | answer
+            last["content"] = request.prefill["content"] + answer["content"]
+        messages = [*request, last] if last else [*request]
+        if request.raw:
+            return "".join(message["content"] for message in messages)
+        if not self.has_template:
+            if not self._has_warned:
+                notice = f"{self._source} has no chat template, so prompts are continued as"
+                warnings.warn(f"{notice} plain text.", UserNotice, stacklevel=2)
+                self._has_warned = True
             return "\n\n".join(message["content"] for message in messages)
+        date = datetime.datetime.fromisoformat(request.date or self.today.isoformat())
+        switch = {} if request.thinking is None else {"enable_thinking": request.thinking}
         try:
             return self._tokenizer.apply_chat_template(
-                messages, request.tools, add_generation_prompt=not answer, tokenize=False,
-                enable_thinking=bool(request.thinking),
-            )  # fmt: skip
+                messages,
+                request.tools,
+                add_generation_prompt=not last and request.generation_prompt,
+                continue_final_message=bool(last and not answer),
+                tokenize=False,
+                strftime_now=date.strftime,
+                **request.keywords | switch,
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{where} is rejected by the model's chat template: {error}") from None
 
-    def tokenize(self, text: str, where: str = "It", starts: bool = False) -> list[int]:
-        """Text as it stands. If it `starts` a prompt with no template, it gets a start token."""
+    def tokenize(self, text: str, where: str = "It", special: bool = False) -> list[int]:
+        """Text as it stands or, with `special`, after the start token if the model has one."""
         most = limits.PROMPT_CHARACTERS
         require(len(text) <= most, f"{where} has over {most} characters. Shorten it.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"{where} is not valid Unicode ({error.reason}).") from None
-        marked = starts and not self._tokenizer.chat_template
-        return self._tokenizer.encode(text, add_special_tokens=marked, verbose=False)
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def encode(
-        self, prompt: str | Messages, thinking: bool = False, where: str = "The prompt"
+        self,
+        prompt: str | Mapping[str, Any] | Messages,
+        thinking: bool | None = False,
+        where: str = "The prompt",
     ) -> list[int]:
-        """The tokens of one user turn, or a conversation, up to where the assistant speaks."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        request = Dialogue(map(dict, messages), thinking=thinking)
-        if isinstance(prompt, Dialogue):
-            request.tools = prompt.tools
-            request.thinking = thinking if prompt.thinking is None else prompt.thinking
-        return self.tokenize(self.render(request, where=where), where, starts=True)
+        """The tokens of a user turn, a message or a conversation, up to where the assistant speaks.
 
-    def encode_answer(self, request: Dialogue, answer: Json, where: str = "It") -> list[int]:
-        """What the model would emit after `request` to give `answer`, and the template's tail.
-
-        Templates rewrite history: Qwen3's drops earlier reasoning, and Mistral's moves the system
-        turn. So an answer is rendered as the last turn, and a prompt never has its answer in it.
+        `thinking` holds unless the request itself says. None leaves it to the template.
         """
-        prompt, whole = self.render(request, None, where), self.render(request, answer, where)
+        request = _as_dialogue(prompt, where)
+        request.thinking = thinking if request.thinking is None else request.thinking
+        special = request.special_tokens
+        special = request.raw or not self.has_template if special is None else special
+        return self.tokenize(self.render(request, where=where), where, special)
+
+    def encode_answer(
+        self, request: Dialogue, answer: Json, where: str = "It", *, ended: bool = True
+    ) -> list[int]:
+        """What the model would emit after `request` to give `answer`.
+
+        If it `ended`, the template's tail follows. Templates rewrite history: Qwen3's drops earlier
+        reasoning, and Mistral's moves the system turn. So an answer is rendered as the last turn,
+        and a prompt never has its answer in it.
+        """
+        prompt, content = self.render(request, None, where), answer["content"]
+        thought, has_calls = reasoning(answer), "tool_calls" in answer
+        opens_a_thought = prompt.rstrip().endswith("<think>")
+        if not (request.raw or request.generation_prompt):  # The model wrote its own header.
+            return self.continuation(prompt, content, where)
+        if not (ended or has_calls):
+            if content.lstrip().startswith("<think>") and "</think>" not in content:
+                text = re.sub(r"^\s*<think>\n?", "", content) if opens_a_thought else content
+                return self.continuation(prompt, text, where)
+            field = "content" if content or not thought else "reasoning_content"
+            answer = answer | {field: answer[field] + _CUT}
+            if field != "content" and _CUT not in self.render(request, answer, where):
+                return self.continuation(prompt, thought, where) if opens_a_thought else []
+        whole = self.render(request, answer, where).partition(_CUT)[0]
         if whole.startswith(prompt):
             return self.continuation(prompt, whole[len(prompt) :], where)
         # The answer then starts where it departs from others.
@@ -129,8 +168,7 @@ class Chat:
         others = (self.render(request, {"role": "assistant", "content": c}, where) for c in "Az")
         columns = zip(tokens, *map(self.tokenize, others), strict=False)
         tokens = tokens[len(list(itertools.takewhile(lambda c: len(set(c)) == 1, columns))) :]
-        thought = reasoning(answer)
-        if thought and prompt.rstrip().endswith("<think>") and thought not in whole:
+        if thought and opens_a_thought and thought not in whole:
             # DeepSeek-R1's template opens a thought in the prompt, and never prints one.
             return self.continuation(prompt, f"{thought}\n</think>\n\n", where) + tokens
         return tokens
@@ -141,7 +179,27 @@ class Chat:
         before, joined = self.tokenize(end, where), self.tokenize(end + text, where)
         return joined[len(before) :] if joined[: len(before)] == before else self.tokenize(text)
 
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The byte that each of SentencePiece's fallback tokens stands for, if it has them."""
+        ids = self._tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        return dict(zip(ids, range(256), strict=True)) if len(set(ids)) == 256 else {}
+
+    def _with_valid_bytes(self, tokens: Sequence[int]) -> list[int]:
+        """One bad or missing byte would void its whole run, and the finished characters in it."""
+        byte_of, repaired = self._byte_tokens, []
+        token_of = list(byte_of)
+        for is_bytes, run in itertools.groupby(tokens, byte_of.__contains__):
+            if is_bytes:
+                valid = bytes(byte_of[token] for token in run).decode(errors="replace").encode()
+                repaired += [token_of[byte] for byte in valid]
+            else:
+                repaired += run
+        return repaired
+
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return self._tokenizer.decode(
-            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            self._with_valid_bytes(list(map(int, tokens))),
+            skip_special_tokens=not special,
+            clean_up_tokenization_spaces=False,
         )

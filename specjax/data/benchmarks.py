@@ -17,6 +17,7 @@ _ALPACA = (
     "SafeAILab/EAGLE/cb7e0841fe0c206c6ed74a197ad5e2a1f13f5a2b/eagle/data/alpaca/question.jsonl"
 )
 
+EXAMPLES = "examples"  # The name of the model-written prompts that ship with the package.
 BENCHMARKS = {
     "aime25": "b8835996839caa1d982c5bb9ecaeca636424f0b8ed9f33a40b084feb1c1766d0",
     "alpaca": "8ad3e5a7fc61b88d8e25edb81a52a2ce00a04494d5694c122cb11a5cc26a00df",

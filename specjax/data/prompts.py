@@ -1,25 +1,36 @@
 """Users' logs and prompt files, as conversations to train on or as prompts to measure on."""
 
 import collections
-from collections.abc import Iterable, Iterator
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from specjax.chat.shapes import OPEN, SHAPES, Conversation, Tokens, read_conversation
-from specjax.chat.template import Dialogue
+from specjax.chat.records import Conversation, Dialogue, RequestSettings
+from specjax.chat.shapes import SEPARATE_PROMPTS, SHAPES, read_conversations
 from specjax.data import benchmarks
+from specjax.data.benchmarks import EXAMPLES
 from specjax.data.rows import read_rows
 from specjax.data.sources import find_files
-from specjax.io.errors import UserError
+from specjax.io.errors import UserError, UserNotice
 from specjax.io.ledger import RowLedger, Unusable
 
-EXAMPLES = "examples"  # The name of the model-written prompts that ship with the package.
+_WRAPPING_COLUMNS = ("request", "proxy_server_request", "custom_id")
+_NAMED = 40  # Fields in one notice.
 
 
 class Prompt(NamedTuple):
     messages: Dialogue | list[int]  # Up to where the assistant speaks; token ids if logged so.
     task: str  # Its label, or the file's name if it has none.
     where: str  # The file and line, for messages.
+    settings: RequestSettings = RequestSettings()
+
+
+class _PlacedRow(NamedTuple):
+    row: Any
+    where: str
+    source: str
 
 
 Labelled = TypeVar("Labelled", Prompt, Conversation)
@@ -34,44 +45,126 @@ def _files(source: str, benchmark_folder: str | None) -> list[str]:
     return find_files(source)
 
 
-def read_log(
-    source: str, ledger: RowLedger, benchmark_folder: str | None = None
-) -> Iterator[Conversation]:
-    """Reads a file, a folder, a hub data set, a benchmark by its name, or the embedded examples."""
-    task = PurePath(source).name.partition(".")[0].strip("*") or "prompts"
-    before = ledger.shapes.total()
+def _rows_of(source: str, ledger: RowLedger, benchmark_folder: str | None) -> Iterator[_PlacedRow]:
+    """Of a file, a folder, a hub data set, a benchmark by its name, or the embedded examples."""
+    is_empty = True
     for file in _files(source, benchmark_folder):
-        for where, row in read_rows(file, SHAPES, ledger):
-            try:
-                conversation = read_conversation(row, where, task)
-            except Unusable as reason:
-                ledger.drop(where, reason)
-            except (ValueError, RecursionError) as problem:
-                ledger.malformed(where, problem)
-            else:
-                ledger.shapes[conversation.shape] += 1
-                yield conversation
+        for where, row in read_rows(file, (*SHAPES, *_WRAPPING_COLUMNS), ledger):
+            is_empty = False
+            yield _PlacedRow(row, where, source)
+    if is_empty:
+        raise _no_prompts(source, ledger)
+
+
+def _no_prompts(source: str, ledger: RowLedger) -> UserError:
+    advice = ledger.lines() or ['Write one a line, as {"prompt": "..."}.']
+    return UserError(" ".join([f"{source} has no prompts.", *advice]))
+
+
+def _with_batch_results(rows: Iterable[_PlacedRow], ledger: RowLedger) -> Iterator[_PlacedRow]:
+    """A batch has a file of requests and one of results, in any order, joined by `custom_id`."""
+    requests: list[_PlacedRow] = []
+    results: dict[str, collections.deque[_PlacedRow]] = collections.defaultdict(collections.deque)
+    for placed in rows:
+        keys = placed.row.keys() if isinstance(placed.row, dict) else ()
+        asks, answers = "body" in keys or "params" in keys, "response" in keys or "result" in keys
+        if "custom_id" not in keys or asks == answers or not SHAPES.keys().isdisjoint(keys):
+            yield placed
+        elif asks:
+            requests.append(placed)
+        else:
+            results[str(placed.row["custom_id"])].append(placed)
+    for request in requests:
+        own = results[str(request.row["custom_id"])]
+        yield request._replace(row=own.popleft().row | request.row) if own else request
+    for result in (result for left in results.values() for result in left):
+        ledger.drop(result.where, "it is a batch's result, and --prompts lacks its request")
+
+
+def _conversations(
+    rows: Iterable[_PlacedRow], ledger: RowLedger, label: str
+) -> Iterator[Conversation]:
+    """Raises an error about `label` if no row has a conversation."""
+    before = ledger.shapes.total()
+    for row, where, source in _with_batch_results(rows, ledger):
+        task = PurePath(source).name.partition(".")[0].strip("*") or "prompts"
+        try:
+            conversations = list(read_conversations(row, where, task))
+        except Unusable as reason:
+            ledger.drop(where, reason)
+        except (ValueError, RecursionError) as problem:
+            ledger.malformed(where, problem)
+        else:
+            ledger.shapes[conversations[0].shape] += 1
+            yield from conversations
     if ledger.shapes.total() == before:
-        advice = ledger.lines() or ['Write one a line, as {"prompt": "..."}.']
-        raise UserError(" ".join([f"{source} has no prompts.", *advice]))
+        raise _no_prompts(label, ledger)
+
+
+def _name_ignored_fields(
+    conversations: Sequence[Conversation], ledger: RowLedger, keep_answers: bool
+) -> None:
+    """A kept answer has its request's settings in it. A new one follows the flags instead."""
+    requests = [conversation for conversation in conversations if conversation.choice == 0]
+    unread = collections.Counter(name for request in requests for name in request.unread)
+    unapplied = collections.Counter(
+        name for request in requests if not keep_answers for name in request.settings.of_the_answer
+    )
+    ledger.ignored.update(unread + unapplied)
+
+    def listing(counts: collections.Counter[str]) -> str:
+        shown = [f"{name:.60} ({count})" for name, count in counts.most_common(_NAMED)]
+        return ", ".join(shown) + f" and {len(counts) - _NAMED} more" * (len(counts) > _NAMED)
+
+    notices = []
+    if unapplied:
+        notices.append(
+            f"Requests' own settings are not applied, as answers follow the flags: "
+            f"{listing(unapplied)} of {len(requests)} requests."
+        )
+    if unread:
+        notices.append(
+            f"Fields are not read: {listing(unread)} of {len(requests)} requests. If one changes "
+            "the prompt or the answer, these are not what the model saw and said."
+        )
+    if where := next((c.where for c in requests if c.shape == SEPARATE_PROMPTS), None):
+        notices.append(
+            f"{where}: a list of texts is read as separate prompts. If they are the turns of one "
+            'conversation, put them under "turns".'
+        )
+    for notice in notices:
+        warnings.warn(notice, UserNotice, stacklevel=2)
 
 
 def last_request(conversation: Conversation) -> Prompt:
-    """All before the last answer, or before the first that the log lacks."""
-    content = conversation.content
-    if isinstance(content, Tokens):
-        return Prompt(
-            content.ids[: content.answers[-1].start], conversation.task, conversation.where
-        )
-    spoken = [index for index, message in enumerate(content) if message["role"] == "assistant"]
-    end = content.index(OPEN) if OPEN in content else spoken[-1]
-    return Prompt(content.before(end), conversation.task, conversation.where)
+    request = conversation.last_request()
+    return Prompt(request, conversation.task, conversation.where, conversation.settings)
+
+
+def read_log(
+    sources: Sequence[str],
+    given_rows: Sequence[Any],
+    ledger: RowLedger,
+    benchmark_folder: str | None = None,
+    limit: int | None = None,
+    keep_answers: bool = False,
+) -> list[Conversation]:
+    """Every verb reads prompts through this, which names each field that will have no effect."""
+    rows = itertools.chain(
+        (row for source in sources for row in _rows_of(source, ledger, benchmark_folder)),
+        (_PlacedRow(row, f"prompts[{index}]", "prompts") for index, row in enumerate(given_rows)),
+    )
+    every = _conversations(rows, ledger, ",".join(sources) or "The list")
+    wanted = (each for each in every if keep_answers or each.choice == 0)
+    conversations = first_of_each_task(wanted, limit) if limit else list(wanted)
+    _name_ignored_fields(conversations, ledger, keep_answers)
+    return conversations
 
 
 def read_prompts(source: str, benchmark_folder: str | None = None) -> list[Prompt]:
-    """One request of each conversation in `read_log`."""
+    """The last request of each conversation."""
     ledger = RowLedger()
-    prompts = list(map(last_request, read_log(source, ledger, benchmark_folder)))
+    prompts = list(map(last_request, read_log([source], (), ledger, benchmark_folder)))
     ledger.warn()
     return prompts
 

@@ -5,7 +5,6 @@ import dataclasses
 import warnings
 from typing import Literal, NamedTuple
 
-from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice
 
 
@@ -13,23 +12,33 @@ class Unusable(Exception):
     """A well-formed row or turn that cannot be trained on. The argument is the reason."""
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     action: Literal["dropped", "shortened"]
     reason: str
     where: str
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCount:
+    action: str
+    reason: str
+    count: int
+    first: str  # Where it first happened.
 
 
 @dataclasses.dataclass
 class RowLedger:
     skip_bad_rows: bool = False
     shapes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    entries: list[Entry] = dataclasses.field(default_factory=list)
+    entries: list[LedgerEntry] = dataclasses.field(default_factory=list)
+    # For each field that was not applied, how many rows have it.
+    ignored: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def drop(self, where: str, reason: object) -> None:
-        self.entries.append(Entry("dropped", str(reason).rstrip("."), where))
+        self.entries.append(LedgerEntry("dropped", str(reason).rstrip("."), where))
 
     def shorten(self, where: str, reason: str) -> None:
-        self.entries.append(Entry("shortened", reason, where))
+        self.entries.append(LedgerEntry("shortened", reason, where))
 
     def malformed(self, where: str, problem: object) -> None:
         """A row that cannot be read may mean a wrong or damaged file, so it stops the command."""
@@ -37,22 +46,20 @@ class RowLedger:
             raise UserError(f"{where}: {problem}. Mend the row, or give --skip_bad_rows.") from None
         self.drop(where, problem)
 
-    def counts(self) -> list[Json]:
+    def counts(self) -> list[RowCount]:
         """For each action and reason: how often, and the first place."""
         places: dict[tuple[str, str], list[str]] = {}
         for action, reason, where in self.entries:
             places.setdefault((action, reason), []).append(where)
         return [
-            {"action": action, "reason": reason, "count": len(found), "first": found[0]}
+            RowCount(action, reason, len(found), found[0])
             for (action, reason), found in sorted(places.items(), key=lambda item: -len(item[1]))
         ]
 
     def lines(self, most: int = 12) -> list[str]:
         counts = self.counts()
-        shown = [
-            f"{c['count']} {c['action']}, first at {c['first']}: {c['reason']}." for c in counts
-        ]
-        rest = sum(c["count"] for c in counts[most:])
+        shown = [f"{c.count} {c.action}, first at {c.first}: {c.reason}." for c in counts]
+        rest = sum(c.count for c in counts[most:])
         return shown[:most] + [f"{rest} more, for other reasons."] * bool(rest)
 
     def warn(self) -> None:

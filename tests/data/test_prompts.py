@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.chat.shapes import SHAPES, read_conversation
+from specjax.chat.shapes import SHAPES, read_conversations
 from specjax.data import benchmarks
 from specjax.data.prompts import first_of_each_task, last_request, read_prompts
 from specjax.io import limits
@@ -131,7 +131,8 @@ JSON = st.recursive(
 @given(st.dictionaries(st.sampled_from([*SHAPES, "response", "tools", "loss_mask"]), JSON))
 def test_any_row_is_read_or_explained(row):
     with contextlib.suppress(ValueError, Unusable):
-        assert last_request(read_conversation(row, "here", "task")).where == "here"
+        for conversation in read_conversations(row, "here", "task"):
+            assert last_request(conversation).where.startswith("here")
 
 
 def test_labels_make_tasks():

@@ -1,0 +1,148 @@
+"""What a log says was answered, and what ended each answer."""
+
+from typing import Any, Literal, NamedTuple
+
+from specjax.chat.fields import Fields, whole_numbers
+from specjax.chat.messages import MessageReader, is_message
+from specjax.chat.records import Finish, LoggedAnswer
+from specjax.io.cells import unpacked, with_messages
+from specjax.io.documents import Json
+
+ANSWER_KEYS = ("response", "completion", "output", "answer", "out", "result")
+_ENDS = ("", "stop", "end_turn", "eos", "eos_token", "tool_calls", "function_call", "tool_use")
+_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+
+
+class Response(NamedTuple):
+    # Which API's object it is. Empty for bare text or messages, as data sets have.
+    api: Literal["", "chat", "completions", "responses", "anthropic", "sglang"] = ""
+    choices: tuple[Json, ...] = ()  # As OpenAI's have them: `message` or `text`, `finish_reason`.
+    prompt_ids: Any = None  # vLLM returns them if it is asked to.
+    created: Any = None
+    latency: float = 0.0  # Seconds from the request to the row, if that is written at the end.
+
+
+def ends_turn(finish_reason: str) -> bool:
+    """Whether it means that the model ended its turn. Any other leaves a part of an answer."""
+    return finish_reason.lower() in _ENDS
+
+
+def _finish(choice: Json, has_stop_strings: bool) -> Finish:
+    reason = str(choice.get("finish_reason") or "").lower()
+    if reason in _LIMITS:
+        return "length"
+    # vLLM and SGLang say which stop it was, or null for the end token. OpenAI does not.
+    matched = [choice[key] for key in ("stop_reason", "matched_stop") if key in choice]
+    by_string = isinstance(matched[0], str) if matched else has_stop_strings
+    if reason == "stop_sequence" or (reason == "stop" and by_string):
+        return "stop_string"
+    return "end" if ends_turn(reason) else "interrupted"
+
+
+def read_choice(choice: Json, reader: MessageReader, has_stop_strings: bool) -> LoggedAnswer:
+    said = choice.get("message") or {"role": "assistant", "content": choice.get("text")}
+    turns = said if isinstance(said, list) else [said]
+    if isinstance(said, dict) and not is_message(said):
+        turns = [said | {"role": "assistant"}]
+    ids = choice.get("token_ids")
+    return LoggedAnswer(
+        reader.messages(turns),
+        _finish(choice, has_stop_strings),
+        whole_numbers(ids, "the answer's ids") if ids else None,
+    )
+
+
+def _openai(body: Json) -> Response:
+    choices = body["choices"]
+    if not (isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
+        raise ValueError(f"choices must be a list of objects, not {choices!r:.40}")
+    choices = sorted(choices, key=lambda choice: int(choice.get("index") or 0))
+    api: Any = "completions" if body.get("object") == "text_completion" else "chat"
+    return Response(api, tuple(choices), body.get("prompt_token_ids"), body.get("created"))
+
+
+def _responses(body: Json) -> Response:
+    status = body.get("status") or "completed"
+    reason = (body.get("incomplete_details") or {}).get("reason") or status
+    choice = {
+        "message": body.get("output"),
+        "finish_reason": "" if status == "completed" else reason,
+    }
+    return Response("responses", (choice,), created=body.get("created_at"))
+
+
+def _anthropic(body: Json) -> Response:
+    message = {"role": "assistant", "content": body.get("content")}
+    return Response("anthropic", ({"message": message, "finish_reason": body.get("stop_reason")},))
+
+
+def _sglang(outputs: list[Json]) -> Response:
+    choices = []
+    for output in outputs:
+        facts = output["meta_info"]
+        finish, ids = facts.get("finish_reason") or {}, output.get("output_ids") or []
+        count = facts.get("completion_tokens") or len(ids)
+        choice = {"text": output.get("text"), "token_ids": ids[-count:]}
+        choice |= {"finish_reason": finish.get("type"), "matched_stop": finish.get("matched")}
+        # The log shortens long lists, and of a stream it may have only the last piece.
+        is_partial = "..." in ids or 0 < len(ids) < count
+        choices.append({} if is_partial else choice)
+    latency = max(float(output["meta_info"].get("e2e_latency") or 0) for output in outputs)
+    return Response("sglang", tuple(choices), latency=latency)
+
+
+def _are_items(output: Any) -> bool:
+    items = output if isinstance(output, list) else []
+    return bool(items) and all(isinstance(item, dict) and "type" in item for item in items)
+
+
+def _of_an_api(body: Any) -> Response | None:
+    outputs = body if isinstance(body, list) else [body]
+    if outputs and all(isinstance(output, dict) and "meta_info" in output for output in outputs):
+        return _sglang(outputs)
+    if not isinstance(body, dict):
+        return None
+    if body.get("choices"):
+        return _openai(body)
+    if body.get("type") == "message" and "stop_reason" in body:
+        return _anthropic(body)
+    if body.get("object") == "response" or _are_items(body.get("output")):
+        return _responses(body)
+    # The results of OpenAI's and Anthropic's batches.
+    return _of_an_api(body.get("body") or body.get("message"))
+
+
+def read_response(fields: Fields) -> Response:
+    """Takes an API's response. What a data set has is left for `take_plain_answer`."""
+    choices = fields.peek("choices")
+    if isinstance(choices, list) and isinstance(first := choices[0], dict) and "index" in first:
+        return _openai(fields.given | {"choices": fields.take("choices")})
+    for key in filter(fields.__contains__, ANSWER_KEYS):
+        try:
+            response = _of_an_api(unpacked(fields.peek(key)))
+        except (TypeError, AttributeError, ValueError) as error:
+            if isinstance(fields.peek(key), str):  # The model's own JSON, with like keys.
+                continue
+            raise ValueError(f"its {key} is not as its API writes it ({error})") from None
+        if response:
+            fields.discard(key)
+            return response
+    return Response()
+
+
+def take_plain_answer(fields: Fields) -> Json | None:
+    """Text or messages beside the prompt, as a choice. Anything else there remains unread."""
+    key = next(filter(fields.__contains__, ANSWER_KEYS), "")
+    answer = fields.peek(key)
+    answer = with_messages(answer) if isinstance(answer, str) else answer
+    if isinstance(answer, dict) and answer.keys() & {"status_code", "error"}:
+        fields.discard(key)  # The request failed.
+        return None
+    if isinstance(answer, str):
+        thought = fields.take("reasoning") if isinstance(fields.peek("reasoning"), str) else None
+        answer = {"role": "assistant", "content": answer, "reasoning": thought}
+    turns = answer if isinstance(answer, list) else [answer]
+    if not (all(map(is_message, turns)) or _are_items(turns)):
+        return None
+    fields.discard(key)
+    return {"message": turns, "finish_reason": fields.take("finish_reason", "stop_reason")}
