@@ -1,4 +1,4 @@
-"""Turns a prefix-cache log into the best timeouts for it."""
+"""Turns a prefix-cache log into the best timeouts (TTLs) for it."""
 
 import gc
 from collections.abc import Sequence

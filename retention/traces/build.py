@@ -1,17 +1,20 @@
 """Assembles a `Trace` from requests in any order."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from retention.quantities import Number, microseconds
 from retention.settings import Reading
+from retention.traces.cells import items
 from retention.traces.ids import key_of
 from retention.traces.trace import Label, Source, Trace, Weights
 from retention.traces.trie import number_blocks
-from specjax.io.errors import require
+from specjax.io.errors import UserError, require
+from specjax.io.keywords import checked
 
 
 def assemble(
@@ -85,12 +88,36 @@ def in_users_units(trace: Trace, reading: Reading) -> Trace:
     return dataclasses.replace(trace, source=source)
 
 
+def _times_and_keys(requests: Any) -> tuple[list[int], list[list[int]]]:
+    times, keys = [], []
+    try:
+        for time, ids in requests:
+            times.append(microseconds(time, "An arrival time"))
+            keys.append([*map(key_of, items(ids, "ids") if isinstance(ids, str) else ids)])
+    except UserError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"Request {len(keys) + 1} should be a pair of a time and a list of block ids ({error})."
+        ) from None
+    return times, keys
+
+
+def _label(name: str, values: Any, count: int) -> Label:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    column = list(values) if is_list else [values]
+    require(len(column) == count, f"The label {name} needs one value for each request.")
+    distinct, codes = np.unique(np.array(column, str), return_inverse=True)
+    return Label(codes.astype(np.int32), tuple(distinct.tolist()))
+
+
+@checked
 def make_trace(
-    requests: Iterable[tuple[Number, Sequence[Any]]],
+    requests: "Iterable[tuple[Number, Iterable[Any]]]",
     *,
-    horizon: Number | None = None,
+    horizon: "Number | None" = None,
     content: bool = False,
-    labels: Mapping[str, Sequence[str]] | None = None,
+    labels: Mapping[str, Iterable[str]] | None = None,
     block_size: int | None = None,
 ) -> Trace:
     """A trace from pairs of an arrival time, in seconds, and the ids of the request's full blocks.
@@ -101,19 +128,15 @@ def make_trace(
         labels: For each label, such as "tenant", its value in every request.
         block_size: Tokens in a block.
     """
-    pairs = list(requests)
-    coded = {}
-    for name, column in (labels or {}).items():
-        require(len(column) == len(pairs), f"The label {name} needs one value for each request.")
-        values, codes = np.unique(np.array(column, str), return_inverse=True)
-        coded[name] = Label(codes.astype(np.int32), tuple(values.tolist()))
+    require(block_size is None or block_size > 0, "block_size should be more than zero.")
+    times, keys = _times_and_keys(requests)
     trace = assemble(
-        np.array([microseconds(time, "An arrival time") for time, _ in pairs], np.int64),
-        np.cumsum([0, *(len(ids) for _, ids in pairs)]),
-        np.array([key_of(block_id) for _, ids in pairs for block_id in ids], np.uint64),
-        salts=np.zeros(len(pairs), np.uint64),
+        np.array(times, np.int64),
+        np.cumsum([0, *map(len, keys)]),
+        np.fromiter(itertools.chain.from_iterable(keys), np.uint64),
+        salts=np.zeros(len(times), np.uint64),
         content=content,
-        labels=coded,
+        labels={name: _label(name, own, len(times)) for name, own in (labels or {}).items()},
         place=lambda request: f"request {request + 1}",
         source=Source(block_size=block_size),
     )

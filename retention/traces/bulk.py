@@ -15,7 +15,7 @@ from retention.traces.formats import Layout
 from specjax.io import limits
 
 
-class Batch(NamedTuple):
+class PlainRequests(NamedTuple):
     times: np.ndarray  # [R] float64, in the log's unit
     counts: np.ndarray  # [R] full blocks
     ids: np.ndarray  # [M] uint64
@@ -28,7 +28,7 @@ class _NotPlainError(Exception):
 
 def parse(
     stretch: Any, layout: Layout, block_size: int | None, absent: Collection[str]
-) -> Batch | None:
+) -> PlainRequests | None:
     """The requests in whole JSON lines (as text) or in an Arrow table, if they are all plain.
 
     A plain row has no value in the `absent` columns.
@@ -69,7 +69,7 @@ def _whole(column: Any) -> pyarrow.Array:
     return column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
 
 
-def _batch(table: Any, layout: Layout, block_size: int | None) -> Batch:
+def _batch(table: Any, layout: Layout, block_size: int | None) -> PlainRequests:
     times = _numbers(table[layout.time], "iuf").astype(np.float64)
     _expect(np.isfinite(times).all() and (times >= 0).all())
     if layout.size:
@@ -92,4 +92,4 @@ def _batch(table: Any, layout: Layout, block_size: int | None) -> Batch:
         _expect(isinstance(column, pyarrow.StringArray | pyarrow.LargeStringArray))
         coded = column.dictionary_encode(null_encoding="encode")
         labels[label] = _numbers(coded.indices), [v or "" for v in coded.dictionary.to_pylist()]
-    return Batch(times, counts, ids, labels)
+    return PlainRequests(times, counts, ids, labels)

@@ -3,8 +3,11 @@
 import array
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
+
+from specjax.io.errors import UserError, require
+from specjax.io.keywords import checked
 
 MASK = 2**64 - 1
 MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)  # Odd, with well-spread bits.
@@ -51,7 +54,12 @@ def block_keys(ids: Iterable[Any], *, content: bool = False, scope: str = "") ->
     return keys
 
 
-def hash_tokens(token_ids: Sequence[int], block_size: int) -> list[int]:
+@checked
+def hash_tokens(token_ids: "Iterable[int]", block_size: int) -> list[int]:
     """A content id for each full block of tokens."""
-    data, step = array.array("q", token_ids).tobytes(), 8 * block_size
+    require(block_size > 0, "block_size should be more than zero.")
+    try:  # Much quicker than converting each token.
+        data, step = array.array("q", token_ids).tobytes(), 8 * block_size
+    except TypeError:
+        raise UserError(f"token_ids should be whole numbers; got {token_ids!r:.40}.") from None
     return [digest(data[start : start + step]) for start in range(0, len(data) - step + 1, step)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from specjax.io.errors import UserError, UserNotice
 from specjax.io.packing import Packed
-from specjax.io.tables import Reader, Table
+from specjax.io.tables import Reader, RowStream
 
 Row = dict[str, Any]
 
@@ -37,7 +37,7 @@ def open_table(
     bad: BadLines,
     is_time: Callable[[str], bool],
     take_all: Callable[[Any, int], bool] | None = None,
-) -> Table:
+) -> RowStream:
     reader = Reader(
         is_main=is_time,
         is_many=lambda *_: True,  # A request has one time.
@@ -46,4 +46,4 @@ def open_table(
         on_bad=functools.partial(bad.report, file.name),
         take_all=take_all,
     )
-    return Table(file, reader)
+    return RowStream(file, reader)

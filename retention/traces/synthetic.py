@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from retention.traces.build import make_trace
 from retention.traces.trace import Source, Trace
+from specjax.io.errors import require
+from specjax.io.keywords import checked
 
 _BLOCK_SIZE = 256
 
@@ -21,7 +24,7 @@ class _Habit(NamedTuple):
     prompt_blocks: int
     opening_blocks: float  # The mean length of the first turn, and of each later one.
     turn_blocks: float
-    goes_on: tuple[float, float]  # The chance of a second turn, and of each after that.
+    goes_on: tuple[float, float]  # The probability of a second turn, and of each after that.
     pause: float  # The median pause in seconds. Pauses are log-normal.
 
 
@@ -53,10 +56,15 @@ def _requests(seed: int, seconds: float, rate: float) -> Iterator[tuple[float, l
                 context = context + blocks(random.geometric(1 / habit.turn_blocks))
 
 
+@checked
 def synthetic_trace(
     seed: int = 0, *, seconds: float = 7200, sessions_per_second: float = 0.3
 ) -> Trace:
     """Chats, tool-calling agents and questions about documents, labelled by `type`."""
+    require(
+        seed >= 0 and 0 < seconds < math.inf and 0 < sessions_per_second < math.inf,
+        "seed should be zero or more, and seconds and sessions_per_second more than zero.",
+    )
     requests = list(_requests(seed, seconds, sessions_per_second))
     trace = make_trace(
         [(time, ids) for time, ids, _ in requests], labels={"type": [kind for *_, kind in requests]}

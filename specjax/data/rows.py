@@ -7,7 +7,7 @@ from typing import Any
 from specjax.data.sources import select
 from specjax.io import sources
 from specjax.io.ledger import RowLedger
-from specjax.io.tables import Reader, Table
+from specjax.io.tables import Reader, RowStream
 
 # Under these keys, a list of texts is one conversation.
 _TURNS = ("turns", "messages", "conversation", "conversations")
@@ -37,7 +37,7 @@ def read_rows(name: str, columns: Collection[str], ledger: RowLedger) -> Iterato
             on_bad=functools.partial(_report, ledger, file.name),
             bare=True,
         )
-        table = Table(file, reader)
+        table = RowStream(file, reader)
         for number, row in table:
             if table.has_columns:  # A table cannot leave a key out of one row.
                 row = {column: cell for column, cell in row.items() if cell is not None}

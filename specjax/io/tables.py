@@ -40,7 +40,7 @@ class Reader:
     take_all: Callable[[Any, int], bool] | None = None
 
 
-class Table:
+class RowStream:
     """The numbered rows of one file. `unit` and `has_columns` are known after the first."""
 
     def __init__(self, file: Packed, reader: Reader) -> None:

@@ -10,6 +10,7 @@ import tarfile
 import zipfile
 
 import fsspec
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -484,3 +485,34 @@ def test_logged_shapes_are_said_to_be_one_rank_s(jsonl):
     path = jsonl(ROWS["lmcache"](*request) for request in REQUESTS)
     assert "one rank's" in "".join(retention.read_trace(path).source.notes)
     assert not retention.read_trace(path, block_bytes=8).source.notes
+
+
+def test_python_callers_may_give_arrays_generators_and_text(jsonl):
+    ways = (np.array, iter, tuple, lambda ids: " ".join(map(str, ids)))
+    for way in ways:
+        requests = ((np.float32(time), way(ids)) for time, ids in REQUESTS)
+        trace = retention.make_trace(requests, labels={"a": iter("wxyz")}, block_size=np.int8(4))
+        assert (requests_of(trace), type(trace.source.block_size)) == (EXPECTED, int)
+    hashes = [retention.hash_tokens(way(range(9)), np.int8(20) // 5) for way in ways[:3]]
+    assert hashes == [retention.hash_tokens([*range(8)], 4)] * 3
+    assert read(iter([jsonl(CLEAN)]), block_size=np.int64(512)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: retention.make_trace([1, 2]),
+        lambda: retention.make_trace([(0, 5)]),
+        lambda: retention.make_trace([(0, [1.5])]),
+        lambda: retention.make_trace([(0, [1]), (1, [1])], labels={"tenant": "ab"}),
+        lambda: retention.make_trace([(0, [1])], blocksize=4),
+        lambda: retention.hash_tokens("text", 2),
+        lambda: retention.hash_tokens([1], 0),
+        lambda: retention.synthetic_trace(seconds=-1),
+        lambda: retention.read_trace(None),
+        lambda: retention.read_trace("log.jsonl", unit="s"),
+    ],
+)
+def test_a_python_caller_s_mistake_is_a_user_error(call):
+    with pytest.raises(UserError):
+        call()
