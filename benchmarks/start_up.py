@@ -1,12 +1,12 @@
 """What hiding a package saves at start-up, where that package is installed.
 
-python -m benchmarks.start_up    # Needs PyTorch: `make oracle`.
+python benchmarks/start_up.py   # Needs PyTorch: `make oracle`.
 """
 
 import statistics
 import sys
 
-from benchmarks.processes import measure
+from processes import measure
 
 IMPORTS = {"torch": "from transformers import AutoTokenizer", "jax": "import cvxpy"}
 PROGRAM = """
