@@ -18,7 +18,7 @@ import numpy as np
 from shapes import SHAPES
 from specjax_launch import flags
 
-from specjax.decode.engine import Engine
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.drafters.kinds import build
 from specjax.drafters.learned import Learned
@@ -26,7 +26,7 @@ from specjax.drafters.recipes import RECIPES
 from specjax.drafters.settings import Design, Training
 from specjax.io.documents import Format, Json
 from specjax.io.options import option
-from specjax.ops.platform import on_cpu
+from specjax.ops.backend import tuning_here
 from specjax.perf.costs import Step
 from specjax.perf.profiling import Profiler
 from specjax.settings import Decoding
@@ -63,7 +63,7 @@ def median_ms(work: Callable[[], object]) -> float:
 
 def bandwidth() -> float:
     """GB/s of a sum over an array much larger than any cache."""
-    array, total = jnp.ones(2 ** (26 if on_cpu() else 30), jnp.float32), jax.jit(jnp.sum)
+    array, total = jnp.ones(tuning_here().record_memory // 16, jnp.float32), jax.jit(jnp.sum)
     return array.nbytes / median_ms(lambda: total(array)) / 1e6
 
 
@@ -97,19 +97,19 @@ def training_ms(target: Target, options: Options) -> float:
 def measure(name: str, options: Options) -> Json:
     target = synthetic_target(SHAPES[name], random_weights)
 
-    def engine(own: Drafter, budget: int) -> Engine:
+    def scheduler(own: Drafter, budget: int) -> Scheduler:
         decoding = Decoding(256, min_confidence=0)
-        return Engine(target, own, decoding, longest_prompt=options.context, budget=budget)
+        return Scheduler(target, own, decoding, longest_prompt=options.context, budget=budget)
 
-    plain = engine(Drafter(), 1)
+    plain = scheduler(Drafter(), 1)
     profiler = Profiler(plain, max(options.budgets), [options.context])
 
-    def step(name: str, own: Engine) -> Step:
+    def step(name: str, own: Scheduler) -> Step:
         return profiler.profile([(name, own)]).finish().steps[0]
 
     alone = step("none", plain)
     rounds = [
-        step(recipe, engine(drafter(target, recipe, budget), budget))
+        step(recipe, scheduler(drafter(target, recipe, budget), budget))
         for recipe in options.recipes
         for budget in options.budgets
     ]
@@ -121,7 +121,6 @@ def measure(name: str, options: Options) -> Json:
         "weights_gb_per_second": weights / alone.round_ms / 1e6,
         "rounds": [{key: getattr(own, key) for key in keys} for own in rounds],
         "training_step_ms": training_ms(target, options),
-        "fused_attention": target.decoder.layers[0].attention.fused,
         **target.provenance(),
     }
 

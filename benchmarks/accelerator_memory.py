@@ -19,7 +19,9 @@ from shapes import SHAPES
 from specjax_launch import flags
 from specjax_launch.specjax_verbs import train as train_verb
 
-from specjax.decode import loop
+from specjax.decode.batch import Models, controls, empty
+from specjax.decode.round import Program as Round
+from specjax.decode.round import run
 from specjax.drafters.kinds import build
 from specjax.drafters.tree import Tree
 from specjax.formats.engines import served_recipe
@@ -27,7 +29,7 @@ from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
 from specjax.ops.mesh import DATA, make_mesh
 from specjax.ops.weights import shapes_only
-from specjax.settings import Sampling
+from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
 from specjax.train.batches import Batch
@@ -71,11 +73,11 @@ def decoding(*arguments: str, tree: bool = False) -> Program:
         options.training, served_recipe(options.training), target, None
     )
     drafter: Any = build(blueprint, shapes_only, target)
-    models = loop.Models(target.decoder, Tree(drafter) if tree else drafter)
-    rules = loop.Rules(15, Sampling(1.0, draft_temperature=1.0), (151645,))
-    slots = jax.jit(loop.empty, static_argnums=(1, 2)).eval_shape(models, 64, 4096)
-    run = jax.jit(functools.partial(loop.run, rules=rules), donate_argnums=1)
-    return run, (models, slots, jnp.int32(64), None)
+    models = Models(target.decoder, Tree(drafter) if tree else drafter)
+    one = controls(target, Decoding(), 0, 1, (151645,))
+    batch = jax.jit(empty, static_argnums=(2, 3)).eval_shape(models, one, 64, 4096)
+    rounds = functools.partial(run, program=Round(15, samples=True, samples_drafts=True))
+    return jax.jit(rounds, donate_argnums=1), (models, batch, jnp.int32(64), None)
 
 
 CASES: dict[str, Callable[[], Program]] = {

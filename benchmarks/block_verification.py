@@ -14,8 +14,7 @@ from specjax_launch.specjax_verbs.common import Common
 import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode import replay
-from specjax.decode.engine import Request
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import Request, to_tokens
 from specjax.io.documents import Format
 from specjax.io.options import option
 from specjax.settings import Decoding, Sampling

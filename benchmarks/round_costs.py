@@ -16,11 +16,11 @@ from specjax_launch.specjax_verbs.common import Common
 
 import specjax
 from specjax.data.settings import PromptSource
-from specjax.decode.engine import Engine, Request
-from specjax.decode.generation import acceptance_length, to_tokens
+from specjax.decode.requests import Request, acceptance_length, to_tokens
+from specjax.decode.scheduler import Scheduler
 from specjax.io.documents import Format, Json
 from specjax.io.options import option
-from specjax.ops.attention import chain
+from specjax.ops.span import chain
 from specjax.perf.timing import interleave
 from specjax.settings import Decoding
 from specjax.target.decoder import Decoder
@@ -45,9 +45,9 @@ def steps(decoder: Decoder, count: jax.Array) -> jax.Array:
 
     def step(_: int, carry: tuple) -> tuple:
         decoded = decoder(carry[0], span, carry[1])
-        return decoder.head(decoded.hidden, span.count)[..., 0].astype(int), decoded.caches
+        return decoder.head(decoded.final, span.count)[..., 0].astype(int), decoded.states
 
-    start = (jnp.ones((1, BUDGET), jnp.int32), decoder.new_caches(1, 192))
+    start = (jnp.ones((1, BUDGET), jnp.int32), decoder.new_states(1, 192))
     return jax.lax.fori_loop(0, STEPS, step, start)[0]
 
 
@@ -64,12 +64,14 @@ def step_milliseconds(target: Target) -> dict[int, float]:
 def compare_floors(target: Target, options: Options) -> list[Json]:
     prompts = [to_tokens(prompt.messages, target, False) for prompt in options.source.read()]
     entries = [("none", 0.0), *((options.drafter, floor) for floor in options.floors)]
-    engines = []
+    schedulers = []
     for name, floor in entries:
         drafter, decoding = specjax.load_drafter(name, target), Decoding(160, min_confidence=floor)
-        engines.append(Engine(target, drafter, decoding, longest_prompt=max(map(len, prompts))))
-        engines[-1].warm_up()
-    timed = interleave([e.answer for e in engines], [[Request(0, prompt)] for prompt in prompts])
+        schedulers.append(
+            Scheduler(target, drafter, decoding, longest_prompt=max(map(len, prompts)))
+        )
+        schedulers[-1].warm_up()
+    timed = interleave([e.answer for e in schedulers], [[Request(0, prompt)] for prompt in prompts])
     seconds = [sum(lap.seconds for lap in laps) for laps in timed]
     return [
         {

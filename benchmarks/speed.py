@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Literal
 
@@ -24,8 +25,8 @@ from specjax_launch.specjax_verbs.common import Common
 
 import specjax
 from specjax.data.settings import PromptSource
-from specjax.decode.engine import Engine, Request
-from specjax.decode.generation import acceptance_length, to_tokens
+from specjax.decode.requests import Request, acceptance_length, to_tokens
+from specjax.decode.scheduler import Scheduler
 from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
 from specjax.perf.timing import Lap, interleave, speedup
@@ -55,12 +56,15 @@ class Options:
 
 def ours(target: Target, name: str, options: Options, longest: int) -> Contender:
     drafter, decoding = specjax.load_drafter(name, target), Decoding(options.max_new_tokens)
-    engine = Engine(target, drafter, decoding, longest_prompt=longest, budget=options.budget)
-    engine.warm_up()
+    scheduler = Scheduler(target, drafter, decoding, longest_prompt=longest, budget=options.budget)
+    scheduler.warm_up()
 
     def answer(prompt: list[int], _: int) -> Reply:
-        (result,) = engine.answer([Request(0, prompt)])
-        return Reply(result.token_ids, result.first_token_seconds, result.round_lengths)
+        began = time.perf_counter()
+        steps = [(u, time.perf_counter() - began) for (u,) in scheduler.steps([Request(0, prompt)])]
+        (_, first_token_seconds), result = steps[0], steps[-1][0].answer
+        assert result
+        return Reply(result.token_ids, first_token_seconds, result.round_lengths)
 
     return answer
 

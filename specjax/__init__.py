@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from specjax.io.lazy import exports
 
 if TYPE_CHECKING:
-    from specjax.decode.generation import first_proposal, generate, generate_many
     from specjax.formats.drafter import load_drafter
+    from specjax.generation import first_proposal, generate, generate_many
     from specjax.io.errors import UserError, UserNotice
     from specjax.perf.contenders import adaptive_budget
     from specjax.target.loading import load_target
@@ -28,9 +28,9 @@ __getattr__ = exports(
         "UserError": "io.errors",
         "UserNotice": "io.errors",
         "adaptive_budget": "perf.contenders",
-        "first_proposal": "decode.generation",
-        "generate": "decode.generation",
-        "generate_many": "decode.generation",
+        "first_proposal": "generation",
+        "generate": "generation",
+        "generate_many": "generation",
         "load_drafter": "formats.drafter",
         "load_target": "target.loading",
     },

@@ -6,6 +6,7 @@ from specjax.io.errors import require
 from specjax.io.options import at_least, option
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY_BELOW = 1e-30  # Smaller temperatures vanish in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < 1e-30  # Smaller ones vanish in float32.
+        return self.temperature < GREEDY_BELOW
 
     def for_drafts(self) -> "Sampling":
         return Sampling(self.draft_temperature, self.top_k, self.top_p)
@@ -40,7 +41,7 @@ class Decoding:
     thinking: bool = option(False, "Let a model whose chat template has the switch think first.")
     min_confidence: float | None = option(
         None,
-        "End a draft where its estimated chance of being accepted falls below this. By default "
+        "End a draft where its estimated probability of acceptance falls below this. By default "
         "it follows what a verified token costs on this CPU, and is 0 without the CPU kernels.",
     )
 

@@ -17,7 +17,7 @@ from specjax.drafters.kinds import build
 from specjax.drafters.learned import Blueprint
 from specjax.drafters.stepwise import Scores, Stepwise
 from specjax.ops import weights
-from specjax.ops.attention import chain
+from specjax.ops.span import chain
 from specjax.target.config import parse_config
 from specjax.target.decoder import Decoder
 
@@ -108,8 +108,8 @@ def forward(target, tokens, taps=()):
     def run(decoder, tokens):
         size = tokens.shape[1]
         span = chain(jnp.zeros(1, jnp.int32), jnp.full(1, size), size)
-        decoded = decoder(tokens, span, decoder.new_caches(1, -(-size // 16) * 16), taps)
-        return decoder.head(decoded.hidden)[0], decoded.taps[0]
+        decoded = decoder(tokens, span, decoder.new_states(1, -(-size // 16) * 16), taps)
+        return decoder.head(decoded.final)[0], decoded.hidden_states[0]
 
     return jax.device_get(run(target.decoder, np.int32(tokens)[None]))
 

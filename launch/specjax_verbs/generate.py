@@ -26,8 +26,8 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from specjax.decode.generation import generate
     from specjax.formats.drafter import default_drafter, load_drafter
+    from specjax.generation import generate
 
     target = options.common.load()
     name = options.drafter or default_drafter(target)
@@ -37,7 +37,7 @@ def run(options: Options) -> None:
         options.prompt,
         budget=options.budget,
         on_text=None if options.common.json else lambda text: print(text, end="", flush=True),
-        **vars(options.decoding),
+        decoding=options.decoding,
     )
     if options.common.json:
         fields = ("text", "token_ids", "finish_reason", "round_lengths", "acceptance_length")
@@ -52,6 +52,6 @@ def run(options: Options) -> None:
         print(flush=True)
         ending = "" if answer.finish_reason == "stop" else ", cut at the limit"
         console.note(
-            f"[{len(answer.token_ids)} tokens{ending}; {answer.acceptance_length:.2f} a round "
-            f"with the drafter {name}]"
+            f"[{len(answer.token_ids)} tokens{ending}; acceptance length "
+            f"{answer.acceptance_length:.2f} with the drafter {name}]"
         )

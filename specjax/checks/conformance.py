@@ -11,7 +11,9 @@ import numpy as np
 from specjax.checks import distribution
 from specjax.checks.equality import greedy_equality
 from specjax.data.answering import write_corpus
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.runner import Runner
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.learned import Learned
 from specjax.drafters.recorder import Recorder
 from specjax.drafters.settings import Design, Training
@@ -19,7 +21,7 @@ from specjax.formats.stored import StoredDrafter
 from specjax.ops.rotary import Rotary
 from specjax.settings import Decoding, Sampling
 from specjax.target.config import DecoderConfig
-from specjax.target.loading import Target, synthetic_target
+from specjax.target.loading import synthetic_target
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
 
@@ -44,19 +46,18 @@ def _random(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return values if "embed" in name else values * np.float32(1.5 / np.sqrt(shape[-1]))
 
 
-def _teacher_forcing_gap(stored: StoredDrafter, engine: Engine, target: Target) -> float:
+def _teacher_forcing_gap(stored: StoredDrafter, runner: Runner) -> float:
     """After rounds on a prompt that it has not learnt, so that drafts have been rejected."""
-    slot = engine.place(engine.new_slots(), engine.admit(Request(0, _PROMPT[::-1])), np.int32(0))
-    slot = engine.advance(slot, np.int32(3))
-    proposal, length = jax.device_get(engine.draft(slot)[0]), int(slot.history.length[0])
-    text = np.asarray(slot.history.tokens)[0, :length].tolist()
-    recorder = Recorder(engine.drafter.taps, _SHAPE.width, exact=True)
-    taps = (
-        Engine(target, recorder, _DECODING, longest_prompt=length).admit(Request(0, text)).drafter
-    )
-    tokens = np.resize(np.array([*text, *proposal.tokens[0]], np.int32), taps.shape[:2])
+    batch = runner.place(runner.new_batch(), runner.prefill(Request(0, _PROMPT[::-1])), 0)
+    batch, _ = runner.run(batch, rounds=3)
+    proposal, length = jax.device_get(runner.propose(batch)), int(batch.history.length[0])
+    text = np.asarray(batch.history.tokens)[0, :length].tolist()
+    recorder = Recorder(runner.drafter.taps, _SHAPE.width, exact=True)
+    recording = Runner(runner.target, recorder, _DECODING, longest_prompt=length)
+    hidden_states = recording.prefill(Request(0, text)).drafter
+    tokens = np.resize(np.array([*text, *proposal.tokens[0]], np.int32), hidden_states.shape[:2])
     forced = jax.jit(Learned.teacher_forced)(
-        stored.build(trainable=True), tokens, taps, np.array([[length - 1]])
+        stored.build(trainable=True), tokens, hidden_states, np.array([[length - 1]])
     )
     return float(np.abs(forced.logits[0, 0] - proposal.logits[0]).max())
 
@@ -71,9 +72,11 @@ def conformance(recipe: str) -> list[Finding]:
         train(target, corpus, Path(scratch, "run"), training, Bookkeeping(evaluate_every=300))
         stored = StoredDrafter(str(Path(scratch, "run")), target)
         drafter = stored.build()
-        engine = Engine(target, drafter, _DECODING, longest_prompt=len(_PROMPT), concurrency=4)
-        gap = _teacher_forcing_gap(stored, engine, target)
-    (learnt,) = engine.answer([Request(0, _PROMPT)])
+        scheduler = Scheduler(
+            target, drafter, _DECODING, longest_prompt=len(_PROMPT), concurrency=4
+        )
+        gap = _teacher_forcing_gap(stored, scheduler.runner)
+    (learnt,) = scheduler.answer([Request(0, _PROMPT)])
     prompts = [_PROMPT[-n:] for n in range(1, len(_PROMPT) + 1)]
     equality = greedy_equality(target, drafter, prompts, _DECODING)
     sampled = dataclasses.replace(_DECODING, sampling=Sampling(1, draft_temperature=1))
@@ -90,5 +93,7 @@ def conformance(recipe: str) -> list[Finding]:
             not equality.mismatches,
             f"{len(equality.mismatches)} of {len(prompts)} differ",
         ),
-        Finding("Sampled answers follow the target's law", fit.passed, f"p = {fit.p_value:.2g}"),
+        Finding(
+            "Sampled answers follow the target's distribution", fit.passed, f"p = {fit.p_value:.2g}"
+        ),
     ]

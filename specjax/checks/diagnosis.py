@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
-from specjax.decode.engine import Request
 from specjax.decode.replay import Record, record, replay
+from specjax.decode.requests import numbered
 from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.learned import Blueprint
 from specjax.formats.stored import StoredDrafter
@@ -126,9 +126,7 @@ def diagnose(
     """Replays each neighbour on the same greedy answers."""
     others, decoding = list(neighbours(stored, target)), Decoding(max_new_tokens, min_confidence=0)
     taps = set(stored.blueprint.network.taps).union(*(n.blueprint.network.taps for n in others))
-    records = list(
-        record(target, list(map(Request, range(len(prompts)), prompts)), decoding, sorted(taps))
-    )
+    records = list(record(target, numbered(prompts), decoding, sorted(taps)))
     length, accepted = _score(stored, stored.blueprint, target, records, decoding)
     trials = []
     for done, (convention, change, blueprint) in enumerate(others):

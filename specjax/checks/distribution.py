@@ -1,4 +1,4 @@
-"""Whether sampled answers follow the target's law, on any vocabulary and any prompts.
+"""Whether sampled answers follow the target's distribution, on any vocabulary and prompts.
 
 Order each position's tokens by the target's probability. A token's rank is the mass ahead of it
 plus a uniform share of its own. If sampling is exact the ranks are independent and uniform,
@@ -6,7 +6,7 @@ however much the positions differ, and one Kolmogorov-Smirnov test judges them a
 """
 
 import dataclasses
-import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -15,10 +15,11 @@ import numpy as np
 import scipy.stats
 
 from specjax.checks.ties import answer_logits, tie_margin
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
-from specjax.ops.sampling import distribution
-from specjax.settings import Decoding, Sampling
+from specjax.ops.sampling import Sampler, distribution
+from specjax.settings import Decoding
 from specjax.target.loading import Target
 
 LEVEL = 0.001  # How often an exact sampler fails the test.
@@ -42,15 +43,15 @@ class Fit:
         return self.p_value >= LEVEL and not self.impossible
 
 
-@functools.partial(jax.jit, static_argnames="sampling")
-def _masses(logits: jax.Array, tokens: jax.Array, sampling: Sampling) -> jax.Array:
+@jax.jit
+def _masses(logits: jax.Array, tokens: jax.Array, sampler: Sampler) -> jax.Array:
     """[4,T]: the mass ahead of each token, its own, the likeliest's, and its own given a nudge."""
     ids = jnp.arange(logits.shape[-1])
     is_token = ids == tokens[:, None]
-    p = distribution(logits, sampling)
+    p = distribution(logits, sampler)
     own = (p * is_token).sum(-1, keepdims=True)
     ahead = (p > own) | ((p == own) & (ids < tokens[:, None]))
-    nudged = distribution(logits + is_token * tie_margin(logits)[:, None], sampling)
+    nudged = distribution(logits + is_token * tie_margin(logits)[:, None], sampler)
     return jnp.stack([(p * ahead).sum(-1), own[:, 0], p.max(-1), (nudged * is_token).sum(-1)])
 
 
@@ -58,8 +59,8 @@ def _detects(likeliest: np.ndarray, rng: np.random.Generator) -> float | None:
     size = len(likeliest)
     critical, steps = scipy.stats.kstwo.isf(LEVEL, size), (np.arange(size) + 0.5) / size
     for rate in _FAULT_RATES:
-        ranks, coins = rng.random((2, _TRIALS, size))
-        ranks = np.sort(np.where(coins < rate, ranks * likeliest, ranks))
+        ranks, uniforms = rng.random((2, _TRIALS, size))
+        ranks = np.sort(np.where(uniforms < rate, ranks * likeliest, ranks))
         if np.mean(np.abs(ranks - steps).max(1) + 0.5 / size > critical) >= POWER:
             return rate
     return None
@@ -75,16 +76,18 @@ def fit(
 ) -> Fit:
     """Samples answers through the real loop until they hold `tokens`, and scores them anew."""
     longest = max(map(len, prompts))
-    engine = Engine(target, drafter, decoding, longest_prompt=longest, budget=budget, concurrency=4)
+    scheduler = Scheduler(
+        target, drafter, decoding, longest_prompt=longest, budget=budget, concurrency=4
+    )
     masses, asked = np.zeros((4, 0)), 0
     while (missing := tokens - masses.shape[1]) > 0:
         # Whole groups, since dropping the answers that are still running would favour short ones.
-        numbers = range(asked, asked - -missing // decoding.max_new_tokens)
-        for answer in engine.run(Request(n, prompts[n % len(prompts)]) for n in numbers):
+        numbers = range(asked, asked + math.ceil(missing / decoding.max_new_tokens))
+        for answer in scheduler.run(Request(n, prompts[n % len(prompts)]) for n in numbers):
             for logits, new, count in answer_logits(
                 target, answer.request.prompt, answer.token_ids
             ):
-                found = np.asarray(_masses(logits, new, decoding.sampling))
+                found = np.asarray(_masses(logits, new, Sampler.of(decoding.sampling)))
                 masses = np.hstack([masses, found[:, :count]])
         asked = numbers.stop
     ahead, own, likeliest, nudged = masses

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from specjax.checks.ties import first_difference
-from specjax.decode.engine import Engine, Request
-from specjax.decode.generation import acceptance_length
+from specjax.decode.requests import acceptance_length, numbered
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.settings import Decoding, Sampling
 from specjax.target.loading import Target
@@ -39,12 +39,12 @@ def greedy_equality(
 ) -> Equality:
     """Compares the greedy answers with and without the drafter, token for token."""
     greedy = dataclasses.replace(decoding, sampling=Sampling())
-    requests = list(map(Request, range(len(prompts)), prompts))
-    sizes = {"longest_prompt": max(map(len, prompts)), "concurrency": min(4, len(prompts))}
-    plain = Engine(target, Drafter(), greedy, **sizes).answer(requests)
-    drafted = Engine(target, drafter, greedy, budget=budget, **sizes).answer(requests)
+    requests = numbered(prompts)
+    sizes: dict = {"longest_prompt": max(map(len, prompts)), "concurrency": min(4, len(prompts))}
+    plain = Scheduler(target, Drafter(), greedy, **sizes).answer(requests)
+    drafted = Scheduler(target, drafter, greedy, budget=budget, **sizes).answer(requests)
     mismatches = []
-    for (number, prompt), ours, theirs in zip(requests, drafted, plain, strict=True):
+    for number, (prompt, ours, theirs) in enumerate(zip(prompts, drafted, plain, strict=True)):
         if ours.token_ids != theirs.token_ids:
             place, margin, is_tie = first_difference(
                 target, prompt, ours.token_ids, theirs.token_ids

@@ -1,4 +1,4 @@
-"""The target's logits from one plain pass, which tell a rounding tie from a fault."""
+"""The target's logits from one forward pass, which tell a rounding tie from a fault."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode.engine import bucket
-from specjax.ops.attention import chain
 from specjax.ops.mesh import replicate
+from specjax.ops.pieces import bucket
+from specjax.ops.span import chain
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
@@ -18,7 +18,7 @@ _ROWS = 16  # Of logits at a time.
 @jax.jit
 def _hidden(decoder: Decoder, tokens: jax.Array, length: jax.Array) -> jax.Array:
     span = chain(jnp.zeros(1, jnp.int32), length[None], len(tokens))
-    return decoder(tokens[None], span, decoder.new_caches(1, len(tokens))).hidden
+    return decoder(tokens[None], span, decoder.new_states(1, len(tokens))).final
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""Has the target answer prompts here, caching its features as it goes."""
+"""Has the target answer prompts here, caching its hidden states as it goes."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -10,21 +10,22 @@ from specjax.data import features
 from specjax.data.corpus import Corpus, token_key
 from specjax.data.turns import Turn
 from specjax.data.writing import Answered, Answerer, write_turns
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.drafters.recorder import Recorder
 from specjax.io.progress import Progress, silent
-from specjax.ops.platform import on_cpu
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
 
 def _default_concurrency(target: Target, length: int) -> int:
-    """Enough rows to keep the arithmetic busy, unless their caches would be too large."""
+    """Enough rows to keep the arithmetic busy, unless their KV caches would be too large."""
     config = target.config
     values = 2 * config.layers * config.kv_heads * config.head_dim * min(length, config.context)
-    rows, memory = (24, 4 * 2**30) if on_cpu() else (128, 16 * 2**30)
-    return max(1, min(rows, memory // (values * target.dtype.itemsize)))
+    tuning = target.backend.tuning
+    fitting = tuning.corpus_memory // (values * target.dtype.itemsize)
+    return max(1, min(tuning.corpus_concurrency, fitting))
 
 
 def write_corpus(
@@ -42,15 +43,16 @@ def write_corpus(
         longest = max(len(turn.prompt) for turn in pending.values())
         rows = concurrency or _default_concurrency(target, longest + decoding.max_new_tokens)
         recorder = Recorder(features.with_hidden(taps, target), target.config.width)
-        engine = Engine(
+        scheduler = Scheduler(
             target,
             recorder if taps else Drafter(),
             decoding,
             longest_prompt=longest,
             concurrency=min(rows, len(pending)),
+            keep_drafter_state=bool(taps),
         )
         requests = (Request(number, turn.prompt.tolist()) for number, turn in pending.items())
-        for a in engine.run(requests, keep_drafter_state=bool(taps)):
+        for a in scheduler.run(requests):
             length = len(a.request.prompt) + len(a.token_ids)
             recorded = a.drafter_state[: length - 1].copy() if taps else None
             yield Answered(a.request.number, a.token_ids, recorded)
@@ -58,7 +60,7 @@ def write_corpus(
     settings = {"decoding": dataclasses.asdict(decoding), "dtype": str(target.dtype)}
     cache = features.FeatureCache(folder, target, taps)
     answerer = Answerer(
-        answer, {"answers": "target", **settings}, 32 if on_cpu() else 1024, cache.write
+        answer, {"answers": "target", **settings}, target.backend.tuning.corpus_shard, cache.write
     )
     turns = [
         p if isinstance(p, Turn) else Turn(np.array(p, np.int32), token_key(p)) for p in prompts

@@ -1,1 +1,1 @@
-"""Verification, the compiled loop, and the host code that keeps its slots full."""
+"""Verification, the compiled round, the scheduler and replay."""

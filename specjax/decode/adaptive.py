@@ -1,7 +1,7 @@
 """A budget that follows confidence and load, by a table of what rounds cost.
 
-Within a round, drafts compete for the target's pass across the whole batch. The likeliest are
-verified, until one's chance of being accepted is less than its price: the tokens that decoding
+Within a round, drafts compete for the target's forward pass across the whole batch. The likeliest
+are verified, until one's probability of acceptance is less than its price: the tokens that decoding
 yields in the time that it adds. That is DSpark's stopping rule (arXiv 2607.05147), with the
 long-run rate in place of the round's own. No draft's fate depends on its own token, so the output
 stays exact.
@@ -33,7 +33,7 @@ class AdaptiveBudget:
 
     pass_ms: np.ndarray  # By the tokens verified, from 0. Convex.
     overhead_ms: Mapping[int, np.ndarray]  # For each size, 1 included: by the requests running.
-    padded: bool  # Empty slots and drafts that were cut cost as much as live ones.
+    padded: bool  # Idle rows and drafts that were cut cost as much as live ones.
     corrected: bool = False  # Whether the times of real rounds correct it.
 
     @property
@@ -41,13 +41,18 @@ class AdaptiveBudget:
         return len(self.overhead_ms[1]) - 1
 
 
-class Tally(NamedTuple):
+class RoundCounts(NamedTuple):
     """Summed over rounds and requests."""
 
     rounds: jax.Array  # []
     verified: jax.Array  # [K]: how often each draft was...
     accepted: jax.Array  # [K]
     expected: jax.Array  # []: the accepted drafts, by the drafter's confidence.
+
+    @classmethod
+    def none(cls, drafts: int) -> "RoundCounts":
+        each = jnp.zeros(drafts, jnp.int32)
+        return cls(jnp.int32(0), each, each, jnp.float32(0))
 
 
 def sizes(largest: int) -> list[int]:
@@ -56,9 +61,9 @@ def sizes(largest: int) -> list[int]:
 
 def affordable(survival: jax.Array, length: jax.Array, prices: jax.Array) -> jax.Array:
     """[B]: how many of each row's `length` drafts are worth their place in rising `prices`."""
-    chances = jnp.where(jnp.arange(survival.shape[1]) < length[:, None], survival, -1).reshape(-1)
-    place = jnp.argsort(jnp.argsort(-chances, stable=True))
-    return (chances >= prices[place]).reshape(survival.shape).sum(1, dtype=length.dtype)
+    offers = jnp.where(jnp.arange(survival.shape[1]) < length[:, None], survival, -1).reshape(-1)
+    place = jnp.argsort(jnp.argsort(-offers, stable=True))  # Of each, among the likeliest.
+    return (offers >= prices[place]).reshape(survival.shape).sum(1, dtype=length.dtype)
 
 
 class Choice(NamedTuple):
@@ -107,9 +112,9 @@ class Controller:
         modesty = self._promises[1] / self._promises[0]  # Greedy drafts beat their confidence.
         return Choice(size, rounds, (rate * added_ms / modesty).astype(np.float32))
 
-    def learn(self, size: int, rows: int, tally: Tally, ms: float) -> None:
+    def learn(self, size: int, rows: int, counts: RoundCounts, ms: float) -> None:
         """From a chunk of rounds, which took `ms`."""
-        rounds, verified, accepted, expected = tally
+        rounds, verified, accepted, expected = counts
         if not rounds:
             return
         if self._costs.corrected:

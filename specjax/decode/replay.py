@@ -1,8 +1,8 @@
 """Scores any number of drafters on one recorded answer, without running the target again.
 
-A draft that is not sampled stands while it equals the record. A sampled chain, teacher-forced along
-the record, accepts recorded token x with probability min(1, q(x)/p(x)): given its output, that is
-the law of token-wise verification. In block verification, k drafts stand with probability
+A draft that is not sampled is accepted while it equals the record. A sampled chain, teacher-forced
+along the record, accepts recorded token x with probability min(1, q(x)/p(x)): given its output,
+that is what rejection sampling does. In block verification, k drafts are accepted with probability
 min(1, r₁, …, r_k), where r_j is the product of q/p over the first j.
 
 A round is scored from every anchor, so the rounds of any budget up to the given one can be read
@@ -10,7 +10,6 @@ off. That takes a drafter whose proposal depends on the text alone, not on where
 ended.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,8 +19,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode import loop
-from specjax.decode.engine import Engine, Request
+from specjax.decode.batch import Batch, Controls, Stream, controls
+from specjax.decode.requests import Request
+from specjax.decode.round import Program, draft, round_keys
+from specjax.decode.runner import Runner, choose_budget
+from specjax.decode.scheduler import Scheduler
 from specjax.decode.verify import follow
 from specjax.drafters.interface import Commit, Drafter, History, Proposal
 from specjax.drafters.recorder import Recorder
@@ -29,8 +31,8 @@ from specjax.drafters.stepwise import Stepwise
 from specjax.ops import sampling as sample
 from specjax.ops import trees
 from specjax.ops.linear import Linear
-from specjax.ops.platform import on_cpu
-from specjax.settings import Decoding, Sampling
+from specjax.ops.sampling import Sampler
+from specjax.settings import Decoding
 from specjax.target.loading import Target
 
 _CHUNK = 64  # Positions a call.
@@ -69,14 +71,14 @@ def _window(rows: Sequence[np.ndarray], starts: Iterable[int], size: int) -> np.
     return window
 
 
-@functools.partial(jax.jit, static_argnames="sampling")
+@jax.jit
 def _measure(
-    head: Linear, hidden: jax.Array, tokens: jax.Array, count: jax.Array, sampling: Sampling
+    head: Linear, hidden: jax.Array, tokens: jax.Array, count: jax.Array, sampler: Sampler
 ) -> tuple[jax.Array, jax.Array]:
     logits = head(hidden, count[None])[0].astype(jnp.float32)
     top = jax.lax.top_k(jax.nn.softmax(logits), min(_ENTROPY_TOKENS, logits.shape[-1]))[0]
-    chance = trees.take(sample.distribution(logits, sampling), tokens[0])
-    return chance, jax.scipy.special.entr(top).sum(-1)
+    probability = trees.take(sample.distribution(logits, sampler), tokens[0])
+    return probability, jax.scipy.special.entr(top).sum(-1)
 
 
 def _by_layer(target: Target, layers: Sequence[int], state: np.ndarray) -> dict[int, np.ndarray]:
@@ -89,16 +91,17 @@ def record(
     """Decodes plainly, and yields the records as they finish."""
     layers, width = (*taps, target.config.layers), target.config.width
     longest = max(len(request.prompt) for request in requests)
-    rows, memory = (8, 2**30) if on_cpu() else (64, 2**34)
-    fitting = memory // (4 * (longest + decoding.max_new_tokens) * len(layers) * width)
-    engine = Engine(
+    tuning = target.backend.tuning
+    row_bytes = 4 * (longest + decoding.max_new_tokens) * len(layers) * width
+    scheduler = Scheduler(
         target,
         Recorder(layers, width, exact=True),
         decoding,
         longest_prompt=longest,
-        concurrency=max(1, min(rows, fitting)),
+        concurrency=max(1, min(tuning.record_concurrency, tuning.record_memory // row_bytes)),
+        keep_drafter_state=True,
     )
-    for answer in engine.run(requests, keep_drafter_state=True):
+    for answer in scheduler.run(requests):
         start, new = len(answer.request.prompt), np.array(answer.token_ids, np.int32)
         found = _by_layer(target, layers, answer.drafter_state[: start + len(new) - 1])
         measured = [
@@ -107,7 +110,7 @@ def record(
                 _window([found[layers[-1]]], [start - 1 + done], _CHUNK),
                 _window([new], [done], _CHUNK),
                 np.int32(min(_CHUNK, len(new) - done)),
-                decoding.sampling,
+                Sampler.of(decoding.sampling),
             )
             for done in range(0, len(new), _CHUNK)
         ]
@@ -117,18 +120,22 @@ def record(
 
 
 def with_taps(target: Target, own: Record, taps: Sequence[int]) -> Record:
-    """Adds taps that were not recorded, by one pass of the target."""
+    """Adds hidden states that were not recorded, by one forward pass of the target."""
     run = own.tokens[:-1].tolist()
     recorder = Recorder(tuple(taps), target.config.width, exact=True)
-    engine = Engine(target, recorder, Decoding(1), longest_prompt=len(run))
-    state = np.asarray(engine.admit(Request(0, run)).drafter)[0, : len(run)]
+    runner = Runner(target, recorder, Decoding(1), longest_prompt=len(run))
+    state = np.asarray(runner.prefill(Request(0, run)).drafter)[0, : len(run)]
     return own._replace(taps={**own.taps, **_by_layer(target, taps, state)})
 
 
 def accepted_drafts(
-    proposal: Proposal, text: jax.Array, p: jax.Array, sampling: Sampling, coins: jax.Array
+    proposal: Proposal,
+    text: jax.Array,  # [B,K]: the tokens to come...
+    p: jax.Array,  # [B,K]: ...and the target's probability of each.
+    uniforms: jax.Array,  # [B,K]
+    blockwise: bool,
 ) -> jax.Array:
-    """[B]: the drafts that stand, given the `text` [B,K] to come, and each token's p and coin."""
+    """[B]: how many drafts are accepted."""
     if proposal.parents is not None:
         depth = trees.ancestry(proposal.parents).sum(-1) - 1
         passed = proposal.tokens == trees.take(text, depth[:, 1:] - 1)
@@ -136,123 +143,128 @@ def accepted_drafts(
     if proposal.probabilities is None:
         return follow(proposal, proposal.tokens == text)
     q = (proposal.probabilities * (proposal.ids == text[..., None])).sum(-1)
-    if sampling.block_verification:
-        return follow(proposal, coins[:, :1] < jnp.cumprod(q / jnp.maximum(p, 1e-30), axis=1))
-    return follow(proposal, p * coins < q)
+    if blockwise:
+        return follow(proposal, uniforms[:, :1] < jnp.cumprod(q / jnp.maximum(p, 1e-30), axis=1))
+    return follow(proposal, p * uniforms < q)
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 def _observe(
-    drafter: Drafter, slots: loop.Slots, taps: jax.Array, start: jax.Array, count: jax.Array
-) -> loop.Slots:
-    where = start[:, None] + jnp.arange(taps.shape[1] + 1)
-    tokens = jnp.take_along_axis(slots.history.tokens, where, axis=1, mode="clip")
-    return slots._replace(
-        drafter=drafter.observe(slots.drafter, Commit(taps, start, count, tokens))
-    )
+    drafter: Drafter, batch: Batch, hidden_states: jax.Array, start: jax.Array, count: jax.Array
+) -> Batch:
+    where = start[:, None] + jnp.arange(hidden_states.shape[1] + 1)
+    tokens = jnp.take_along_axis(batch.history.tokens, where, axis=1, mode="clip")
+    commit = Commit(hidden_states, start, count, tokens)
+    return batch._replace(drafter=drafter.observe(batch.drafter, commit))
 
 
-@functools.partial(jax.jit, static_argnames="rules", donate_argnums=1)
+@functools.partial(jax.jit, static_argnames="program", donate_argnums=1)
 def _score(
     drafter: Drafter,
-    slots: loop.Slots,
-    taps: jax.Array,  # [B,T,F,D], from the anchor on.
+    batch: Batch,
+    hidden_states: jax.Array,  # [B,T,F,D], from the anchor on.
     text: jax.Array,  # [B,T+K]: the tokens after the anchor...
-    chance: jax.Array,  # [B,T+K]: ...and their p.
+    probabilities: jax.Array,  # [B,T+K]: ...and their p.
     count: jax.Array,  # [B]: anchors among the T.
-    rules: loop.Rules,
-) -> loop.Slots:
-    """Leaves each anchor's accepted drafts in `commits`, and its verified ones in `widths`."""
+    program: Program,
+) -> Batch:
+    """Leaves each anchor's accepted drafts in `round_lengths`, and its drafts in `round_widths`."""
     rows = jnp.arange(len(text))
-    forces = isinstance(drafter, Stepwise) and not rules.sampling.for_drafts().greedy
+    forces = isinstance(drafter, Stepwise) and program.samples_drafts
 
-    def advance(t: jax.Array, slots: loop.Slots) -> loop.Slots:
-        (tokens, length, _), active = slots.history, t < count
-        slots = slots._replace(history=History(tokens, length, active))
-        coming, p = (jax.lax.dynamic_slice_in_dim(x, t, rules.drafts, 1) for x in (text, chance))
-        models = loop.Models(None, drafter)  # type: ignore[arg-type]
-        proposal, state = loop.draft(models, slots, rules, coming if forces else None)
+    def advance(t: jax.Array, batch: Batch) -> Batch:
+        (tokens, length, _), active = batch.history, t < count
+        batch = batch._replace(history=History(tokens, length, active))
+        coming = jax.lax.dynamic_slice_in_dim(text, t, program.drafts, 1)
+        p = jax.lax.dynamic_slice_in_dim(probabilities, t, program.drafts, 1)
+        proposal, state = draft(drafter, batch, program, forced=coming if forces else None)
         assert forces or proposal.probabilities is None, "sampled drafts must be stepwise"
-        keys = sample.fold(sample.fold(slots.keys, length), loop.Stream.COINS)
-        coins = jax.vmap(lambda key: jax.random.uniform(key, (rules.drafts,)))(keys)
-        accepted = accepted_drafts(proposal, coming, p, rules.sampling, coins)
+        uniforms = sample.uniforms(round_keys(batch, Stream.ACCEPTANCE), program.drafts)
+        accepted = accepted_drafts(proposal, coming, p, uniforms, program.verifies_blocks)
         # The drafter is shown the record a token at a time, so that it cannot read ahead.
         tokens = tokens.at[rows, length].set(coming[:, 0])
-        slots = slots._replace(
+        batch = batch._replace(
             history=History(tokens, length + active, active),
-            commits=slots.commits.at[rows, length - 1].set(accepted),
-            widths=slots.widths.at[rows, length - 1].set(proposal.length),
+            round_lengths=batch.round_lengths.at[rows, length - 1].set(accepted),
+            round_widths=batch.round_widths.at[rows, length - 1].set(proposal.length),
             drafter=state,
         )
-        return _observe(drafter, slots, taps[:, t, None], length - 1, active.astype(jnp.int32))
+        shown = hidden_states[:, t, None]
+        return _observe(drafter, batch, shown, length - 1, active.astype(jnp.int32))
 
-    return jax.lax.fori_loop(0, count.max(), advance, slots)
+    return jax.lax.fori_loop(0, count.max(), advance, batch)
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def _start(
-    drafter: Drafter,
-    history: History,
-    limit: jax.Array,
-    seed: jax.Array,
-    numbers: jax.Array,
-    capacity: int,
-) -> loop.Slots:
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
+@jax.jit
+def _start(drafter: Drafter, history: History, each: Controls) -> Batch:
     zeros = jnp.zeros_like(history.tokens)
-    return loop.Slots(history, limit, keys, zeros, zeros, [], drafter.start(len(limit), capacity))
+    return Batch(history, each, zeros, zeros, [], drafter.start(*zeros.shape))
 
 
-def _replay_batch(engine: Engine, records: Sequence[Record], rows: int) -> Iterator[Replay]:
-    target, drafter, rules = engine.target, engine.drafter, engine.rules
+def _capacity(target: Target, needed: int) -> int:
+    """Of few sizes, since each is compiled. They are far apart where padding is skipped."""
+    size, growth = (1024, 4) if target.backend.tuning.skips_padding else (64, 2)
+    while size <= needed:
+        size *= growth
+    return size
+
+
+def _replay_batch(
+    target: Target,
+    drafter: Drafter,
+    records: Sequence[Record],
+    decoding: Decoding,
+    program: Program,
+) -> Iterator[Replay]:
+    rows = target.backend.tuning.replay_concurrency
     live = np.arange(rows) < len(records)
     padded = [*records, *[records[0]] * (rows - len(records))]
     start = np.array([own.start for own in padded], np.int32)
     anchors = np.array([len(own.answer) - 1 for own in padded], np.int32) * live
-    needed = max(len(own.tokens) for own in records) + max(engine.budget, drafter.scratch)
-    # Few sizes, since each is compiled. The kernels skip what is not filled.
-    sizes = (1024 * 4**n if target.kernels else 64 * 2**n for n in itertools.count())
-    capacity = next(size for size in sizes if size > needed)
-    no_taps = np.zeros((0, 0, target.config.width), target.dtype)
-    features = [
-        np.stack([own.taps[t] for t in drafter.taps], 1) if drafter.taps else no_taps
-        for own in padded
+    longest = max(len(own.tokens) for own in records)
+    capacity = _capacity(target, longest + max(program.drafts + 1, drafter.scratch))
+    none = np.zeros((0, 0, target.config.width), target.dtype)
+    hidden_states = [
+        np.stack([own.taps[t] for t in drafter.taps], 1) if drafter.taps else none for own in padded
     ]
     known = _window([own.tokens[: own.start + 1] for own in padded], [0] * rows, capacity)
-    slots = _start(
+    each = [controls(target, decoding, own.number, own.start, ()) for own in padded]
+    batch = _start(
         drafter,
         History._make([known, start + 1, live]),
-        np.minimum(start + engine.decoding.max_new_tokens, target.config.context),
-        np.uint32(engine.decoding.seed),
-        np.array([own.number for own in padded], np.uint32),
-        capacity,
+        jax.tree.map(lambda *values: np.concatenate(values), *each),
     )
     for done in range(0, start.max(), _CHUNK):
         first, count = np.minimum(start, done), np.clip(start * live - done, 0, _CHUNK)
-        slots = _observe(drafter, slots, _window(features, first, _CHUNK), first, count)
+        batch = _observe(drafter, batch, _window(hidden_states, first, _CHUNK), first, count)
     for done in range(0, anchors.max(), _CHUNK):
-        text, chance = (
-            _window(part, [done + 1] * rows, _CHUNK + rules.drafts)
-            for part in ([own.answer for own in padded], [own.chance for own in padded])
+        after, size = [done + 1] * rows, _CHUNK + program.drafts
+        batch = _score(
+            drafter,
+            batch,
+            _window(hidden_states, start + done, _CHUNK),
+            _window([own.answer for own in padded], after, size),
+            _window([own.chance for own in padded], after, size),
+            np.clip(anchors - done, 0, _CHUNK),
+            program,
         )
-        taps, count = _window(features, start + done, _CHUNK), np.clip(anchors - done, 0, _CHUNK)
-        slots = _score(drafter, slots, taps, text, chance, count, rules)
-    accepted, drafted = np.array(slots.commits), np.array(slots.widths)
+    accepted, drafted = np.array(batch.round_lengths), np.array(batch.round_widths)
     for row, own in enumerate(records):
         yield Replay(*(x[row, own.start : len(own.tokens) - 1] for x in (accepted, drafted)))
 
 
 def replay(
-    target: Target,
+    target: Target,  # Its layers are not needed.
     drafter: Drafter,
     records: Iterable[Record],
     decoding: Decoding,  # That of the records, but for how drafts are chosen.
     budget: int | None = None,
 ) -> Iterator[Replay]:
-    engine = Engine(target, drafter, decoding, longest_prompt=1, budget=budget)
-    # The target chooses nothing here, so all its settings share one compilation.
-    sampling = dataclasses.replace(decoding.sampling, temperature=0.0)
-    engine.rules = dataclasses.replace(engine.rules, sampling=sampling, end_tokens=())
-    rows, waiting = 8 if on_cpu() else 32, iter(records)
-    while batch := list(itertools.islice(waiting, rows)):
-        yield from _replay_batch(engine, batch, rows)
+    program = Program(
+        choose_budget(drafter, budget) - 1,
+        samples_drafts=not decoding.sampling.for_drafts().greedy,
+        verifies_blocks=decoding.sampling.block_verification,
+    )
+    waiting = iter(records)
+    while some := list(itertools.islice(waiting, target.backend.tuning.replay_concurrency)):
+        yield from _replay_batch(target, drafter, some, decoding, program)

@@ -4,6 +4,8 @@ import dataclasses
 from typing import TYPE_CHECKING, Literal
 
 from specjax.drafters.recipes import find_recipe
+from specjax.io.errors import require
+from specjax.io.keywords import convert
 from specjax.io.options import Object, option
 from specjax.settings import DEFAULT_TARGET
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 class Devices:
     mesh: tuple[int, ...] = option(
         (),
-        "DATA,MODEL: how many devices share out the batch, and how many share out each layer. "
+        "DATA,MODEL: the devices for data parallelism, and for tensor parallelism. "
         "Default: data and train put every device on the first axis, and other verbs use one.",
     )
     fully_sharded: bool = option(False, "Split the weights over the data axis too.")
@@ -36,34 +38,52 @@ class Model:
     dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "The arithmetic. auto is float32 on a CPU and bfloat16 on an accelerator."
     )
-    kernels: bool = option(True, "Use the C++ kernels on a CPU, rather than XLA alone.")
+    kernels: bool = option(
+        True, "Use the C++ kernels on a CPU, or cuDNN on a GPU, and not XLA alone."
+    )
     devices: Devices = Devices()
     recipe: str | None = option(
         None, "Your own recipe, as package.module:name, if a drafter needs its code."
     )
 
     def card(self) -> "ModelCard":
-        from specjax.target.card import open_card
+        """Reads no weights."""
+        from specjax.target.card import ModelCard, open_card
 
-        return open_card(self.target, self.adapter)
+        if isinstance(self.target, ModelCard):
+            return self._already_loaded()
+        return open_card(convert("target", self.target, str), self.adapter)
 
-    def load(self, every_device: bool = False) -> "Target":
+    def load(self, every_device: bool = False, layers: bool = True) -> "Target":
+        """Unless --mesh says otherwise, on one device or with `every_device` on the data axis."""
         import jax
 
         from specjax.ops.mesh import join_hosts
-        from specjax.target.loading import load_target
+        from specjax.target.loading import Target, load_target
 
         devices = self.devices
-        if devices.coordinator:
-            join_hosts(devices.coordinator, devices.processes, devices.process_id)
         if self.recipe:
             find_recipe(self.recipe)
+        if isinstance(self.target, Target):
+            return self._already_loaded()
+        if devices.coordinator:
+            join_hosts(devices.coordinator, devices.processes, devices.process_id)
         spread = every_device or bool(devices.coordinator)
         return load_target(
-            self.target,
+            convert("target", self.target, str),
             self.dtype,
             adapter=self.adapter,
             kernels=self.kernels,
             mesh=devices.mesh or (jax.device_count() if spread else 1, 1),
             fully_sharded=devices.fully_sharded,
+            layers=layers,
         )
+
+    def _already_loaded(self) -> Object:
+        usual = Model()
+        for name in ("adapter", "dtype", "kernels", "devices"):
+            require(
+                getattr(self, name) == getattr(usual, name),
+                f"The target is loaded already, so give {name} to load_target instead.",
+            )
+        return self.target

@@ -1,4 +1,4 @@
-"""What the loop asks of a drafter."""
+"""What a round asks of a drafter."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from specjax.ops import sampling as sample
+from specjax.ops.sampling import Sampler
 from specjax.ops.trees import ancestry
-from specjax.settings import Sampling
 
-# A pytree whose leaves all lead with B, so that the loop can replace one slot's share.
+# A pytree whose leaves all lead with B, so that the scheduler can replace one row.
 State = Any
 
 
@@ -29,10 +29,14 @@ class History(NamedTuple):
 class Commit:
     """Positions that the target has run and that stay."""
 
-    taps: jax.Array  # [B,T,F,D]
+    hidden_states: jax.Array  # [B,T,F,D]: of the layers that the drafter taps.
     start: jax.Array  # [B]: the first one's position.
     count: jax.Array  # [B]: how many of the T count.
     tokens: jax.Array  # [B,T+1]: theirs, and then the one that follows them.
+
+    @property
+    def taps(self) -> jax.Array:  # TEMPORARY
+        return self.hidden_states
 
 
 class Proposal(NamedTuple):
@@ -40,7 +44,7 @@ class Proposal(NamedTuple):
 
     tokens: jax.Array  # [B,K]
     length: jax.Array  # [B]: drafts after the first `length` are void.
-    # [B,K]: the estimated chance that a draft is accepted if those above it are. It decides
+    # [B,K]: the estimated probability that a draft is accepted if those above it are. It decides
     # whether the draft is verified, so it must not depend on how that draft was sampled.
     confidence: jax.Array
     logits: jax.Array  # [B,K,W]
@@ -53,7 +57,7 @@ class Proposal(NamedTuple):
 
     @property
     def survival(self) -> jax.Array:
-        """[B,K]: the estimated chance that each draft is accepted."""
+        """[B,K]: the estimated probability that each draft is accepted."""
         if self.parents is None:
             return jnp.cumprod(self.confidence, axis=1)
         return jnp.where(ancestry(self.parents)[:, 1:, 1:], self.confidence[:, None], 1).prod(-1)
@@ -70,30 +74,40 @@ class Drafting:
     """What a drafter is asked for."""
 
     drafts: int
-    sampling: Sampling = Sampling()
-    floor: jax.Array | float = 0.0  # Less likely drafts will be void, so need not be made.
+    sampling: Sampler | None  # None if no row samples its drafts.
+    floor: jax.Array  # [B]: less likely drafts will be void, so need not be made.
 
 
 def choose(
-    logits: jax.Array, sampling: Sampling, keys: jax.Array
+    logits: jax.Array, sampling: Sampler | None, keys: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """Indices into the last axis and, if they were sampled, what they were sampled from."""
-    if sampling.greedy:
+    if sampling is None:
         return sample.argmax(logits), None
     probabilities = sample.distribution(logits, sampling)
     return sample.draw(keys, probabilities), probabilities
 
 
+def no_proposal(history: History) -> Proposal:
+    tokens = jnp.zeros((len(history.length), 0), jnp.int32)
+    scores = tokens.astype(jnp.float32)
+    length = jnp.zeros_like(history.length)
+    return Proposal(tokens, length, scores, scores[..., None], tokens[..., None])
+
+
 class Drafter(nnx.Module):
     """Three pure functions over explicit state. This base drafts nothing: it is plain decoding."""
 
-    taps: tuple[int, ...] = ()  # The target's layers that `observe` is shown.
+    taps: tuple[int, ...] = ()  # The target's layers whose hidden states `observe` is shown.
     budget: int = 1  # Tokens verified in a round, anchor included, unless the user says otherwise.
     max_budget: int | None = 1  # The most that it can fill; None for any number.
-    scratch: int = 0  # Cache slots past the anchor that `propose` may need, whatever the budget.
+    scratch: int = (
+        0  # KV cache positions past the anchor that `propose` may need, whatever the budget.
+    )
     reach: int | None = None  # The most positions that it learnt to attend over, if that is known.
+    for_engine: bool = False  # It was made or exported for an engine, which verifies every draft.
 
-    def start(self, batch: int, slots: int) -> State:
+    def start(self, batch: int, capacity: int) -> State:
         return ()
 
     def observe(self, state: State, commit: Commit) -> State:
@@ -101,9 +115,12 @@ class Drafter(nnx.Module):
         return state
 
     def propose(
-        self, state: State, history: History, drafting: Drafting, keys: jax.Array
+        self,
+        state: State,
+        history: History,
+        drafting: Drafting,
+        keys: jax.Array,  # [B]: all the randomness that it may draw on.
+        forced: jax.Array | None = None,  # [B,K]: a chain goes on from these, not from its drafts.
     ) -> tuple[Proposal, State]:
-        """Proposes the drafts, fewer than `max_budget`, drawing on `keys` [B] alone."""
-        none = jnp.zeros((len(history.length), 0), jnp.int32)
-        length = jnp.zeros_like(history.length)
-        return Proposal(none, length, none * 1.0, none[..., None] * 1.0, none[..., None]), state
+        """Proposes the drafts, which are fewer than `max_budget`."""
+        return no_proposal(history), state

@@ -43,10 +43,10 @@ def match(tokens: jax.Array, length: jax.Array) -> jax.Array:
     """[B,S]: how many tokens before each position equal the last ones of the first `length`."""
     where = length[:, None] + jnp.arange(-LONGEST, 0)
     ending = jnp.where(where >= 0, jnp.take_along_axis(tokens, where, axis=1, mode="clip"), -1)
-    padded, slots = jnp.pad(tokens, ((0, 0), (LONGEST, 0)), constant_values=-2), tokens.shape[1]
+    padded, capacity = jnp.pad(tokens, ((0, 0), (LONGEST, 0)), constant_values=-2), tokens.shape[1]
     matches = jnp.zeros_like(tokens)
     for i in range(LONGEST):
-        matches = jnp.where(padded[:, i : i + slots] == ending[:, i, None], matches + 1, 0)
+        matches = jnp.where(padded[:, i : i + capacity] == ending[:, i, None], matches + 1, 0)
     return matches
 
 
@@ -54,20 +54,22 @@ def candidate(
     matches: jax.Array, tokens: jax.Array, length: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Lookup's next token [...] and the length of its match [...], which is 0 if there is none."""
-    slots = tokens.shape[-1]
-    position = jnp.arange(slots)
-    best = jnp.where(position < length[..., None], matches * slots + position, 0).max(-1)
-    return jnp.take_along_axis(tokens, best[..., None] % slots, axis=-1)[..., 0], best // slots
+    capacity = tokens.shape[-1]
+    position = jnp.arange(capacity)
+    best = jnp.where(position < length[..., None], matches * capacity + position, 0).max(-1)
+    return jnp.take_along_axis(tokens, best[..., None] % capacity, axis=-1)[
+        ..., 0
+    ], best // capacity
 
 
 def _mix(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
     """Adds a last column for the candidate, which the drafter's vocabulary may lack."""
     ids = jnp.broadcast_to(scores.ids, scores.logits.shape)
-    learned, same = scores.log_chances, ids == token[..., None]
-    chance = jnp.exp(jnp.where(same, learned, -jnp.inf).max(-1))
-    weight = chance * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
+    learned, same = scores.log_acceptance, ids == token[..., None]
+    q = jnp.exp(jnp.where(same, learned, -jnp.inf).max(-1))
+    weight = q * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
     logits = jnp.concatenate([jnp.where(same, -jnp.inf, learned), jnp.log(weight)[..., None]], -1)
-    logits -= jnp.log(1 - chance + weight)[..., None]
+    logits -= jnp.log(1 - q + weight)[..., None]
     return Scores(logits, jnp.concatenate([ids, token[..., None]], -1), jnp.exp(logits.max(-1)))
 
 
@@ -89,8 +91,8 @@ class Lookup(Stepwise):
         if learned:
             self.taps, self.scratch, self.branches = learned.taps, learned.scratch, learned.branches
 
-    def start(self, batch: int, slots: int) -> State:
-        return self.learned.start(batch, slots) if self.learned else ()
+    def start(self, batch: int, capacity: int) -> State:
+        return self.learned.start(batch, capacity) if self.learned else ()
 
     def observe(self, state: State, commit: Commit) -> State:
         return self.learned.observe(state, commit) if self.learned else state

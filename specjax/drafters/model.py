@@ -7,13 +7,16 @@ import jax.numpy as jnp
 
 from specjax.drafters.interface import Commit, History
 from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
-from specjax.ops.attention import Cache, chain
+from specjax.ops.span import chain
+from specjax.ops.state import LayerState
 from specjax.target.decoder import Decoder
 
 
 class ModelState(NamedTuple):
-    caches: list[Cache]
-    known: jax.Array  # [B]: positions before this are cached, and right as far as drafts stand.
+    layers: list[LayerState]
+    known: (
+        jax.Array
+    )  # [B]: positions before this are cached, and right as far as drafts are accepted.
 
 
 class ModelDrafter(Stepwise):
@@ -23,8 +26,8 @@ class ModelDrafter(Stepwise):
         """`vocabulary` is the target's: models of one family pad their tables differently."""
         self.decoder, self.vocabulary = decoder, min(vocabulary, decoder.config.vocabulary)
 
-    def start(self, batch: int, slots: int) -> ModelState:
-        return ModelState(self.decoder.new_caches(batch, slots), jnp.zeros(batch, jnp.int32))
+    def start(self, batch: int, capacity: int) -> ModelState:
+        return ModelState(self.decoder.new_states(batch, capacity), jnp.zeros(batch, jnp.int32))
 
     def observe(self, state: ModelState, commit: Commit) -> ModelState:
         """Runs what drafting has not: the prompt, or the last draft of a round that took all."""
@@ -34,7 +37,7 @@ class ModelDrafter(Stepwise):
             span = chain(state.known, end - state.known, commit.tokens.shape[1] - 1)
             places = span.positions - commit.start[:, None]
             tokens = jnp.take_along_axis(commit.tokens, places, axis=1, mode="clip")
-            return ModelState(self.decoder(tokens, span, state.caches).caches, end)
+            return ModelState(self.decoder(tokens, span, state.layers).states, end)
 
         # A loop that runs at most once. Unlike a branch, it does not copy the caches.
         state = state._replace(known=jnp.clip(state.known, commit.start, end))
@@ -42,8 +45,8 @@ class ModelDrafter(Stepwise):
 
     def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
         span = chain(history.length - 1 + level.depth, level.count, 1)
-        decoded = self.decoder(level.tokens, span, cursor.state.caches)
-        logits = self.decoder.head(decoded.hidden, level.count)[..., : self.vocabulary]
-        state = ModelState(decoded.caches, cursor.state.known + level.count)
+        decoded = self.decoder(level.tokens, span, cursor.state.layers)
+        logits = self.decoder.head(decoded.final, level.count)[..., : self.vocabulary]
+        state = ModelState(decoded.states, cursor.state.known + level.count)
         scores = Scores(logits.astype(jnp.float32), jnp.arange(self.vocabulary))
         return scores, cursor._replace(state=state)

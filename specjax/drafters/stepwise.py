@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from specjax.drafters.interface import Drafter, Drafting, History, Proposal, State, choose
 from specjax.ops import sampling as sample
-from specjax.ops.native import Kernels
-from specjax.ops.top import top
+from specjax.ops.backend import XLA, Backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Scores(NamedTuple):
 
     logits: jax.Array  # [B,N,W], in float32.
     ids: jax.Array  # [B,N,W], or broadcast to that: the token that each logit scores.
-    # [B,N]: the chance that the best token is accepted. None: the probability that it is given.
+    # [B,N]: the probability that the best token is accepted. None: the one that it is given.
     confidence: jax.Array | None = None
 
     @property
@@ -37,13 +36,13 @@ class Scores(NamedTuple):
         return jax.nn.softmax(self.logits).max(-1) if self.confidence is None else self.confidence
 
     @property
-    def log_chances(self) -> jax.Array:
-        """[B,N,W]: of each token being accepted."""
+    def log_acceptance(self) -> jax.Array:
+        """[B,N,W]: the logarithm of each token's probability of acceptance."""
         return self.logits - self.logits.max(-1, keepdims=True) + jnp.log(self.trust)[..., None]
 
-    def best(self, keep: int, count: jax.Array, kernels: Kernels | None = None) -> "Scores":
+    def best(self, keep: int, count: jax.Array, backend: Backend | None = None) -> "Scores":
         """Only the `keep` best columns, the best first."""
-        logits, columns, total = top(self.logits, count, keep, kernels)
+        logits, columns, total = (backend or XLA).top(self.logits, count, keep)
         ids = self.ids
         ids = ids[columns] if ids.ndim == 1 else jnp.take_along_axis(ids, columns, axis=-1)
         trust = jnp.exp(logits[..., 0] - total) if self.confidence is None else self.confidence
@@ -74,7 +73,7 @@ class Stepwise(Drafter):
         history: History,
         drafting: Drafting,
         keys: jax.Array,
-        forced: jax.Array | None = None,  # [B,K]: go on from these tokens, not from the drafts.
+        forced: jax.Array | None = None,
     ) -> tuple[Proposal, State]:
         def advance(carry: tuple, depth: jax.Array) -> tuple[tuple, tuple]:
             cursor, token, survival = carry
@@ -85,10 +84,10 @@ class Stepwise(Drafter):
                 scores.logits[:, 0],
                 jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0],
             )
-            index, law = choose(logits, drafting.sampling, sample.fold(keys, depth))
+            index, q = choose(logits, drafting.sampling, sample.fold(keys, depth))
             draft, confidence = ids[jnp.arange(len(ids)), index], scores.trust[:, 0] * live
             token = draft if forced is None else forced[:, depth]
-            return (cursor, token, survival * confidence), (draft, confidence, logits, ids, law)
+            return (cursor, token, survival * confidence), (draft, confidence, logits, ids, q)
 
         cursor = self.begin(state, history, drafting.drafts, 1)
         first = (cursor, history.anchor, history.active.astype(jnp.float32))

@@ -1,8 +1,8 @@
 """The likeliest tree of any stepwise drafter, as in EAGLE-2 (arXiv 2406.16858).
 
 At each depth the `width` likeliest nodes are given their `width` likeliest children, and the K
-likeliest of all are proposed. A node's chance is the product of the chances along its path. For a
-block drafter without a head, and a width of at least K, this is DDTree (arXiv 2604.12989).
+likeliest of all are proposed. A node's survival is the product of the probabilities along its path.
+For a block drafter without a head, and a width of at least K, this is DDTree (arXiv 2604.12989).
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ def default_width(drafts: int) -> int:
 
 class _Nodes(NamedTuple):
     tokens: jax.Array  # [B,N]
-    chance: jax.Array  # [B,N]
+    survival: jax.Array  # [B,N]
     number: jax.Array  # [B,N]: among all of the round's candidates, or −1 for the anchor.
 
 
@@ -35,12 +35,12 @@ class _Growth(NamedTuple):
 
 
 def _children(scores: Scores, level: Level, count: int) -> tuple[jax.Array, jax.Array]:
-    """The `count` best tokens after each node [B,N,count], and their chances."""
+    """The `count` best tokens after each node [B,N,count], and their probabilities."""
     best = scores.best(count, level.count)
-    tokens, chances = best.ids, jnp.nan_to_num(jnp.exp(best.log_chances))
-    chances = jnp.minimum(chances, 1 - 2**-20)  # Less likely than its parent, even after rounding.
+    tokens, likely = best.ids, jnp.nan_to_num(jnp.exp(best.log_acceptance))
+    likely = jnp.minimum(likely, 1 - 2**-20)  # Less likely than its parent, even after rounding.
     padding = ((0, 0), (0, 0), (0, count - tokens.shape[-1]))
-    return jnp.pad(tokens, padding), jnp.pad(chances, padding)
+    return jnp.pad(tokens, padding), jnp.pad(likely, padding)
 
 
 class Tree(Drafter):
@@ -55,14 +55,19 @@ class Tree(Drafter):
         self.taps, self.budget = inner.taps, budget or inner.budget
         self.scratch = max(inner.scratch, inner.budget * (width or default_width(8)))
 
-    def start(self, batch: int, slots: int) -> State:
-        return self.inner.start(batch, slots)
+    def start(self, batch: int, capacity: int) -> State:
+        return self.inner.start(batch, capacity)
 
     def observe(self, state: State, commit: Commit) -> State:
         return self.inner.observe(state, commit)
 
     def propose(
-        self, state: State, history: History, drafting: Drafting, keys: jax.Array
+        self,
+        state: State,
+        history: History,
+        drafting: Drafting,
+        keys: jax.Array,
+        forced: jax.Array | None = None,
     ) -> tuple[Proposal, State]:
         batch, drafts = len(history.length), drafting.drafts
         depth = min(drafts, self.inner.budget - 1)
@@ -70,7 +75,7 @@ class Tree(Drafter):
         node = jnp.arange(width)
 
         def worthy(nodes: _Nodes) -> jax.Array:
-            return (nodes.chance > 0) & (nodes.chance >= drafting.floor)
+            return (nodes.survival > 0) & (nodes.survival >= drafting.floor[:, None])
 
         def grow(growth: _Growth) -> _Growth:
             level, cursor, nodes, ancestry, found = growth
@@ -78,17 +83,17 @@ class Tree(Drafter):
             # Twice the width, since lookup may promote a token.
             asked = Level(level, nodes.tokens, live.sum(1, dtype=jnp.int32), ancestry, 2 * width)
             scores, cursor = self.inner.expand(cursor, history, asked)
-            tokens, chances = _children(scores, asked, width)
-            chances *= (nodes.chance * live)[..., None]
-            tokens, chances = tokens.reshape(batch, -1), chances.reshape(batch, -1)
-            new = _Nodes(tokens, chances, jnp.repeat(nodes.number, width, axis=1))
-            chance, best = jax.lax.top_k(chances, width)
+            tokens, probabilities = _children(scores, asked, width)
+            survivals = probabilities * (nodes.survival * live)[..., None]
+            tokens, survivals = tokens.reshape(batch, -1), survivals.reshape(batch, -1)
+            new = _Nodes(tokens, survivals, jnp.repeat(nodes.number, width, axis=1))
+            survival, best = jax.lax.top_k(survivals, width)
             parent, children = best // width, (level + 1) * width + node
             inherited = take(ancestry, level * width + parent)
             return _Growth(
                 level + 1,
                 cursor._replace(nodes=jax.tree.map(lambda x: take(x, parent), cursor.nodes)),
-                _Nodes(take(tokens, best), chance, level * width**2 + best),
+                _Nodes(take(tokens, best), survival, level * width**2 + best),
                 ancestry.at[:, children].max(inherited, mode="drop"),
                 jax.tree.map(lambda old, own: old.at[:, level].set(own), found, new),
             )
@@ -107,12 +112,12 @@ class Tree(Drafter):
         )
         last = jax.lax.while_loop(lambda g: (g.level < depth) & worthy(g.nodes).any(), grow, first)
         padding = ((0, 0), (0, max(0, drafts - depth * width**2)))
-        tokens, chances, above = (jnp.pad(x.reshape(batch, -1), padding) for x in last.found)
-        chance, chosen = jax.lax.top_k(chances, drafts)  # So parents come first.
+        tokens, survivals, above = (jnp.pad(x.reshape(batch, -1), padding) for x in last.found)
+        survival, chosen = jax.lax.top_k(survivals, drafts)  # So parents come first.
         is_parent = take(above, chosen)[..., None] == chosen[:, None]
-        parents = (is_parent * (1 + jnp.arange(drafts))).sum(-1) * (chance > 0)
-        before = take(jnp.pad(chance, ((0, 0), (1, 0)), constant_values=1), parents)
-        tokens, length = take(tokens, chosen), (chance > 0).sum(1)
-        logits, ids = jnp.log(chance)[..., None], tokens[..., None]
-        proposal = Proposal(tokens, length, chance / before, logits, ids, None, parents)
+        parents = (is_parent * (1 + jnp.arange(drafts))).sum(-1) * (survival > 0)
+        before = take(jnp.pad(survival, ((0, 0), (1, 0)), constant_values=1), parents)
+        tokens, length = take(tokens, chosen), (survival > 0).sum(1)
+        logits, ids = jnp.log(survival)[..., None], tokens[..., None]
+        proposal = Proposal(tokens, length, survival / before, logits, ids, None, parents)
         return proposal, last.cursor.state

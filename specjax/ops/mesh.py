@@ -1,15 +1,17 @@
 """One mesh of devices, data × model, and the one table that says how weights lie on it."""
 
+import collections
 import dataclasses
 import ipaddress
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from specjax.io.errors import require
@@ -49,6 +51,25 @@ class Mesh:
         return self.sharding(shape, [a if a != DATA or self.fully_sharded else None for a in axes])
 
 
+def device_grid(devices: Sequence[Any], data: int, model: int) -> np.ndarray:
+    """[data, model]. The model axis, which talks the most, crosses slices only if it must.
+
+    A slice is devices with fast links among them: a node of GPUs, or part of a TPU pod.
+    """
+    sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(sizes) == 1:
+        return mesh_utils.create_device_mesh((data, model), devices, allow_split_physical_axes=True)
+    require(
+        len(set(sizes.values())) == 1,
+        f"The nodes have {', '.join(map(str, sizes.values()))} devices. Give each as many.",
+    )
+    within = math.gcd(model, len(devices) // len(sizes))  # Of the model axis, in one slice.
+    across = (len(sizes) * within // model, model // within)
+    return mesh_utils.create_hybrid_device_mesh(
+        (data // across[0], within), across, devices, allow_split_physical_axes=True
+    )
+
+
 def make_mesh(shape: Sequence[int], fully_sharded: bool = False) -> Mesh | None:
     """`shape` is (data, model). One device needs no mesh."""
     text = ",".join(map(str, shape))
@@ -60,16 +81,34 @@ def make_mesh(shape: Sequence[int], fully_sharded: bool = False) -> Mesh | None:
     )
     if needed == 1:
         return None
-    kinds = (AxisType.Auto,) * 2
-    devices = jax.make_mesh(tuple(shape), (DATA, MODEL), kinds, devices=jax.devices()[:needed])
-    return Mesh(devices, fully_sharded)
+    grid = device_grid(jax.devices()[:needed], *shape)
+    return Mesh(jax.sharding.Mesh(grid, (DATA, MODEL), (AxisType.Auto,) * 2), fully_sharded)
+
+
+def _gpus_of_slurm_task(environment: Mapping[str, str]) -> list[int] | None:
+    """This task's share of the GPUs that it can see. Left to itself, JAX would take only one."""
+    visible = [name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    if not visible or "SLURM_LOCALID" not in environment or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    # Such as 2(x3),1: three nodes of two tasks, and one of one.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    tasks = by_node[min(int(environment.get("SLURM_NODEID", 0)), len(by_node) - 1)]
+    if (
+        len(visible) < int(environment.get("SLURM_GPUS_ON_NODE", len(visible)))
+        or len(visible) < tasks
+    ):
+        return list(range(len(visible)))  # Slurm has shared them out already.
+    share = len(visible) // tasks
+    first = share * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + share))
 
 
 def join_hosts(coordinator: str, processes: int | None, process: int | None) -> None:
     """Makes the devices of several processes one set. Only "auto" asks the cluster about itself."""
     jax.config.update("jax_enable_preemption_service", False)  # Training answers SIGTERM itself.
     if coordinator == "auto":
-        return jax.distributed.initialize()
+        return jax.distributed.initialize(local_device_ids=_gpus_of_slurm_task(os.environ))
     host, _, port = coordinator.rpartition(":")
     require(
         bool(host) and port.isdigit(), f"--coordinator is {coordinator}, not HOST:PORT or auto."

@@ -1,6 +1,6 @@
 """Compiles the CPU kernels on first use, into the user's cache, and registers them with XLA."""
 
-import atexit
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -15,7 +15,6 @@ import warnings
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 
 from specjax.io.documents import cpu_field
 from specjax.io.errors import UserError, UserNotice
@@ -38,11 +37,6 @@ class Kernels:
         return f"specjax_{handler}_{self.lanes}{'_forced' * self.forced}"
 
 
-def optional(array: jax.Array | None) -> jax.Array:
-    """An operand that the kernels may be called without."""
-    return jnp.zeros(0, jnp.float32) if array is None else array
-
-
 def _flags(lanes: int | None) -> list[str]:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = ["-std=c++17", "-O3", native, "-fPIC", "-w"]
@@ -53,15 +47,18 @@ def _flags(lanes: int | None) -> list[str]:
 
 def _compile(library: Path, flags: list[str]) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    with replacing(library) as scratch:
-        inputs = [f"-I{jax.ffi.include_dir()}", str(SOURCES / "handlers.cc")]
-        command = [*compiler, *flags, "-shared", *inputs, "-o", str(scratch)]
-        try:
-            subprocess.run(command, check=True, capture_output=True, text=True)
-        except OSError as error:
-            raise RuntimeError(f"no C++ compiler: {error}") from None
-        except subprocess.CalledProcessError as error:
-            raise RuntimeError(f"{compiler[0]} failed: {error.stderr[-300:].strip()}") from None
+    inputs = [f"-I{jax.ffi.include_dir()}", str(SOURCES / "handlers.cc")]
+    command = [*compiler, *flags, "-shared", *inputs, "-o", str(library)]
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except OSError as error:
+        raise RuntimeError(f"no C++ compiler: {error}") from None
+    except subprocess.CalledProcessError as error:
+        raise RuntimeError(f"{compiler[0]} failed: {error.stderr[-300:].strip()}") from None
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:20]
 
 
 def _open(flags: list[str]) -> ctypes.CDLL:
@@ -69,18 +66,22 @@ def _open(flags: list[str]) -> ctypes.CDLL:
     key = hashlib.sha256(repr([flags, cpu, jax.lib.__version__]).encode())
     for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())
-    library = cache_folder("kernels") / f"{key.hexdigest()[:20]}.so"
-    try:
-        return ctypes.CDLL(str(library))
-    except OSError:  # Not built yet, or damaged.
-        pass
-    try:
-        _compile(library, flags)
-    except UserError:  # The cache is read-only.
-        library = Path(tempfile.mkdtemp()) / library.name
-        atexit.register(shutil.rmtree, library.parent, ignore_errors=True)
-        _compile(library, flags)
-    return ctypes.CDLL(str(library))
+    folder, name = cache_folder("kernels"), key.hexdigest()[:20]
+    # A library's name ends in its digest: loading one that was cut short would kill the process.
+    for library in folder.glob(f"{name}-*.so"):
+        with contextlib.suppress(OSError):
+            if library.stem == f"{name}-{_digest(library)}":
+                return ctypes.CDLL(str(library))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, f"{name}.so")
+        _compile(built, flags)
+        library = folder / f"{name}-{_digest(built)}.so"
+        try:
+            with replacing(library) as copy:
+                shutil.copy(built, copy)
+            return ctypes.CDLL(str(library))
+        except (UserError, OSError):  # The cache is read-only, or may hold no programs.
+            return ctypes.CDLL(str(built))
 
 
 @functools.cache

@@ -1,16 +1,10 @@
 """RMS normalisation."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
+from specjax.ops.matrices import unit_rms
 from specjax.ops.weights import Source
-
-
-def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
-    """Scales the last axis to a root mean square of 1. bf16 is too coarse for the mean."""
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + epsilon)).astype(x.dtype)
 
 
 class Norm(nnx.Module):

@@ -1,5 +1,7 @@
 """Matrices laid out as kernels/linear.h describes."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +14,7 @@ _ORDERS = {1: (5, 1, 4, 2, 3, 6, 0), 2: (5, 1, 4, 2, 6, 3, 0), 4: (5, 1, 4, 2, 6
 
 
 def _axes(outputs: int, inputs: int, kernels: Kernels) -> tuple[int, ...]:
-    panels, blocks = -(-outputs // (2 * kernels.panel)), -(-inputs // (2 * _PLANES))
+    panels, blocks = math.ceil(outputs / (2 * kernels.panel)), math.ceil(inputs / (2 * _PLANES))
     return 2, panels, kernels.panel // kernels.lanes, kernels.lanes, blocks, _PLANES, 2
 
 
@@ -21,7 +23,7 @@ def pack(matrix: np.ndarray, kernels: Kernels) -> np.ndarray:
     if matrix.ndim > 2:  # One for each expert.
         return np.stack([pack(one, kernels) for one in matrix])
     matrix = matrix if matrix.dtype in _TYPES.values() else matrix.astype(np.float32)
-    bits, half = matrix.view(f"u{matrix.itemsize}"), -(-len(matrix) // 2)
+    bits, half = matrix.view(f"u{matrix.itemsize}"), math.ceil(len(matrix) / 2)
     axes = _, panels, _, _, blocks, _, _ = _axes(len(bits), bits.shape[1], kernels)
     halves = np.zeros((2, panels * kernels.panel, blocks * 2 * _PLANES), bits.dtype)
     for padded, rows in zip(halves, (bits[:half], bits[half:]), strict=True):
@@ -38,4 +40,4 @@ def unpack(words: np.ndarray, outputs: int, inputs: int, kernels: Kernels) -> np
     size, axes = words.shape[-1] // kernels.panel, _axes(outputs, inputs, kernels)
     ordered = words.view(_TYPES[size]).reshape([axes[axis] for axis in _ORDERS[size]])
     halves = ordered.transpose(np.argsort(_ORDERS[size])).reshape(2, axes[1] * kernels.panel, -1)
-    return np.concatenate(halves[:, : -(-outputs // 2), :inputs])[:outputs]
+    return np.concatenate(halves[:, : math.ceil(outputs / 2), :inputs])[:outputs]

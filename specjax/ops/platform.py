@@ -1,4 +1,4 @@
-"""What the hardware decides: precision, kernels, and where compiled programs are kept."""
+"""What the hardware decides: precision, the back end, and where compiled programs are kept."""
 
 import os
 
@@ -7,10 +7,16 @@ import jax.numpy as jnp
 
 from specjax.io.errors import require
 from specjax.io.files import cache_folder
-from specjax.ops import native
+from specjax.ops.backend import Backend
+from specjax.ops.cpu import CpuKernels
+from specjax.ops.gpu import FusedAttention
+from specjax.ops.mesh import Mesh
+
+# By JAX's name for the hardware. Each gives None where it cannot serve, and XLA then does.
+BACKENDS = {"cpu": CpuKernels.open, "gpu": FusedAttention.open}
 
 
-def on_cpu() -> bool:
+def on_cpu() -> bool:  # TEMPORARY: becomes private
     return jax.default_backend() == "cpu"
 
 
@@ -23,8 +29,10 @@ def choose_dtype(name: str) -> jnp.dtype:
     return jnp.dtype(("float32" if on_cpu() else "bfloat16") if name == "auto" else name)
 
 
-def choose_kernels(dtype: jnp.dtype) -> native.Kernels | None:
-    return native.load() if on_cpu() and dtype == jnp.float32 else None
+def choose_kernels(dtype: jnp.dtype, head_dim: int, mesh: Mesh | None) -> Backend | None:
+    """A faster back end than plain XLA, if this hardware has one."""
+    faster = BACKENDS.get(jax.default_backend())
+    return faster(dtype, head_dim, mesh) if faster else None
 
 
 def keep_compilations() -> None:

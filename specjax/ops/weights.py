@@ -14,8 +14,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from specjax.ops.backend import XLA, Backend
 from specjax.ops.mesh import Mesh, to_devices
-from specjax.ops.native import Kernels
 
 Reader = Callable[[str, tuple[int, ...]], np.ndarray]
 Modules = TypeVar("Modules")  # A module, or any pytree of them.
@@ -34,10 +34,14 @@ def shapes_only(name: str, shape: tuple[int, ...]) -> np.ndarray:
 class Source:
     read: Reader  # Gives the tensor of that name, which must have that shape.
     dtype: DTypeLike = jnp.float32
-    kernels: Kernels | None = None  # If given, matrices are packed for them: inference only.
+    kernels: Backend | None = None  # A faster back end than plain XLA. It is for inference only.
     mesh: Mesh | None = None
     abstract: bool = False  # Variables hold a shape, a type and a sharding, and no values.
     prefix: str = ""
+
+    @property
+    def backend(self) -> Backend:
+        return self.kernels or XLA
 
     def scope(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode import loop
-from specjax.decode.engine import Engine, Request
+from specjax.decode.batch import Batch, Models
+from specjax.decode.requests import Request
+from specjax.decode.round import Program, draft
+from specjax.decode.runner import Runner
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Commit, History
-from specjax.ops.attention import chain
-from specjax.ops.platform import on_cpu
+from specjax.ops.span import Kept, chain
 from specjax.perf.costs import OURS, Pass, Prefill, Step, Timings
 
 Measurement = Callable[[], Pass | Prefill | Step]
@@ -25,66 +27,70 @@ _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 _LONGEST_PREFILL = 512
 
 
-def _passes(
-    models: loop.Models, slots: loop.Slots, rounds: jax.Array, count: jax.Array, width: int
-) -> loop.Slots:
-    span = chain(slots.history.length - 1, count, width)
+def _passes(models: Models, batch: Batch, rounds: jax.Array, count: jax.Array, width: int) -> Batch:
+    span = chain(batch.history.length - 1, count, width)
 
-    def one(_: int, slots: loop.Slots) -> loop.Slots:
-        decoded = models.decoder(slots.commits[:, :width], span, slots.caches)
+    def one(_: int, batch: Batch) -> Batch:
+        decoded = models.decoder(batch.round_lengths[:, :width], span, batch.layers)
         # Without the barrier, XLA would compute only the logits that are used.
-        logits = jax.lax.optimization_barrier(models.decoder.head(decoded.hidden, count))
+        logits = jax.lax.optimization_barrier(models.decoder.head(decoded.final, count))
         some = (logits[..., 0] > 0).astype(jnp.int32)
-        return slots._replace(commits=slots.commits.at[:, :width].set(some), caches=decoded.caches)
+        layers = models.decoder.commit(decoded.states, Kept(span.start, count))
+        return batch._replace(
+            round_lengths=batch.round_lengths.at[:, :width].set(some), layers=layers
+        )
 
-    return jax.lax.fori_loop(0, rounds, one, slots)
+    return jax.lax.fori_loop(0, rounds, one, batch)
 
 
-def _drafts(
-    models: loop.Models, slots: loop.Slots, rounds: jax.Array, rules: loop.Rules
-) -> loop.Slots:
+def _drafts(models: Models, batch: Batch, rounds: jax.Array, program: Program) -> Batch:
     """Proposing, and observing two tokens."""
-    length = slots.history.length
+    length = batch.history.length
 
-    def one(_: int, slots: loop.Slots) -> loop.Slots:
-        proposal, state = loop.draft(models, slots, rules)
+    def one(_: int, batch: Batch) -> Batch:
+        proposal, state = draft(models.drafter, batch, program)
         tokens = jnp.pad(proposal.tokens, ((0, 0), (0, 2)))
-        taps = models.decoder.embedding(tokens[:, 1:, None]).repeat(len(models.drafter.taps), 2)
-        commit = Commit(taps, length - 1, jnp.full_like(length, 2), tokens)
-        used = slots.commits.at[:, 0].add(tokens.sum(1) + proposal.length)
-        return slots._replace(commits=used, drafter=models.drafter.observe(state, commit))
+        hidden_states = models.decoder.embedding(tokens[:, 1:, None]).repeat(
+            len(models.drafter.taps), 2
+        )
+        commit = Commit(hidden_states, length - 1, jnp.full_like(length, 2), tokens)
+        used = batch.round_lengths.at[:, 0].add(tokens.sum(1) + proposal.length)
+        return batch._replace(round_lengths=used, drafter=models.drafter.observe(state, commit))
 
-    return jax.lax.fori_loop(0, rounds, one, slots)
+    return jax.lax.fori_loop(0, rounds, one, batch)
 
 
 class _Bench:
-    """An engine's slots, full of random tokens."""
+    """A batch that is full of random tokens."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.slots = engine, engine.new_slots()
-        self.rounds = np.int32(max(1, 4 // engine.concurrency) if on_cpu() else 8)
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.batch = runner, runner.new_batch()
+        tuning = runner.target.backend.tuning
+        self.rounds = np.int32(
+            max(tuning.rounds_to_time, tuning.tokens_to_time // runner.concurrency)
+        )
 
     def ms(self, function: Callable, context: int, *arguments: object) -> float:
-        """Of `function(slots, rounds, *arguments)`, a round.
+        """Of `function(batch, rounds, *arguments)`, a round.
 
         The call itself, timed with no rounds, is left out: decoding shares it among many.
         """
-        shape, rows = self.slots.commits.shape, self.engine.concurrency
-        text = np.random.default_rng(0).integers(self.engine.target.config.vocabulary, size=shape)
-        limit = self.engine.capacity - max(self.engine.budget, self.engine.drafter.scratch)
+        shape, rows = self.batch.round_lengths.shape, self.runner.concurrency
+        text = np.random.default_rng(0).integers(self.runner.target.config.vocabulary, size=shape)
+        limit = self.runner.max_length
         length = np.full(rows, max(1, min(context, limit - 2)), np.int32)
         fresh = {
             "history": History._make([text.astype(np.int32), length, np.ones(rows, bool)]),
-            "limit": np.full(rows, limit, np.int32),
-            **{name: np.zeros(shape, np.int32) for name in ("commits", "widths")},
+            "controls": self.batch.controls._replace(limit=np.full(rows, limit, np.int32)),
+            **{name: np.zeros(shape, np.int32) for name in ("round_lengths", "round_widths")},
         }
-        self.slots = jax.block_until_ready(self.slots._replace(**jax.tree.map(jnp.array, fresh)))
+        self.batch = jax.block_until_ready(self.batch._replace(**jax.tree.map(jnp.array, fresh)))
         call, whole = (self._call_ms(function, n, *arguments) for n in (0, int(self.rounds)))
         return (whole - min(call, whole / 2)) / int(self.rounds)  # A stall may hit either.
 
     def _call_ms(self, function: Callable, rounds: int, *arguments: object) -> float:
         began = time.perf_counter()
-        self.slots = jax.block_until_ready(function(self.slots, np.int32(rounds), *arguments))
+        self.batch = jax.block_until_ready(function(self.batch, np.int32(rounds), *arguments))
         return 1e3 * (time.perf_counter() - began)
 
 
@@ -123,47 +129,49 @@ class Profile:
 
 
 class Profiler:
-    def __init__(self, plain: Engine, widest: int, prompts: Sequence[int]) -> None:
+    def __init__(self, plain: Scheduler, widest: int, prompts: Sequence[int]) -> None:
         """For budgets up to `widest`, and prompts of these lengths."""
         answer, most = plain.decoding.max_new_tokens, plain.target.config.context
-        self._plain, self._widest, self._prompts = _Bench(plain), widest, prompts
+        self._plain, self._widest, self._prompts = _Bench(plain.runner), widest, prompts
         self._context = min(int(np.mean(prompts)) + answer // 2, most)
         self._contexts = (1 + self._context // 4, min(max(prompts) + answer, most))
-        self._padded = plain.target.kernels is None
+        self._padded = not plain.target.backend.tuning.skips_padding
 
     def profile(
-        self, engines: Sequence[tuple[str, Engine]], budgets: Sequence[int] = ()
+        self, schedulers: Sequence[tuple[str, Scheduler]], budgets: Sequence[int] = ()
     ) -> Profile:
-        """A step of each named engine; with `budgets`, also the target's passes and prefills.
+        """A step of each named scheduler; with `budgets`, also the target's passes and prefills.
 
-        The engines have the plain one's concurrency.
+        The schedulers have the plain one's concurrency.
         """
         measurements = self._target(budgets) if budgets else []
-        measurements += [functools.partial(self._round, name, _Bench(e)) for name, e in engines]
-        name = self._plain.engine.target.identity.name
+        measurements += [
+            functools.partial(self._round, name, _Bench(e.runner)) for name, e in schedulers
+        ]
+        name = self._plain.runner.target.identity.name
         return Profile(measurements, Timings(engine=OURS, target=name, padded=self._padded))
 
     def _pass_ms(self, tokens: int, context: int) -> float:
-        engine = self._plain.engine
-        rows = engine.concurrency
+        runner = self._plain.runner
+        rows = runner.concurrency
         count = (tokens + np.arange(rows, dtype=np.int32)) // rows
         # Even in the kernels padding costs a little, so the pass is about as narrow as it can be.
         narrow = min(self._widest, 1 << (int(count.max()) - 1).bit_length())
         width = tokens // rows if self._padded else narrow
-        return self._plain.ms(engine.bind(_passes, width), context, count)
+        return self._plain.ms(runner.bind(_passes, width), context, count)
 
     def _pass(self, tokens: int, context: int) -> Pass:
-        rows = min(self._plain.engine.concurrency, tokens)
+        rows = min(self._plain.runner.concurrency, tokens)
         return Pass(rows, tokens, context, self._pass_ms(tokens, context))
 
     def _prefill(self, size: int) -> Prefill:
         began = time.perf_counter()
-        jax.block_until_ready(self._plain.engine.admit(Request(0, [0] * size)))
+        jax.block_until_ready(self._plain.runner.prefill(Request(0, [0] * size)))
         return Prefill(size, 1e3 * (time.perf_counter() - began))
 
     def _target(self, budgets: Sequence[int]) -> list[Measurement]:
         """Where padding is computed, a pass has one of `budgets`."""
-        rows = self._plain.engine.concurrency
+        rows = self._plain.runner.concurrency
         most = rows * self._widest
         widths = {1, self._widest, *(budgets if self._padded else _WIDTHS)}
         sizes = {
@@ -179,13 +187,15 @@ class Profiler:
         ]
 
     def _round(self, name: str, bench: _Bench) -> Step:
-        engine, context = bench.engine, self._context
-        whole = bench.ms(engine.advance, context)
-        widths = np.asarray(bench.slots.widths)
+        runner, context = bench.runner, self._context
+        whole = bench.ms(lambda batch, rounds: runner.run(batch, rounds)[0], context)
+        widths = np.asarray(bench.batch.round_widths)
         rounds = (widths[0] > 0).sum()  # An end token may have stopped them early.
         tokens = (
-            engine.concurrency * engine.budget if self._padded else round(widths.sum() / rounds)
+            runner.concurrency * runner.budget if self._padded else round(widths.sum() / rounds)
         )
-        draft = bench.ms(engine.bind(_drafts, engine.rules), context) if engine.budget > 1 else 0
-        times = (float(whole * bench.rounds / rounds), context, tokens, draft)
-        return Step(name, engine.budget, engine.concurrency, *times, self._pass_ms(tokens, context))
+        drafting = (
+            bench.ms(runner.bind(_drafts, runner.program), context) if runner.budget > 1 else 0
+        )
+        times = (float(whole * bench.rounds / rounds), context, tokens, drafting)
+        return Step(name, runner.budget, runner.concurrency, *times, self._pass_ms(tokens, context))

@@ -1,10 +1,9 @@
-"""A model less its weights: all that it takes to render a log, or to talk to its server."""
+"""The model card: all of a model that needs no forward pass, whatever its architecture."""
 
 import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from specjax.chat.template import TOKENIZER_FILES, Chat, Dialogue, has_tokenizer
@@ -14,8 +13,9 @@ from specjax.io.files import PathLike
 from specjax.target.adapter import Adapter
 from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, origin, stem
 from specjax.target.config import DecoderConfig, parse_config
+from specjax.target.sizes import read_sizes, text_part
 
-_FILES = (
+CARD_FILES = (
     "config.json",
     "generation_config.json",
     ADAPTER_CONFIG,
@@ -38,12 +38,23 @@ class Identity:
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelCard:
     identity: Identity
-    config: DecoderConfig
+    config: DecoderConfig  # If there is a `refusal`, only its sizes are the model's.
     end_tokens: tuple[int, ...]
     folder: Path  # The base's, if there is an adapter.
     origin: str  # The same as a hub id or an absolute path.
     tokenizer_folder: Path
-    adapter: Adapter | None
+    lora: Adapter | None = dataclasses.field(repr=False)
+    refusal: str  # Why our decoder cannot run the model. Empty if it can.
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt with its answer."""
+        return self.config.context
+
+    @property
+    def adapter(self) -> str:
+        """Its hub id or absolute path, if there is one."""
+        return self.lora.origin if self.lora else ""
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -60,11 +71,11 @@ class ModelCard:
         return {"target": dataclasses.asdict(self.identity), **provenance("transformers")}
 
 
-def _find(name: str, given: str | None, files: Sequence[str]) -> tuple[str, Path, Adapter | None]:
+def _find(name: str, given: str | None) -> tuple[str, Path, Adapter | None]:
     """The base's name and folder, and its adapter: the one `given`, or the target if it is one."""
-    folder = locate(name, files, "target")
+    folder = locate(name, CARD_FILES, "target")
     if given is not None:
-        adapter = Adapter(locate(given, _FILES, "adapter"), given)
+        adapter = Adapter(locate(given, CARD_FILES, "adapter"), given)
         if adapter.base and stem(adapter.base) not in (stem(name), stem(folder.resolve())):
             message = (
                 f"The adapter {given} was trained on {adapter.base}, and the target is {name}."
@@ -77,7 +88,7 @@ def _find(name: str, given: str | None, files: Sequence[str]) -> tuple[str, Path
     if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
         return name, folder, adapter
     try:
-        return adapter.base, locate(adapter.base, files, "base"), adapter
+        return adapter.base, locate(adapter.base, CARD_FILES, "base"), adapter
     except UserError as error:
         raise UserError(
             f"{name} is an adapter, and its base, {adapter.base or 'unnamed'}, was not found. Give "
@@ -85,21 +96,22 @@ def _find(name: str, given: str | None, files: Sequence[str]) -> tuple[str, Path
         ) from None
 
 
-def open_card(
-    path: PathLike, adapter: PathLike | None = None, fetch: Sequence[str] = ()
-) -> ModelCard:
-    """`fetch` has patterns of further files to download from the hub."""
+def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
+    """Reads, or fetches, a model's configuration and tokenizer, and none of its weights."""
     given = None if adapter is None else os.fspath(adapter)
-    name, folder, lora = _find(os.fspath(path), given, (*_FILES, *fetch))
+    name, folder, lora = _find(os.fspath(path), given)
     require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
-    document = read_json(folder / "config.json")
-    config = parse_config(document, f"{name}/config.json")
+    document, where = read_json(folder / "config.json"), f"{name}/config.json"
+    try:
+        config, refusal = parse_config(document, where), ""
+    except UserError as error:
+        config, refusal = read_sizes(folder, document, where), str(error)
     homes = [lora.folder, folder] if lora else [folder]
     if lora and lora.vocabulary:
         config = dataclasses.replace(config, vocabulary=lora.vocabulary)
 
     files = (home / "generation_config.json" for home in homes)
-    generation = [*map(read_json, filter(Path.exists, files)), document]
+    generation = [*map(read_json, filter(Path.exists, files)), document, text_part(document)]
     stated = {k: v for keys in reversed(generation) for k, v in keys.items() if v is not None}
     ends, penalty = stated.get("eos_token_id", []), stated.get("repetition_penalty", 1)
     end_tokens = tuple(ends) if isinstance(ends, list) else (ends,)
@@ -117,4 +129,6 @@ def open_card(
     label = source.name if source.is_absolute() else source.as_posix()
     identity = Identity(label, "", config.vocabulary, config.width, config.layers)
     tokenizer_folder = next(filter(has_tokenizer, homes), folder)
-    return ModelCard(identity, config, end_tokens, folder, origin(name), tokenizer_folder, lora)
+    return ModelCard(
+        identity, config, end_tokens, folder, origin(name), tokenizer_folder, lora, refusal
+    )

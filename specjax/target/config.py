@@ -13,13 +13,11 @@ from specjax.target.fp8 import scale_block
 # What transformers assumes for each family where the file is silent.
 _COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "hidden_act": "silu"}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
 _FAMILIES: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "num_key_value_heads": 8,
-    },
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
     "qwen3_moe": {
@@ -112,11 +110,11 @@ def _rotary(keys: Json) -> Rotary:
 def _windows(keys: Json, family: str) -> tuple[int, ...]:
     layers, window = _positive(keys, "num_hidden_layers"), keys.get("sliding_window") or 0
     require(layers <= limits.LAYERS, f"num_hidden_layers is over {limits.LAYERS}")
-    if family == "mistral":
-        return (window,) * layers
     if family == "qwen3_moe":
         return (window if keys.get("use_sliding_window") else 0,) * layers
-    if family == "llama" or not keys.get("use_sliding_window"):
+    if family not in ("mistral", "ministral") and (
+        family == "llama" or not keys.get("use_sliding_window")
+    ):
         window = 0
     kinds = keys.get("layer_types") or [
         "sliding_attention" if index >= keys.get("max_window_layers", 0) else "full_attention"
@@ -168,7 +166,9 @@ def _parse(document: Json) -> DecoderConfig:
     # Qwen's instructions add the scaling and leave the context as it was.
     if rotary.kind == "yarn":
         context = max(context, int(rotary.original_context * rotary.factor))
-    attention_bias = family not in ("mistral", "qwen2") and bool(keys.get("attention_bias"))
+    attention_bias = family not in ("mistral", "ministral", "qwen2") and bool(
+        keys.get("attention_bias")
+    )
     return DecoderConfig(
         vocabulary=_positive(keys, "vocab_size"),
         width=width,

@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.ops.attention import Attention, Cache, Span, chain
-from specjax.ops.linear import Embedding, Linear
+from specjax.ops.attention import Attention
+from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm
+from specjax.ops.span import Kept, Span, chain
+from specjax.ops.state import LayerState
 from specjax.ops.weights import Source
 from specjax.target.config import DecoderConfig
+from specjax.target.ends import Ends
 from specjax.target.experts import Experts
 
 
@@ -59,56 +62,58 @@ class Layer(nnx.Module):
 
 
 class Decoded(NamedTuple):
-    hidden: jax.Array  # [B,T,D], after the final norm.
-    taps: jax.Array  # [B,T,F,D]
-    caches: list[Cache]
+    final: jax.Array  # [B,T,D]: the last hidden state, after the final norm.
+    hidden_states: jax.Array  # [B,T,F,D]: of the tapped layers.
+    states: list[LayerState]  # Not yet committed.
 
 
-class Decoder(nnx.Module):
+class Decoder(Ends):
     def __init__(self, source: Source, config: DecoderConfig) -> None:
-        self.config, self.mesh, self.kernels = config, source.mesh, source.kernels
-        body = source.scope("model")
-        self.embedding = Embedding(body, config.vocabulary, config.width)
+        super().__init__(source, config)
         self.layers = nnx.List(
             Layer(
-                body.scope(f"layers.{index}"), config, window, sparse=index in config.sparse_layers
+                source.scope(f"model.layers.{index}"),
+                config,
+                window,
+                sparse=index in config.sparse_layers,
             )
             for index, window in enumerate(config.windows)
         )
-        self.norm = Norm(body, "norm", config.width, config.epsilon)
-        head = "model.embed_tokens" if config.tied_head else "lm_head"
-        self.head = Linear(source, {head: config.vocabulary}, config.width)
 
-    def new_caches(self, batch: int, slots: int) -> list[Cache]:
+    def new_states(self, batch: int, capacity: int) -> list[LayerState]:
         dtype = self.embedding.dtype
-        return [layer.attention.new_cache(batch, slots, dtype) for layer in self.layers]
+        return [layer.attention.new_cache(batch, capacity, dtype) for layer in self.layers]
+
+    def commit(self, states: list[LayerState], kept: Kept) -> list[LayerState]:
+        return [state.commit(kept, self.backend) for state in states]
 
     def __call__(
-        self, tokens: jax.Array, span: Span, caches: list[Cache], taps: tuple[int, ...] = ()
+        self, tokens: jax.Array, span: Span, states: list[Any], taps: tuple[int, ...] = ()
     ) -> Decoded:
         """Runs new tokens [B,T]: a prompt, one token or a draft.
 
-        Tap l is the residual stream after zero-based block l. One past the last is `hidden`,
-        and −1 is the embedding.
+        Tap l is the hidden state after zero-based layer l. One past the last is `final`, and −1 is
+        the embedding.
         """
         x = self.embedding(tokens)
         angles = self.config.rotary(span.positions, self.config.head_dim)
-        streams, written = [x], []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            mixed, cache = layer.attention(layer.project(x, span.count), cache, span, angles)
+        streams: list[jax.Array] = [x]
+        written: list[LayerState] = []
+        for layer, state in zip(self.layers, states, strict=True):
+            mixed, state = layer.attention(layer.project(x, span.count), state, span, angles)
             x = layer.finish(x, mixed, span.count)
             streams.append(x)
-            written.append(cache)
+            written.append(state)
         streams.append(self.norm(x))
         tapped = jnp.stack([streams[t + 1] for t in taps], 2) if taps else x[:, :, None][:, :, :0]
         return Decoded(streams[-1], tapped, written)
 
     def read(self, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]) -> jax.Array:
-        """The taps [B,T,F,D] of whole sequences [B,T]."""
+        """The hidden states [B,T,F,D] of whole sequences [B,T]."""
         batch, size = tokens.shape
         span = dataclasses.replace(chain(jnp.zeros(batch, jnp.int32), length, size), whole=True)
         if not (self.mesh and self.mesh.fully_sharded):
-            return self(tokens, span, self.new_caches(batch, size), taps).taps
+            return self(tokens, span, self.new_states(batch, size), taps).hidden_states
         # Unrolled, XLA may gather every layer's weights at once. A scan gathers one at a time.
         angles = self.config.rotary(span.positions, self.config.head_dim)
 

@@ -41,7 +41,7 @@ def _mix(
     chosen: jax.Array,  # [N,A]: experts. Those that we do not hold are left out.
     shares: jax.Array,  # [N,A]
 ) -> jax.Array:
-    experts, active = len(down.weights[0][...]), chosen.shape[1]
+    experts, active = len(jax.tree.leaves(down)[0]), chosen.shape[1]
     tile = min(_LARGEST_TILE, max(8, 1 << (chosen.size // experts).bit_length()))
     chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
     order = jnp.argsort(chosen)
@@ -70,12 +70,13 @@ class Experts(nnx.Module):
         each = _stacked(source.scope("experts"), config.experts)
         self.gate_up = Linear(each, {"gate_proj": inner, "up_proj": inner}, width)
         self.down = Linear(each, {"down_proj": width}, inner)
-        self.gate_up.mesh = self.down.mesh = None  # They run on one device's share.
+        for stack in (self.gate_up.weight, self.down.weight):
+            stack.mesh = None  # They run on one device's share.
 
     def __call__(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
         """Of normed `x` [B,T,D]. Tokens after a row's first `count` go to no expert."""
-        law = jax.nn.softmax(self.router(x, count).astype(jnp.float32))
-        shares, chosen = jax.lax.top_k(law, self.config.active_experts)
+        probabilities = jax.nn.softmax(self.router(x, count).astype(jnp.float32))
+        shares, chosen = jax.lax.top_k(probabilities, self.config.active_experts)
         if self.config.normalized_routing:
             shares /= shares.sum(-1, keepdims=True)
         if count is not None:

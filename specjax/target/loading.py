@@ -5,57 +5,56 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 
-from specjax.chat.template import Chat
 from specjax.io.documents import Json, provenance, read_json
-from specjax.io.errors import require
+from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
+from specjax.io.keywords import convert
 from specjax.ops import platform
+from specjax.ops.backend import XLA, Backend
 from specjax.ops.mesh import MODEL, Mesh, make_mesh
-from specjax.ops.native import Kernels
 from specjax.ops.weights import Reader, Source, shapes_only
 from specjax.target import fp8
-from specjax.target.card import Identity, open_card
-from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint
+from specjax.target.card import CARD_FILES, Identity, ModelCard, open_card
+from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
 from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
+from specjax.target.ends import Ends
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Target:
-    decoder: Decoder = dataclasses.field(repr=False)
-    identity: Identity
-    end_tokens: tuple[int, ...]
-    folder: Path  # The base's, if there is an adapter. So is `origin`.
+class Target(ModelCard):
+    """A model card with weights: all of them, or only the ends."""
+
+    ends: Ends = dataclasses.field(repr=False)  # A `Decoder`, if the layers were loaded.
     dtype: jnp.dtype
-    kernels: Kernels | None
-    origin: str = ""  # The hub id, or the folder's absolute path.
     abstract: bool = False  # It has shapes and no weights.
-    adapter: str = ""  # The hub id or absolute path of an adapter that was merged.
-    tokenizer_folder: Path | None = None  # If it is not `folder`.
 
     @property
-    def config(self) -> DecoderConfig:
-        return self.decoder.config
+    def decoder(self) -> Decoder:
+        if not isinstance(self.ends, Decoder):
+            raise UserError(self.refusal or f"{self.identity.name} was loaded without its layers.")
+        return self.ends
+
+    @property
+    def backend(self) -> Backend:
+        return self.ends.backend
+
+    @property
+    def kernels(self) -> Backend | None:
+        """The back end, unless it is plain XLA."""
+        return None if self.backend == XLA else self.backend
 
     @property
     def mesh(self) -> Mesh | None:
-        return self.decoder.mesh
-
-    @functools.cached_property
-    def chat(self) -> Chat:
-        return Chat(self.tokenizer_folder or self.folder)
+        return self.ends.mesh
 
     def provenance(self) -> Json:
         """The model, its arithmetic and the machine, to store beside a result."""
         record = provenance("jax", "flax", "transformers")
-        record["hardware"] |= {
-            "device": jax.devices()[0].device_kind,
-            "devices": self.mesh.devices.size if self.mesh else 1,
-            "kernel_lanes": self.kernels and self.kernels.lanes,
-        }
+        record["hardware"] |= self.backend.hardware()
+        record["hardware"]["devices"] = self.mesh.devices.size if self.mesh else 1
         return {"target": dataclasses.asdict(self.identity), "dtype": str(self.dtype), **record}
 
     def source(self, read: Reader, trainable: bool = False) -> Source:
@@ -68,16 +67,16 @@ def _source(
     read: Reader, config: DecoderConfig, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None
 ) -> Source:
     platform.keep_compilations()
-    if mesh is None:
-        return Source(read, dtype, platform.choose_kernels(dtype) if kernels else None)
+    split = mesh.size(MODEL) if mesh else 1
     sizes = {"num_key_value_heads": config.kv_heads, "intermediate_size": config.mlp_width}
     for key, size in (sizes | {"num_experts": config.experts}).items():
         require(
-            size % mesh.size(MODEL) == 0,
-            f"--mesh has {mesh.size(MODEL)} devices on its model axis, which does not divide the "
-            f"target's {key}, {size}.",
+            size % split == 0,
+            f"--mesh has {split} devices on its model axis, which does not divide the target's "
+            f"{key}, {size}.",
         )
-    return Source(read, dtype, mesh=mesh)
+    backend = platform.choose_kernels(dtype, config.head_dim, mesh) if kernels else None
+    return Source(read, dtype, backend, mesh)
 
 
 def synthetic_target(
@@ -88,7 +87,33 @@ def synthetic_target(
     source = _source(read, config, precision, not abstract, mesh)
     decoder = Decoder(dataclasses.replace(source, abstract=abstract), config)
     identity = Identity("synthetic", "", config.vocabulary, config.width, config.layers)
-    return Target(decoder, identity, (), Path("synthetic"), precision, source.kernels, "", abstract)
+    folder = Path("synthetic")
+    card = ModelCard(identity, config, (), folder, "", folder, None, "")
+    return Target(**vars(card), ends=decoder, dtype=precision, abstract=abstract)
+
+
+def _with_weights(
+    card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None, layers: bool
+) -> Target:
+    folder, lora = card.folder, card.lora
+    checkpoint = Checkpoint(folder, scale_block=fp8.scale_block(read_json(folder / "config.json")))
+    # A stored head wins over tying, as in transformers.
+    tied = card.config.tied_head and "lm_head.weight" not in checkpoint
+    config = dataclasses.replace(card.config, tied_head=tied and not (lora and lora.unties))
+    read = (
+        functools.partial(lora.read, checkpoint, tied, config.experts) if lora else checkpoint.read
+    )
+    ends = (Decoder if layers else Ends)(_source(read, config, dtype, kernels, mesh), config)
+    identity = card.identity
+    if layers:
+        checkpoint.require_all_read()
+        fingerprint = checkpoint.fingerprint()
+        if lora:
+            lora.require_all_read()
+            fingerprint = lora.fingerprint(fingerprint)
+        identity = dataclasses.replace(identity, fingerprint=fingerprint)
+    card = dataclasses.replace(card, identity=identity, config=config)
+    return Target(**vars(card), ends=ends, dtype=dtype)
 
 
 def load_target(
@@ -99,40 +124,26 @@ def load_target(
     kernels: bool = True,
     mesh: Sequence[int] = (1, 1),
     fully_sharded: bool = False,
+    layers: bool = True,
 ) -> Target:
-    """Loads a Llama, Mistral, Qwen2 or Qwen3 model from a folder or a hub id.
+    """Loads a language model. Its tokenizer is loaded when text is first used.
 
-    `adapter` is a PEFT LoRA adapter to merge. `path` may be one too, and then names its base.
-    `dtype` is the arithmetic: "auto" is float32 on a CPU and bfloat16 on an accelerator.
-    `kernels=False` leaves the CPU to XLA. The tokenizer is loaded when text is first used.
-    `mesh` is (data, model): devices that share out the batch, and devices that share out each
-    layer. `fully_sharded` splits the weights over the first too.
+    Args:
+        path: A folder or a hub id. A PEFT adapter's will do, and then names its base.
+        dtype: The arithmetic. "auto" is float32 on a CPU and bfloat16 on an accelerator.
+        adapter: A PEFT LoRA adapter to merge.
+        kernels: False leaves everything to plain XLA.
+        mesh: (data, model): the devices for data parallelism, and for tensor parallelism.
+        fully_sharded: Whether the weights are split over the data axis too.
+        layers: False loads only the embedding, the final norm and the head.
     """
-    devices = make_mesh(mesh, fully_sharded)
-    precision, outline = platform.choose_dtype(dtype), open_card(path, adapter, WEIGHT_FILES)
-    folder, config, lora = outline.folder, outline.config, outline.adapter
-    checkpoint = Checkpoint(folder, scale_block=fp8.scale_block(read_json(folder / "config.json")))
-    # A stored head wins over tying, as in transformers.
-    tied = config.tied_head and "lm_head.weight" not in checkpoint
-    config = dataclasses.replace(config, tied_head=tied and not (lora and lora.unties))
-    read = (
-        functools.partial(lora.read, checkpoint, tied, config.experts) if lora else checkpoint.read
+    devices = make_mesh(
+        convert("mesh", mesh, tuple[int, ...]), convert("fully_sharded", fully_sharded, bool)
     )
-    source = _source(read, config, precision, kernels, devices)
-    decoder = Decoder(source, config)
-    checkpoint.require_all_read()
-    fingerprint = checkpoint.fingerprint()
-    if lora:
-        lora.require_all_read()
-        fingerprint = lora.fingerprint(fingerprint)
-    return Target(
-        decoder,
-        dataclasses.replace(outline.identity, fingerprint=fingerprint),
-        outline.end_tokens,
-        folder,
-        precision,
-        source.kernels,
-        outline.origin,
-        adapter=lora.origin if lora else "",
-        tokenizer_folder=outline.tokenizer_folder,
-    )
+    precision = platform.choose_dtype(dtype)
+    names = (convert("path", path, str), convert("adapter", adapter, str | None))
+    card = open_card(*names)
+    require(not card.refusal, card.refusal)  # Before gigabytes are fetched.
+    if locate(card.origin, (*CARD_FILES, *WEIGHT_FILES), "target") != card.folder:
+        card = open_card(*names)  # The hub had a newer revision than the cache.
+    return _with_weights(card, precision, convert("kernels", kernels, bool), devices, layers)

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import specjax
 from launch.specjax_verbs import main
-from specjax.decode.adaptive import AdaptiveBudget, Controller, Tally, affordable
-from specjax.decode.engine import Engine, Request
+from specjax.decode.adaptive import AdaptiveBudget, Controller, RoundCounts, affordable
+from specjax.decode.requests import numbered
+from specjax.decode.scheduler import Scheduler
 from specjax.settings import Decoding
 from tests import tiny
 
@@ -41,8 +42,8 @@ def sizes_chosen(controller, rows, chance, round_ms=lambda size, turn: 1):
         size, rounds, _ = controller.choose(rows)
         drafts = np.arange(1, size)
         each = (1, 1**drafts, chance**drafts, (chance**drafts).sum())
-        tally = Tally(*(rows * rounds * x for x in each))
-        controller.learn(size, rows, tally, rounds * round_ms(size, turn))
+        counts = RoundCounts(*(rows * rounds * x for x in each))
+        controller.learn(size, rows, counts, rounds * round_ms(size, turn))
         chosen += [size] * rounds
     return np.array(chosen[-500:])
 
@@ -68,7 +69,7 @@ def test_the_clock_corrects_the_table_although_the_machine_drifts(drafting_ms, b
 def test_a_modest_drafter_pays_lower_prices():
     def price(expected):
         controller, all_three = Controller(costs(0)), np.full(3, 400)
-        controller.learn(4, 16, Tally(400, all_three, all_three, expected), 1)
+        controller.learn(4, 16, RoundCounts(400, all_three, all_three, expected), 1)
         return controller.choose(16).prices[0]
 
     assert price(600) == pytest.approx(price(1200) / 2, rel=0.01)
@@ -81,16 +82,12 @@ def test_padding_is_paid_for_whatever_is_verified():
 def test_the_drafter_keeps_up_through_rounds_without_drafts(target):
     drafter, prompts = tiny.drafter(target, tiny.eagle(target)), [[n, 2, 3] for n in range(3)]
     table = AdaptiveBudget(np.ones(13), {1: np.zeros(4), 4: np.ones(4)}, False)
-    settings = {"longest_prompt": 3, "concurrency": 3}
+    settings = {"longest_prompt": 3, "concurrency": 3, "keep_drafter_state": True}
     adaptive, fixed = (
-        Engine(target, drafter, Decoding(90, min_confidence=0), budget=budget, **settings)
+        Scheduler(target, drafter, Decoding(90, min_confidence=0), budget=budget, **settings)
         for budget in (table, 4)
     )
-    requests = [*map(Request, range(3), prompts)]
-    ours, theirs = (
-        sorted(engine.run(requests, keep_drafter_state=True), key=lambda a: a.request.number)
-        for engine in (adaptive, fixed)
-    )
+    ours, theirs = (own.answer(numbered(prompts)) for own in (adaptive, fixed))
     assert adaptive.controller.rounds[1] > adaptive.controller.rounds[4] > 0
     for a, b in zip(ours, theirs, strict=True):
         assert a.token_ids == b.token_ids

@@ -9,8 +9,10 @@ import scipy.stats
 
 import specjax
 from specjax.checks.ties import next_logits
-from specjax.decode import engine, loop
+from specjax.decode import round as rounds
+from specjax.decode import runner
 from specjax.decode.adaptive import AdaptiveBudget
+from specjax.decode.batch import Stream
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
@@ -41,8 +43,8 @@ def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
         target, drafter, [PROMPT] * SAMPLES, budget=budget, concurrency=4, max_new_tokens=NEW,
         sampling=sampling, min_confidence=min_confidence,
     )  # fmt: skip
-    rounds = collections.Counter(answer.round_lengths[0] for answer in answers)
-    assert drafter is None or min(rounds[1], rounds[2]) > 50, "drafts must both fail and pass"
+    firsts = collections.Counter(answer.round_lengths[0] for answer in answers)
+    assert drafter is None or min(firsts[1], firsts[2]) > 50, "drafts must both fail and pass"
     counts = collections.Counter(tuple(answer.token_ids) for answer in answers)
     texts = list(itertools.product(range(V), repeat=NEW))
     observed = np.array([counts[text] for text in texts])
@@ -85,19 +87,19 @@ def test_the_law_holds_with_an_adaptive_budget(small):
 
 def test_a_reused_key_is_caught(small, monkeypatch):
     """github.com/vllm-project/vllm/pull/54282: the redraw reused the noise that chose the draft."""
-    keys = loop._keys
+    keys = rounds.round_keys
 
-    def reused(slots, stream):
-        first_drafts = sample.fold(keys(slots, loop.Stream.DRAFTS), 0)
-        return first_drafts if stream == loop.Stream.REDRAW else keys(slots, stream)
+    def reused(batch, stream):
+        first_drafts = sample.fold(keys(batch, Stream.DRAFTS), 0)
+        return first_drafts if stream == Stream.NEXT_TOKEN else keys(batch, stream)
 
-    monkeypatch.setattr(loop, "_keys", reused)
-    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
+    monkeypatch.setattr(rounds, "round_keys", reused)
+    monkeypatch.setattr(runner, "_compiled", runner._compiled.__wrapped__)
     assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6
 
 
 def test_a_lenient_rule_is_caught(small, monkeypatch):
-    verify = loop.verify
-    monkeypatch.setattr(loop, "verify", lambda *given: verify(*given[:-1], given[-1] / 2))
-    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
+    verify = rounds.verify
+    monkeypatch.setattr(rounds, "verify", lambda p, drafts, draws, _: verify(p, drafts, draws / 2))
+    monkeypatch.setattr(runner, "_compiled", runner._compiled.__wrapped__)
     assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6

@@ -9,7 +9,8 @@ import scipy.stats
 
 import specjax
 from specjax.decode import replay
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.scheduler import Scheduler
 from specjax.decode.verify import verify
 from specjax.drafters.interface import Proposal
 from specjax.drafters.lookup import Lookup
@@ -51,8 +52,10 @@ def replayed(target, drafter, records, decoding, budget, cut=None):
 
 
 def live(target, drafter, asked, decoding, budget):
-    engine = Engine(target, drafter, decoding, longest_prompt=100, budget=budget, concurrency=8)
-    return [(answer.round_lengths, answer.round_widths) for answer in engine.answer(asked)]
+    scheduler = Scheduler(
+        target, drafter, decoding, longest_prompt=100, budget=budget, concurrency=8
+    )
+    return [(answer.round_lengths, answer.round_widths) for answer in scheduler.answer(asked)]
 
 
 @pytest.fixture(scope="module")
@@ -116,11 +119,10 @@ def test_replay_follows_each_rule_of_verification():
     drafts, text = (rng.choice(3, shape, p=law) for law in (q, p))
     length, laws = np.full(shape[0], 4), np.tile(q, (*shape, 1))
     proposal = Proposal(drafts, length, None, None, np.arange(3), laws)
-    logits, coins, shares = np.tile(np.log(p), (shape[0], 5, 1)), rng.random(shape), []
+    targets, uniforms, shares = np.tile(p, (shape[0], 5, 1)), rng.random(shape), []
     for block in (False, True):
-        rule = Sampling(1.0, draft_temperature=1.0, block_verification=block)
-        live = verify(logits, proposal, rule, coins).accepted
-        ours = replay.accepted_drafts(proposal, text, p[text], rule, coins)
+        live = verify(targets, proposal, uniforms, np.full(shape[0], block)).accepted
+        ours = replay.accepted_drafts(proposal, text, p[text], uniforms, block)
         shares.append(np.bincount(live) / shape[0])
         assert np.bincount(ours) / shape[0] == pytest.approx(shares[-1], abs=0.01)
     assert shares[1][-1] > shares[0][-1] + 0.05

@@ -13,16 +13,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tests.weightss import sorted_distribution
 
-from specjax.decode.verify import Verdict, verify, verify_greedy
+from specjax.decode.verify import Verdict, verify_greedy
+from specjax.decode.verify import verify as verify_probabilities
 from specjax.drafters.interface import Proposal
-from specjax.ops.sampling import distribution
+from specjax.ops import sampling as sample
 from specjax.settings import Sampling
-from tests.laws import sorted_distribution
 
 V, K = 4, 2
 DRAFTS = np.array(list(itertools.product(range(V), repeat=K)))  # Every chain, as one batch.
 PREFIXES = [p for n in range(K + 1) for p in itertools.product(range(V), repeat=n)]
+
+
+def distribution(logits, sampling):
+    return sample.distribution(logits, sample.Sampler.of(sampling))
+
+
+def verify(logits, proposal, sampling, uniforms):
+    blockwise = np.ones(len(logits), bool) if sampling.block_verification else None
+    return verify_probabilities(distribution(logits, sampling), proposal, uniforms, blockwise)
 
 
 def model(seed, dtype):
@@ -69,7 +79,7 @@ def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
     chances, rounds = acceptance_chances(judge), collections.Counter()
     drafted = np.take_along_axis(q, DRAFTS[..., None], -1).prod((1, 2))
     for n in range(K + 1):  # Exactly n drafts stand.
-        laws = np.asarray(judge(np.where(np.arange(K) < n, 0, 1 - 2**-24) + 0 * chances).law)
+        laws = np.asarray(judge(np.where(np.arange(K) < n, 0, 1 - 2**-24) + 0 * chances).weights)
         reached = chances[:, :n].prod(1) * (1 - chances[:, n] if n < K else 1)
         for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
             for token in range(V):
@@ -115,7 +125,7 @@ def block_rounds(sampling, lengths):
     rounds = collections.Counter()
     for n in range(K + 1):  # Coin n is the last that wins.
         reached = (low[n - 1] if n else 1) * (1 - low[n:]).prod(0)
-        laws = np.asarray(tossed(n - 1, np.zeros(len(DRAFTS))).law)
+        laws = np.asarray(tossed(n - 1, np.zeros(len(DRAFTS))).weights)
         for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
             rounds.update({(*draft[:n], t): weight * law[t] / law.sum() for t in range(V)})
     return rounds, {prefix: sorted_distribution(x, sampling) for prefix, x in target.items()}
@@ -165,7 +175,7 @@ def test_the_greedy_path_equals_the_general_one(length):
     accepted, token = verify_greedy(logits.argmax(-1), proposal)
     assert accepted.max() == length
     np.testing.assert_array_equal(accepted, verdict.accepted)
-    np.testing.assert_array_equal(token, verdict.law.argmax(-1))
+    np.testing.assert_array_equal(token, verdict.weights.argmax(-1))
 
 
 def test_the_law_holds_for_a_tree():

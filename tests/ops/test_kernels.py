@@ -1,5 +1,7 @@
 """The kernels against XLA, in the vector widths and tiles of AVX-512, AVX2 and NEON."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +11,15 @@ from hypothesis import strategies as st
 
 from specjax.io.errors import UserNotice
 from specjax.ops import native
-from specjax.ops.attention import Attention, Cache, Span, chain, compact
+from specjax.ops.attention import Attention
+from specjax.ops.backend import XLA
+from specjax.ops.cpu import CpuKernels
 from specjax.ops.linear import Linear, quantized
 from specjax.ops.norm import Norm
 from specjax.ops.packing import pack, unpack
 from specjax.ops.rotary import Rotary
-from specjax.ops.top import best, top
+from specjax.ops.span import Span, chain
+from specjax.ops.state import KVCache
 from specjax.ops.weights import Source
 from tests.tiny import random_reader
 
@@ -23,7 +28,7 @@ from tests.tiny import random_reader
 def kernels(request):
     own = native.load()
     assert own, "the tests need a C++ compiler"
-    return own if own.lanes == request.param else native.load(request.param)
+    return CpuKernels(own if own.lanes == request.param else native.load(request.param))
 
 
 def normal(seed, *shape):
@@ -35,7 +40,7 @@ def normal(seed, *shape):
 )
 def test_packing_rounds_nothing(kernels, outputs, inputs, dtype):
     matrix = normal(0, outputs, inputs).astype(dtype)
-    restored = unpack(pack(matrix, kernels), outputs, inputs, kernels)
+    restored = unpack(pack(matrix, kernels.kernels), outputs, inputs, kernels.kernels)
     np.testing.assert_array_equal(np.float32(restored), np.float32(matrix))
 
 
@@ -119,18 +124,20 @@ def test_attention_equals_xla(kernels, group, dim, window, normed):
         positions = start[:, None] + rng.integers(tokens, size=(batch, tokens), dtype=np.int32)
         mask = (rng.random((batch, tokens, tokens)) < 0.6) | np.eye(tokens, dtype=bool)
         qkv = normal(seed, batch, tokens, (group + 2) * kv_heads * dim)
-        cache = Cache(*normal(seed + 99, 2, batch, kv_heads, slots, dim))
+        cache = KVCache(*normal(seed + 99, 2, batch, kv_heads, slots, dim))
         (fast, fast_cache), (slow, slow_cache) = jax.device_get(
             [apply(module, qkv, cache, Span(start, count, positions, mask)) for module in modules]
         )
         live = np.arange(tokens) < count[:, None]
         np.testing.assert_allclose(fast[live], slow[live], atol=2e-5)
-        np.testing.assert_allclose(fast_cache, slow_cache, atol=2e-5)
+        np.testing.assert_allclose(
+            jax.tree.leaves(fast_cache), jax.tree.leaves(slow_cache), atol=2e-5
+        )
 
 
 def test_a_query_does_not_depend_on_those_beside_it(kernels):
     attention = Attention(Source(random_reader(0), kernels=kernels), 2, 32, None, window=30)
-    qkv, cache = normal(0, 1, 9, 10 * 32), Cache(*normal(1, 2, 1, 2, 64, 32))
+    qkv, cache = normal(0, 1, 9, 10 * 32), KVCache(*normal(1, 2, 1, 2, 64, 32))
 
     @jax.jit
     def apply(qkv, cache, start, count):
@@ -147,21 +154,21 @@ def test_a_query_does_not_depend_on_those_beside_it(kernels):
 def test_the_best_columns_equal_xlas(kernels, width, keep):
     logits, count = np.round(3 * normal(0, 2, 4, width)) + 0.0, np.int32([4, 2])  # With ties.
     logits[0, 0, width // 2 + 1 :] = -np.inf
-    fast, slow = (top(logits, count, keep, choice) for choice in (kernels, None))
+    fast, slow = (own.top(logits, count, keep) for own in (kernels, XLA))
     live = np.arange(4) < count[:, None]
     for ours, theirs in zip(fast, slow, strict=True):
         np.testing.assert_allclose(ours[live], theirs[live], rtol=1e-6)
-    np.testing.assert_array_equal(best(logits, count, kernels)[live], logits.argmax(-1)[live])
+    np.testing.assert_array_equal(kernels.best(logits, count)[live], logits.argmax(-1)[live])
 
 
 def test_compacting_equals_xla(kernels):
     cache, start, depth = (
-        Cache(*jnp.array(normal(0, 2, 2, 3, 16, 5))),
+        tuple(jnp.array(normal(0, 2, 2, 3, 16, 5))),
         np.int32([9, 0]),
         np.int32([3, 1]),
     )
     path = np.int32([[0, 2, 3, 6, 0], [0, 4, 0, 0, 0]])
-    fast, slow = (np.array(compact(cache, start, path, depth, own)) for own in (kernels, None))
+    fast, slow = (np.array(own.compact(cache, start, path, depth + 1)) for own in (kernels, XLA))
     for row, end in enumerate(start + depth + 1):
         np.testing.assert_array_equal(fast[:, row, :, :end], slow[:, row, :, :end])
 
@@ -180,3 +187,17 @@ def test_without_a_compiler_there_is_a_warning(monkeypatch, tmp_path, compiler):
     monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
     with pytest.warns(UserNotice, match="XLA is used instead"):
         assert native.load.__wrapped__() is None
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:60_000], lambda data: data[::-1]])
+def test_a_damaged_library_is_built_again(monkeypatch, tmp_path, damage):
+    """Loading one that is cut short raises SIGBUS."""
+    good, builds = Path(native._open(native._flags(None))._name).read_bytes(), []
+    monkeypatch.setattr(native, "_compile", lambda path, _: builds.append(path.write_bytes(good)))
+    monkeypatch.setattr(native.ctypes, "CDLL", lambda path: Path(path).read_bytes())
+    monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
+    assert native._open([]) == native._open([]) == good
+    assert len(builds) == 1
+    (library,) = tmp_path.rglob("*.so")
+    library.write_bytes(damage(good))
+    assert native._open([]) == library.read_bytes() == good

@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-from specjax.decode.engine import Engine
+from specjax.decode.runner import Runner
 from specjax.drafters.interface import Drafter
 from specjax.perf import profiling
 from specjax.settings import Decoding
@@ -13,9 +13,9 @@ def test_a_round_is_timed_without_the_call_around_it(target, monkeypatch, concur
     clock = types.SimpleNamespace(ms=0, perf_counter=lambda: clock.ms / 1e3)
     monkeypatch.setattr(profiling, "time", clock)
 
-    def rounds_of_five_ms(slots, rounds):
+    def rounds_of_five_ms(batch, rounds):
         clock.ms += 2 + 5 * int(rounds)
-        return slots
+        return batch
 
-    engine = Engine(target, Drafter(), Decoding(8), longest_prompt=8, concurrency=concurrency)
-    assert profiling._Bench(engine).ms(rounds_of_five_ms, 8) == pytest.approx(5)
+    runner = Runner(target, Drafter(), Decoding(8), longest_prompt=8, concurrency=concurrency)
+    assert profiling._Bench(runner).ms(rounds_of_five_ms, 8) == pytest.approx(5)

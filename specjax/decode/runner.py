@@ -1,0 +1,154 @@
+"""The compiled programs of one target and drafter, at one size of batch."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.decode import batch as batches
+from specjax.decode.adaptive import RoundCounts
+from specjax.decode.batch import Batch, Controls, Models
+from specjax.decode.requests import Request
+from specjax.decode.round import Program, draft, run
+from specjax.drafters.interface import Drafter, Proposal
+from specjax.io.errors import UserNotice, require
+from specjax.ops.pieces import bucket
+from specjax.settings import Decoding
+from specjax.target.loading import Target
+
+
+def choose_budget(drafter: Drafter, budget: int | None) -> int:
+    """The budget asked for, or the drafter's own; never more than the drafter can fill."""
+    require(budget is None or budget >= 1, f"The budget is {budget}, but must be at least 1.")
+    budget = budget or drafter.budget
+    most = drafter.max_budget or budget
+    if budget > most > 1:
+        message = (
+            f"The drafter was trained for a budget of {most}, so it runs at that, not {budget}."
+        )
+        warnings.warn(message, UserNotice, stacklevel=2)
+    return min(budget, most)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable, structure: Any, donate: bool, *static: Any) -> Callable:
+    """`function(models, *arguments, *static)`, taking the models as a flat list of arrays.
+
+    Flattening modules at every call would take as long as a tenth of a round.
+    """
+
+    def flat(weights: list[jax.Array], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *arguments, *static)
+
+    flat.__name__ = function.__name__
+    return jax.jit(flat, donate_argnums=(1,) if donate else ())
+
+
+def _proposal(models: Models, batch: Batch, program: Program) -> Proposal:
+    return draft(models.drafter, batch, program)[0]
+
+
+class Runner:
+    """It holds no requests. A method that takes a batch and returns one consumes the first."""
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter,
+        decoding: Decoding,
+        *,
+        longest_prompt: int,
+        budget: int | None = None,
+        concurrency: int = 1,
+    ) -> None:
+        """Takes the arguments of `Scheduler`."""
+        self.target, self.drafter, self.decoding = target, drafter, decoding
+        self.budget, self.concurrency = choose_budget(drafter, budget), concurrency
+        require(
+            self.budget <= target.context,
+            f"The budget is {self.budget}, which is more tokens than the context of "
+            f"{target.identity.name} holds, {target.context}. Usual budgets are 4 to 16.",
+        )
+        if drafter.reach and longest_prompt > 2 * drafter.reach:
+            message = (
+                f"A prompt has {longest_prompt} tokens, and the drafter was trained on at most "
+                f"{drafter.reach}. It may draft poorly there, unless trained with a --window."
+            )
+            warnings.warn(message, UserNotice, stacklevel=2)
+        tuning = target.backend.tuning
+        longest = min(longest_prompt + decoding.max_new_tokens, target.context)
+        scratch = max(self.budget, drafter.scratch)
+        self.capacity = bucket(longest + scratch, tuning.capacity_step)  # Positions in a row.
+        self.max_length = self.capacity - scratch  # Of a prompt with its answer.
+        self._chunk = tuning.prefill_chunk
+        if not tuning.skips_padding:
+            self._chunk = min(self._chunk, bucket(longest_prompt, 32))
+        self._weights, self._structure = jax.tree.flatten(Models(target.decoder, drafter))
+        self._bound: dict[tuple, Callable] = {}
+
+    def bind(self, function: Callable, *static: Any, donate: bool = True) -> Callable:
+        """Compiles `function(models, *arguments, *static)`. The first argument is donated."""
+        key = (function, donate, *static)
+        if key not in self._bound:  # Looking the models' structure up takes milliseconds.
+            compiled = _compiled(function, self._structure, donate, *static)
+            self._bound[key] = functools.partial(compiled, self._weights)
+        return self._bound[key]
+
+    def decoding_of(self, request: Request) -> Decoding:
+        return request.decoding or self.decoding
+
+    def end_tokens_of(self, request: Request) -> Sequence[int]:
+        return self.target.end_tokens if request.end_tokens is None else request.end_tokens
+
+    def controls(self, request: Request) -> Controls:
+        decoding, ends = self.decoding_of(request), self.end_tokens_of(request)
+        return batches.controls(self.target, decoding, request.number, len(request.prompt), ends)
+
+    @property
+    def program(self) -> Program:
+        """The one for requests that bring no settings of their own."""
+        return Program.serving(self.budget - 1, [self.decoding.sampling])
+
+    def new_batch(self, rows: int | None = None) -> Batch:
+        empty = self.bind(batches.empty, rows or self.concurrency, self.capacity, donate=False)
+        return empty(self.controls(Request(0, [0])))
+
+    def prefill(self, request: Request, row: Batch | None = None, anchored: bool = False) -> Batch:
+        """A batch of one row, with the prompt run and the first token chosen. It reuses `row`.
+
+        If `anchored`, the prompt's last token stands for that choice.
+        """
+        size = len(request.prompt)
+        tokens = np.zeros(self.capacity, np.int32)
+        tokens[:size] = request.prompt
+        row = self.bind(batches.reset)(row or self.new_batch(1), tokens, self.controls(request))
+        samples = not self.decoding_of(request).sampling.greedy
+        run_chunk = self.bind(batches.prefill, samples, self._chunk)
+        end = size - 1 if anchored else size
+        for start in range(0, end, self._chunk):
+            count = min(self._chunk, end - start)
+            row = run_chunk(row, np.int32(count), np.bool_(start + count == size))
+        return row
+
+    def place(self, batch: Batch, row: Batch, index: int) -> Batch:
+        return self.bind(batches.place)(batch, row, np.int32(index))
+
+    def halt(self, batch: Batch, index: int) -> Batch:
+        return self.bind(batches.halt)(batch, np.int32(index))
+
+    def run(
+        self,
+        batch: Batch,
+        rounds: int | np.integer,
+        program: Program | None = None,
+        prices: np.ndarray | None = None,
+    ) -> tuple[Batch, RoundCounts]:
+        """Up to so many rounds, or until a request finishes."""
+        return self.bind(run, program or self.program)(batch, np.int32(rounds), prices)
+
+    def propose(self, batch: Batch) -> Proposal:
+        """What the next round would verify."""
+        return self.bind(_proposal, self.program, donate=False)(batch)

@@ -1,0 +1,152 @@
+"""Decoding from Python: one prompt, many prompts, or a single proposal."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from specjax.decode.adaptive import AdaptiveBudget
+from specjax.decode.proposal import FirstProposal, propose_after
+from specjax.decode.requests import Answer, Request, acceptance_length, numbered, to_tokens
+from specjax.decode.scheduler import Scheduler
+from specjax.decode.settings import Model
+from specjax.drafters.interface import Drafter
+from specjax.formats.drafter import load_drafter
+from specjax.io.errors import require
+from specjax.io.files import PathLike
+from specjax.io.keywords import as_keywords, convert
+from specjax.settings import Decoding
+from specjax.target.loading import Target
+
+Message = Mapping[str, Any]
+Prompt = str | Message | Iterable[Message] | Iterable[int]
+Budget = int | AdaptiveBudget | None
+_STREAMING_ROUNDS = 2  # Between pieces of text.
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]  # The new tokens, with the end token if one came.
+    finish_reason: str  # "stop" at an end token, else "length".
+    round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
+    _target: Target = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def text(self) -> str:
+        ended = self.finish_reason == "stop"
+        return self._target.chat.decode(self.token_ids[:-1] if ended else self.token_ids)
+
+    @property
+    def acceptance_length(self) -> float:
+        return acceptance_length(self.round_lengths)
+
+
+def _generation(answer: Answer, target: Target) -> Generation:
+    return Generation(answer.token_ids, answer.finish_reason, answer.round_lengths, target)
+
+
+def _loaded(
+    target: Target | PathLike, drafter: Drafter | PathLike | None
+) -> tuple[Target, Drafter]:
+    model = Model(target).load()
+    return model, load_drafter("none" if drafter is None else drafter, model)
+
+
+def _scheduler(
+    models: tuple[Target, Drafter],
+    prompts: Sequence[Sequence[int]],
+    decoding: Decoding,
+    budget: Budget,
+    concurrency: int,
+) -> Scheduler:
+    if not isinstance(budget, AdaptiveBudget):
+        budget = convert("budget", budget, int | None)
+    return Scheduler(
+        *models,
+        decoding,
+        longest_prompt=max(map(len, prompts)),
+        budget=budget,
+        concurrency=min(concurrency, len(prompts)),
+    )
+
+
+def _stream(scheduler: Scheduler, request: Request, on_text: Callable[[str], None]) -> Generation:
+    """Passes on what each step adds to the text, once its characters are complete."""
+    target, sent = scheduler.target, 0
+    for (update,) in scheduler.steps([request], _STREAMING_ROUNDS):
+        if update.answer:
+            generation = _generation(update.answer, target)
+            text = generation.text
+        else:
+            text = target.chat.decode(update.token_ids).rstrip("\ufffd")
+        if len(text) > sent:
+            on_text(text[sent:])
+            sent = len(text)
+    return generation
+
+
+@as_keywords("decoding")
+def generate(
+    target: Target | PathLike,
+    drafter: Drafter | PathLike | None,
+    prompt: Prompt,
+    *,
+    budget: Budget = None,
+    on_text: Callable[[str], None] | None = None,
+    decoding: Decoding,
+) -> Generation:
+    """Answers one prompt.
+
+    Args:
+        target: From `load_target`. A name is loaded anew at each call.
+        drafter: From `load_drafter`, or a name that it takes. None is plain decoding.
+        prompt: A user's turn, a message, a list of messages, or token ids.
+        budget: Tokens verified in a round, or an `adaptive_budget`. By default, the drafter's own.
+        on_text: Is given the answer piece by piece.
+    """
+    require(on_text is None or callable(on_text), "on_text must be a function of one string.")
+    target, drafter = _loaded(target, drafter)
+    request = Request(0, to_tokens(prompt, target, decoding.thinking))
+    scheduler = _scheduler((target, drafter), [request.prompt], decoding, budget, 1)
+    if on_text:
+        return _stream(scheduler, request, on_text)
+    return _generation(scheduler.answer([request])[0], target)
+
+
+@as_keywords("decoding")
+def generate_many(
+    target: Target | PathLike,
+    drafter: Drafter | PathLike | None,
+    prompts: Iterable[Prompt],
+    *,
+    budget: Budget = None,
+    concurrency: int = 16,
+    decoding: Decoding,
+) -> list[Generation]:
+    """Like `generate`, for `concurrency` prompts at a time. Answers come in the prompts' order."""
+    if isinstance(prompts, str | Mapping):
+        prompts = [prompts]
+    require(isinstance(prompts, Iterable), f"prompts is {prompts!r}, but must be a list.")
+    concurrency = convert("concurrency", concurrency, int)
+    require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
+    target, drafter = _loaded(target, drafter)
+    tokens = [
+        to_tokens(prompt, target, decoding.thinking, f"Prompt {number}")
+        for number, prompt in enumerate(prompts, 1)
+    ]
+    if not tokens:
+        return []
+    scheduler = _scheduler((target, drafter), tokens, decoding, budget, concurrency)
+    return [_generation(answer, target) for answer in scheduler.answer(numbered(tokens))]
+
+
+def first_proposal(
+    target: Target | PathLike,
+    drafter: Drafter | PathLike,
+    token_ids: Iterable[int],
+    budget: int | None = None,
+) -> FirstProposal:
+    """The K = budget − 1 greedy drafts after `token_ids`, whose last is the anchor."""
+    target, drafter = _loaded(target, drafter)
+    tokens, budget = to_tokens(token_ids, target, False), convert("budget", budget, int | None)
+    return propose_after(target, drafter, tokens, budget)

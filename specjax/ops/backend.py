@@ -1,0 +1,125 @@
+"""The back end: products, attention and top-k, and the tuning that goes with them.
+
+This class is plain XLA, which runs anywhere and is the oracle of the others. A faster back end
+overrides what it can do better, and is a row of `platform.BACKENDS`.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specjax.ops.heads import HIDDEN, Angles, Heads
+from specjax.ops.matrices import EXACT, Dense, Weight
+from specjax.ops.mesh import Mesh
+from specjax.ops.pieces import piecewise
+from specjax.ops.sampling import argmax
+from specjax.ops.span import Span
+from specjax.ops.tuning import ACCELERATOR, CPU, Tuning
+
+KeysValues = tuple[jax.Array, jax.Array]  # [B,G,S,E] each.
+
+
+class Tensors(Protocol):
+    """What a back end needs of a `weights.Source`."""
+
+    @property
+    def mesh(self) -> Mesh | None: ...
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray: ...
+
+    def variable(self, name: str, *shape: int) -> nnx.Variable: ...
+
+
+class Top(NamedTuple):
+    logits: jax.Array  # [B,T,N]: the largest first, and of equals the earliest.
+    columns: jax.Array  # [B,T,N]
+    total: jax.Array  # [B,T]: log Σ exp over all the columns.
+
+
+def tuning_here() -> Tuning:
+    """For plain XLA on this machine."""
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    @property
+    def name(self) -> str:
+        return "xla"
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_here()
+
+    def hardware(self) -> dict[str, object]:
+        """To store beside a result."""
+        return {"device": jax.devices()[0].device_kind, "backend": self.name, "kernel_lanes": None}
+
+    def weight(self, source: Tensors, shapes: Mapping[str, tuple[int, int]]) -> Weight:
+        """The named matrices, in the form that this back end multiplies."""
+        parts = {name: source.variable(name, *shape) for name, shape in shapes.items()}
+        return Dense(parts, source.mesh)
+
+    def attend(
+        self,
+        heads: Heads,
+        qkv: jax.Array,  # [B,T,(H+2G)·E]. With H = 0 the call only writes to the cache.
+        cache: KeysValues,
+        span: Span,
+        angles: Angles,
+    ) -> tuple[jax.Array, KeysValues]:
+        """The mixed values [B,T,H·E], and the cache with the new tokens written."""
+        queries, *written = heads.split(qkv, angles)
+        batch, tokens, kv_heads, group, dim = queries.shape
+        capacity, new = cache[0].shape[2], jnp.arange(tokens)
+        rows = jnp.arange(batch)[:, None]
+        where = jnp.where(new < span.count[:, None], span.start[:, None] + new, capacity)
+        keys, values = (
+            old.at[rows, :, where].set(own, mode="drop")
+            for old, own in zip(cache, written, strict=True)
+        )
+        if group == 0:
+            return qkv[..., :0], (keys, values)
+
+        def attend_some(some: tuple[jax.Array, jax.Array]) -> jax.Array:
+            queries, readers = some
+            scores = jnp.einsum(
+                "btghe,bgse->bghts", queries, keys, precision=EXACT,
+                preferred_element_type=jnp.float32,
+            )  # fmt: skip
+            visible = heads.visible(span, readers, capacity)[:, None, None]
+            weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN) * dim**-0.5)
+            return jnp.einsum(
+                "bghts,bgse->btghe", weights.astype(qkv.dtype), values, precision=EXACT
+            )
+
+        numbered = (queries, jnp.broadcast_to(new, (batch, tokens)))
+        mixed = piecewise(attend_some, numbered, kv_heads * group * capacity)
+        return mixed.reshape(batch, tokens, -1), (keys, values)
+
+    def compact(
+        self, cache: KeysValues, start: jax.Array, path: jax.Array, count: jax.Array
+    ) -> KeysValues:
+        """Makes a chain of the first `count` [B] nodes of a `path` [B,T] of the tree at `start`."""
+        rows, to = jnp.arange(len(start))[:, None], start[:, None] + jnp.arange(path.shape[1])
+        keys, values = (x.at[rows, :, to].set(x[rows, :, start[:, None] + path]) for x in cache)
+        return keys, values
+
+    def top(self, logits: jax.Array, count: jax.Array, keep: int) -> Top:
+        """Of float32 `logits` [B,T,W]. Results after a row's first `count` [B] are not needed."""
+        found = jax.lax.top_k(logits, min(keep, logits.shape[-1]))
+        # If its results are sliced, XLA on a CPU no longer sees a top-k, and sorts the whole row.
+        best, columns = jax.lax.optimization_barrier(found)
+        return Top(best, columns, jax.nn.logsumexp(logits, -1))
+
+    def best(self, logits: jax.Array, count: jax.Array) -> jax.Array:
+        """[B,T]: the first column of `top`."""
+        return argmax(logits)
+
+
+XLA = Backend()

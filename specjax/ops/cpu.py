@@ -1,0 +1,154 @@
+"""The back end of our C++ kernels, for float32 on one CPU. It has no gradients."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specjax.ops import native
+from specjax.ops.backend import Backend, KeysValues, Tensors, Top
+from specjax.ops.heads import Angles, Heads
+from specjax.ops.matrices import Product, Weight
+from specjax.ops.mesh import Mesh, to_host
+from specjax.ops.packing import pack, unpack
+from specjax.ops.span import Span
+from specjax.ops.tuning import Tuning, with_kernels
+from specjax.ops.weights import Constant
+
+
+def _optional(array: jax.Array | None) -> jax.Array:
+    """An operand that the kernels may be called without."""
+    return jnp.zeros(0, jnp.float32) if array is None else array
+
+
+def _like(*arrays: jax.Array) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+class Packed(Weight):
+    """Matrices fused and laid out for kernels/linear.h: float32, bf16, or int8 with scales."""
+
+    def __init__(
+        self,
+        matrix: np.ndarray,  # [outputs, inputs], or a stack of them.
+        sizes: tuple[int, ...],  # The outputs of each matrix that is fused.
+        kernels: native.Kernels,
+        scales: np.ndarray | None = None,  # [outputs]
+    ) -> None:
+        self.sizes, self.inputs, self.kernels = sizes, matrix.shape[-1], kernels
+        self.words = Constant(jax.device_put(pack(matrix, kernels)))
+        self.scales = nnx.data(None if scales is None else Constant(jax.device_put(scales)))
+
+    def multiply(self, product: Product) -> jax.Array:
+        x, outputs = product.x, sum(self.sizes)
+        rows = x.reshape(len(x), -1, x.shape[-1])
+        batch, tokens, _ = rows.shape
+        width = outputs // 2 if product.gated else outputs
+        result = jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype)
+        y = jax.ffi.ffi_call(self.kernels.target("Linear"), result)(
+            rows,
+            jnp.full(batch, tokens, jnp.int32) if product.count is None else product.count,
+            self.words[...],
+            _optional(None if self.scales is None else self.scales[...]),
+            _optional(product.gain),
+            _optional(jnp.concatenate(list(product.biases)) if product.biases else None),
+            _optional(product.residual),
+            outputs=np.int64(outputs),
+            gated=product.gated,
+            epsilon=np.float32(product.epsilon),
+        )
+        return y[..., sum(self.sizes[: product.skip]) :]
+
+    def _fused(self) -> np.ndarray:
+        values = unpack(to_host(self.words.get_value()), sum(self.sizes), self.inputs, self.kernels)
+        return values if self.scales is None else values * to_host(self.scales[...])[:, None]
+
+    def matrix(self) -> np.ndarray:
+        return self._fused()[: self.sizes[0]]
+
+    def rounded(self) -> Weight:
+        is_stack = self.words.ndim > 4
+        if is_stack or self.scales is not None:
+            return self
+        matrix = self._fused().astype(np.float32)
+        scales = np.maximum(np.abs(matrix).max(1) / 127, np.float32(1e-30))
+        values = np.rint(matrix / scales[:, None]).astype(np.int8)
+        return Packed(values, self.sizes, self.kernels, scales)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels(Backend):
+    kernels: native.Kernels
+
+    @classmethod
+    def open(cls, dtype: jnp.dtype, head_dim: int, mesh: Mesh | None) -> Backend | None:
+        kernels = native.load() if dtype == jnp.float32 and mesh is None else None
+        return cls(kernels) if kernels else None
+
+    @property
+    def name(self) -> str:
+        return "cpu_kernels"
+
+    @property
+    def tuning(self) -> Tuning:
+        return with_kernels(self.kernels.lanes)
+
+    def hardware(self) -> dict[str, object]:
+        return super().hardware() | {"kernel_lanes": self.kernels.lanes}
+
+    def weight(self, source: Tensors, shapes: Mapping[str, tuple[int, int]]) -> Weight:
+        matrix = np.concatenate([source.tensor(name, *shape) for name, shape in shapes.items()], -2)
+        return Packed(matrix, tuple(outputs for outputs, _ in shapes.values()), self.kernels)
+
+    def attend(
+        self, heads: Heads, qkv: jax.Array, cache: KeysValues, span: Span, angles: Angles
+    ) -> tuple[jax.Array, KeysValues]:
+        lanes, capacity = self.kernels.lanes, cache[0].shape[2]
+        if heads.dim % lanes or capacity % lanes:
+            return super().attend(heads, qkv, cache, span, angles)
+        batch, tokens, width = qkv.shape
+        mixed_shape = (batch, tokens, width - 2 * heads.kv_heads * heads.dim)
+        results = [*_like(*cache), jax.ShapeDtypeStruct(mixed_shape, qkv.dtype)]
+        causal = jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens))
+        keys, values, mixed = jax.ffi.ffi_call(
+            self.kernels.target("Attention"), results, input_output_aliases={0: 0, 1: 1}
+        )(
+            *cache,
+            qkv,
+            span.start,
+            span.count,
+            span.positions,
+            causal if span.mask is None else span.mask,
+            *angles,
+            _optional(heads.query_gain),
+            _optional(heads.key_gain),
+            window=np.int64(heads.window),
+            epsilon=np.float32(heads.epsilon),
+        )
+        return mixed, (keys, values)
+
+    def compact(
+        self, cache: KeysValues, start: jax.Array, path: jax.Array, count: jax.Array
+    ) -> KeysValues:
+        keys, values = jax.ffi.ffi_call(
+            self.kernels.target("Compact"), _like(*cache), input_output_aliases={0: 0, 1: 1}
+        )(*cache, start, path, count - 1)
+        return keys, values
+
+    def _top(self, logits: jax.Array, count: jax.Array, keep: int, totals: bool) -> Top:
+        rows = logits.shape[:2]
+        results = [
+            jax.ShapeDtypeStruct((*rows, keep), jnp.float32),
+            jax.ShapeDtypeStruct((*rows, keep), jnp.int32),
+            jax.ShapeDtypeStruct(rows if totals else (0,), jnp.float32),
+        ]
+        return Top(*jax.ffi.ffi_call(self.kernels.target("Top"), results)(logits, count))
+
+    def top(self, logits: jax.Array, count: jax.Array, keep: int) -> Top:
+        return self._top(logits, count, min(keep, logits.shape[-1]), totals=True)
+
+    def best(self, logits: jax.Array, count: jax.Array) -> jax.Array:
+        return self._top(logits, count, 1, totals=False).columns[..., 0]

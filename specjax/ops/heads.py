@@ -1,0 +1,60 @@
+"""Attention heads as plain XLA: split, normalised, rotated and masked."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjax.ops.matrices import unit_rms
+from specjax.ops.mesh import DATA, MODEL, Mesh, constrain
+from specjax.ops.rotary import rotate
+from specjax.ops.span import Span
+from specjax.ops.trees import take
+
+HIDDEN = -1e30  # A masked score. It is finite, so that a row which sees nothing gives no NaN.
+Angles = tuple[jax.Array, jax.Array]  # Cosines and sines [...,E/2].
+
+
+class Heads(NamedTuple):
+    """All that attention knows of a layer."""
+
+    kv_heads: int
+    dim: int
+    window: int  # 0 is full attention.
+    query_gain: jax.Array | None  # [E]: if given, each head is normalised, with `epsilon`.
+    key_gain: jax.Array | None
+    epsilon: float
+    mesh: Mesh | None
+
+    def split(self, qkv: jax.Array, angles: Angles) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Queries [...,G,H/G,E] and keys [...,G,E], normed and rotated, and values [...,G,E]."""
+        *lead, width = qkv.shape
+        query_heads = width // self.dim - 2 * self.kv_heads
+
+        def by_head(x: jax.Array, gain: jax.Array | None = None) -> jax.Array:
+            x = x.reshape(*lead, x.shape[-1] // self.dim, self.dim)
+            x = constrain(self.mesh, x, DATA, *[None] * (len(lead) - 1), MODEL)
+            return x if gain is None else unit_rms(x, self.epsilon) * gain.astype(x.dtype)
+
+        edges = [query_heads * self.dim, (query_heads + self.kv_heads) * self.dim]
+        queries, keys, values = jnp.split(qkv, edges, axis=-1)
+        queries = rotate(by_head(queries, self.query_gain), *angles)
+        keys = rotate(by_head(keys, self.key_gain), *angles)
+        grouped = (*lead, self.kv_heads, query_heads // self.kv_heads, self.dim)
+        return queries.reshape(grouped), keys, by_head(values)
+
+    def visible(self, span: Span, readers: jax.Array, capacity: int) -> jax.Array:
+        """[B,n,S]: what the new tokens numbered `readers` [B,n] see of the KV cache."""
+        place = jnp.arange(capacity)
+        index = (place - span.start[:, None])[:, None]  # [B,1,S]: among the new tokens.
+        cached, written = index < 0, index < span.count[:, None, None]
+        index = jnp.clip(index, 0, span.positions.shape[-1] - 1)
+        if span.mask is None:
+            allowed = index <= readers[..., None]
+        else:
+            allowed = jnp.take_along_axis(take(span.mask, readers), index, axis=-1)
+        visible = cached | (written & allowed)
+        if self.window:
+            position = jnp.where(cached, place, take(span.positions, index))
+            visible &= take(span.positions, readers)[..., None] - position < self.window
+        return visible

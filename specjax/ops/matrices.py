@@ -1,0 +1,72 @@
+"""A weight: matrices in the form that a back end multiplies, dense or quantised."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specjax.ops.mesh import DATA, Mesh, constrain, to_host
+
+# Accelerators otherwise multiply float32 in fewer bits. It changes nothing for bf16.
+EXACT = jax.lax.Precision.HIGHEST
+
+
+def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    """Scales the last axis to a root mean square of 1. bf16 is too coarse for the mean."""
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + epsilon)).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A matrix product, with the steps around it that a kernel may do in the same pass."""
+
+    x: jax.Array  # [B,...,inputs]
+    count: jax.Array | None  # [B]: results after a row's first `count` are not needed.
+    gain: jax.Array | None  # [inputs]: if given, `x` is first normalised, with `epsilon`.
+    epsilon: float
+    biases: Sequence[jax.Array]  # One for each matrix, or none.
+    gated: bool  # SwiGLU: the first of two matrices gates the second.
+    residual: jax.Array | None  # Is added last.
+    skip: int  # Leaves out this many leading matrices.
+
+
+class Weight(nnx.Module):
+    """Matrices [outputs, inputs] of the same input, whose outputs follow each other."""
+
+    mesh: Mesh | None = None  # Over which its products are split by row.
+
+    def multiply(self, product: Product) -> jax.Array:
+        raise NotImplementedError
+
+    def matrix(self) -> np.ndarray:
+        """The values that the first matrix stands for, on the host."""
+        raise NotImplementedError
+
+    def rounded(self) -> "Weight":
+        """With int8 values and a scale for each output, where that is quicker to multiply."""
+        return self
+
+
+class Dense(Weight):
+    """Plain arrays. They stay apart, so that each can be trained and sharded by its own name."""
+
+    def __init__(self, parts: Mapping[str, nnx.Variable], mesh: Mesh | None) -> None:
+        self.parts, self.mesh = nnx.List(parts.values()), mesh
+
+    def multiply(self, product: Product) -> jax.Array:
+        x, outputs = product.x, []
+        if product.gain is not None:
+            x = unit_rms(x, product.epsilon) * product.gain.astype(x.dtype)
+        for index in range(product.skip, len(self.parts)):
+            matrix = self.parts[index][...].astype(x.dtype)
+            y = constrain(self.mesh, jnp.einsum("...i,oi->...o", x, matrix, precision=EXACT), DATA)
+            outputs.append(y + product.biases[index] if product.biases else y)
+        y = jax.nn.silu(outputs[0]) * outputs[1] if product.gated else jnp.concatenate(outputs, -1)
+        return y if product.residual is None else product.residual + y
+
+    def matrix(self) -> np.ndarray:
+        return to_host(self.parts[0].get_value())
