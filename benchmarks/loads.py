@@ -15,8 +15,8 @@ from specjax.data.settings import PromptSource
 from specjax.decode.requests import to_tokens
 from specjax.io.documents import Format
 from specjax.io.options import option
-from specjax.perf.contenders import ADAPTIVE
-from specjax.perf.evaluation import evaluate
+from specjax.perf.comparison import compare_drafters
+from specjax.perf.settings import ADAPTIVE
 from specjax.settings import Decoding
 from specjax.study import protocol
 
@@ -42,9 +42,13 @@ def main(options: Options) -> None:
         some = {"mix": prompts[: 8 + 2 * load]}
         budgets: list[int | str] = [*options.budgets, ADAPTIVE]
         decoding = Decoding(options.max_new_tokens)
-        found = evaluate(target, drafters, some, decoding, budgets=budgets, concurrencies=[load])
-        best = max(row.speedup for row in found.rows if row.budget != ADAPTIVE)
-        rows += [dataclasses.asdict(r) | {"over_best_fixed": r.speedup / best} for r in found.rows]
+        found = compare_drafters(
+            target, drafters, some, decoding, budgets=budgets, concurrencies=[load]
+        )
+        best = max(row.speedup for row in found.results if row.budget != ADAPTIVE)
+        rows += [
+            dataclasses.asdict(r) | {"over_best_fixed": r.speedup / best} for r in found.results
+        ]
     print(json.dumps(rows, indent=1))
     if options.output:
         result = {"results": rows, "max_new_tokens": options.max_new_tokens}

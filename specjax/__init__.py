@@ -5,16 +5,22 @@ from typing import TYPE_CHECKING
 from specjax.io.lazy import exports
 
 if TYPE_CHECKING:
+    from specjax.data.building import build_corpus
     from specjax.formats.drafter import load_drafter
+    from specjax.formats.export import export_drafter
     from specjax.generation import first_proposal, generate, generate_many
     from specjax.io.errors import UserError, UserNotice
     from specjax.perf.contenders import adaptive_budget
+    from specjax.perf.evaluation import evaluate
     from specjax.target.loading import load_target
 
 __all__ = [
     "UserError",
     "UserNotice",
     "adaptive_budget",
+    "build_corpus",
+    "evaluate",
+    "export_drafter",
     "first_proposal",
     "generate",
     "generate_many",
@@ -28,6 +34,9 @@ __getattr__ = exports(
         "UserError": "io.errors",
         "UserNotice": "io.errors",
         "adaptive_budget": "perf.contenders",
+        "build_corpus": "data.building",
+        "evaluate": "perf.evaluation",
+        "export_drafter": "formats.export",
         "first_proposal": "generation",
         "generate": "generation",
         "generate_many": "generation",

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 # Compiled kernels and programs are kept between runs, but not in the user's own cache.
 os.environ.setdefault("SPECJAX_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "specjax"))
 # Tiny models spend their time compiling, which is much quicker without LLVM's optimiser or MLIR.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-)
+XLA_FLAGS = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort at this flag.
+    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
