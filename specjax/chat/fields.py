@@ -20,6 +20,10 @@ WRAPPERS = (
     *("request", "body", "params", "proxy_server_request", "model_parameters"),
     *("obj", "sampling_params", "extra_body"),
 )
+_FREE_TEXT = (
+    *("prompt", "question", "problem", "instruction", "text", "input", "context"),
+    *("response", "completion", "output", "answer"),
+)
 
 # Fields that change neither the prompt, the answer nor the cache's key.
 INERT = re.compile(
@@ -89,6 +93,8 @@ def unwrapped(row: Mapping[str, Any]) -> Json:
     for key, value in row.items():
         if _name(key) in WRAPPERS and (wrapped := _wrapped(value)) is not None:
             inner |= unwrapped(wrapped)
+        elif value in ("[]", "{}") and ("call_type" in row or _name(key) not in _FREE_TEXT):
+            own[key] = unpacked(value)  # As a table spells an empty list or object.
         else:
             own[key] = value
     if _wrapped(row.get("proxy_server_request")):

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from specjax.chat.dates import dated_template
 from specjax.chat.messages import MessageReader
 from specjax.chat.records import Dialogue, reasoning
 from specjax.chat.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
@@ -97,17 +98,17 @@ class Chat:
                 warnings.warn(f"{notice} plain text.", UserNotice, stacklevel=2)
                 self._has_warned = True
             return "\n\n".join(message["content"] for message in messages)
-        date = datetime.datetime.fromisoformat(request.date or self.today.isoformat())
+        date = request.date or self.today.isoformat()
         switch = {} if request.thinking is None else {"enable_thinking": request.thinking}
         try:
+            template = self._tokenizer.get_chat_template(tools=request.tools)
             return self._tokenizer.apply_chat_template(
                 messages,
                 request.tools,
                 add_generation_prompt=not last and request.generation_prompt,
                 continue_final_message=bool(last and not answer),
                 tokenize=False,
-                strftime_now=date.strftime,
-                **request.keywords | switch,
+                **request.keywords | switch | dated_template(template, date),
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{where} is rejected by the model's chat template: {error}") from None

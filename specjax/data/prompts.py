@@ -16,7 +16,7 @@ from specjax.data.sources import find_files
 from specjax.io.errors import UserError, UserNotice
 from specjax.io.ledger import RowLedger, Unusable
 
-_WRAPPING_COLUMNS = ("request", "proxy_server_request", "custom_id")
+_WRAPPING_COLUMNS = ("request", "proxy_server_request", "obj", "custom_id")
 _NAMED = 40  # Fields in one notice.
 
 
