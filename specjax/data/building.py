@@ -129,7 +129,7 @@ def build_corpus(
 
     card, decoding = options.model.card(), options.decoding
     endpoint = next(iter(options.server.connect(card)), None)
-    context = endpoint.context if endpoint else card.config.context
+    context = endpoint.context if endpoint else card.context
     renderer = Renderer(card, ledger, context, keeps, decoding.thinking, find_dating(folder))
     turns = renderer.turns(conversations)
     for line in (told := ledger.lines()):

@@ -14,7 +14,7 @@ import specjax
 from launch.specjax_verbs import main
 from specjax.data.corpus import load_corpus
 from specjax.data.prompts import read_prompts
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import to_tokens
 from specjax.target.card import open_card
 from tests import tiny
 from tests.templates import with_template
