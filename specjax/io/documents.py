@@ -11,7 +11,7 @@ import json
 import os
 import platform
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,11 +36,13 @@ def read_json(path: PathLike) -> Json:
     return document
 
 
-@functools.cache
-def _adapter(kind: Any) -> Any:
+def _new_adapter(kind: Any) -> Any:
     import pydantic
 
     return pydantic.TypeAdapter(kind)
+
+
+_adapter: Callable[[Any], Any] = functools.cache(_new_adapter)
 
 
 def _complaint(error: Mapping[str, Any], where: object) -> str:

@@ -91,15 +91,25 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def _files_named(names: object) -> Iterator[Path]:
-    """The files behind a path, a pattern, a folder (not its subfolders), or a list of those."""
+def _paths_named(names: object) -> Iterator[Path]:
+    """The files and folders behind a path, a pattern, or a list of those, even with commas."""
     if isinstance(names, list | tuple):
         for name in names:
-            yield from _files_named(name)
-    elif isinstance(names, str | os.PathLike) and os.fspath(names):
-        name = str(local_path(os.fspath(names).removeprefix("file://")))
-        for path in map(Path, {name, *glob.glob(name, recursive=True)}):  # noqa: PTH207
-            yield from path.iterdir() if os.path.isdir(path) else [path]  # noqa: PTH112
+            yield from _paths_named(name)
+    elif isinstance(names, str | os.PathLike):
+        text = os.fspath(names)
+        for part in filter(None, {text, *map(str.strip, text.split(","))}):
+            name = str(local_path(part.removeprefix("file://")))
+            yield from map(Path, {name, *glob.glob(name, recursive=True)})  # noqa: PTH207
+
+
+def _holds(folder: Path, file: Path) -> bool:
+    """Whether the file lies under the folder, or a link in the folder leads to it."""
+    if not os.path.isdir(folder):  # noqa: PTH112  Path's own raises on a name that is too long.
+        return False
+    is_model = (folder / "config.json").exists()  # Its subfolders are not read.
+    is_under = not is_model and file.resolve().is_relative_to(folder.resolve())
+    return is_under or _identity(file) in map(_identity, folder.iterdir())
 
 
 def _is_stream(path: Path) -> bool:
@@ -119,23 +129,26 @@ def _require_writable(name: PathLike) -> None:
         raise UserError(f"{name} cannot be written: {error.strerror or error}.") from None
 
 
-def spare_inputs(*outputs: PathLike | None, **inputs: object) -> None:
+def spare_inputs(*outputs: PathLike | None, ours: bool = False, **inputs: object) -> None:
     """Refuses to write a file that is also read, under whatever name. Call it before the work.
 
-    `outputs` are files, and one that could not be written is refused too. Each keyword is a flag,
-    with its value: a path, a pattern, a folder or a list of those. Any other value, such as None or
-    a loaded model, names no file.
+    Args:
+        outputs: Files. One that could not be written is refused too.
+        ours: Whether they are an earlier run's results, which may lie in a folder that is read.
+        inputs: Each flag with its value: a path, a pattern, a folder or a list of those. Any other
+            value, such as None or a loaded model, names no file.
     """
     for output in filter(None, outputs):
         _require_writable(output)
-    written = {_identity(local_path(output)): output for output in outputs if output}
-    written.pop(None, None)  # A file that is not there yet is no input.
-    for flag, names in inputs.items() if written else ():
-        for path in _files_named(names):
-            if output := written.get(_identity(path)):
-                raise UserError(
-                    f"Writing {output} would overwrite {path}, which --{flag} reads. "
-                    "Choose another --output."
+        written = local_path(output)
+        if not (identity := _identity(written)):  # A file that is not there yet is no input.
+            continue
+        for flag, names in inputs.items():
+            for path in _paths_named(names):
+                require(
+                    _identity(path) != identity and (ours or not _holds(path, written)),
+                    f"Writing {output} would overwrite what is in {path}, which --{flag} reads. "
+                    "Choose another --output.",
                 )
 
 

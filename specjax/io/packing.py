@@ -58,9 +58,10 @@ _NEVER_DATA = re.compile(
 
 @contextlib.contextmanager
 def refusing_damage(name: str, *errors: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *errors)
     try:
         yield
-    except (*_DAMAGE, *errors) as error:
+    except damage as error:
         raise UserError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
 
 
@@ -160,8 +161,8 @@ class Packed:
     def _inner(self, name: str, source: Any) -> "Packed":
         level = self.level + 1
         require(level <= limits.PACKINGS, f"{name} is packed too many times. Unpack it first.")
-        stream = io.BufferedReader(_Metered(name, source, self.allowance, level), _BUFFER_BYTES)
-        return Packed(name, stream, self.allowance, level)
+        metered: Any = _Metered(name, source, self.allowance, level)
+        return Packed(name, io.BufferedReader(metered, _BUFFER_BYTES), self.allowance, level)
 
     def _zip_members(self, choose: Choice) -> Iterator["Packed"]:
         file = self.seekable()
@@ -179,7 +180,8 @@ class Packed:
 
     def _tar_members(self, choose: Choice) -> Iterator["Packed"]:
         """A tar archive has no index, so each member is judged alone, and the choice at the end."""
-        names, chosen = [], []
+        names: list[str] = []
+        chosen: list[str] = []
         with (
             refusing_damage(self.name),
             tarfile.open(fileobj=self.stream, mode="r|", tarinfo=_WholeHeader) as archive,

@@ -69,3 +69,25 @@ def test_remote_files_are_unpacked_whatever_their_name(compression):
         file.write("a\nb\n")
     with open_text("memory://bucket/rows") as text:
         assert text.read() == "a\nb\n"
+
+
+def test_only_an_earlier_result_may_be_replaced_inside_a_folder_that_is_read(tmp_path):
+    write_text(result := tmp_path / "deep" / "eval.json", "{}")
+    spare_inputs(result, ours=True, drafters=tmp_path)
+    for ours, names in ((False, f"elsewhere, {tmp_path}"), (True, result)):
+        with pytest.raises(UserError, match="which --prompts reads"):
+            spare_inputs(result, ours=ours, prompts=names)
+
+
+@pytest.mark.parametrize("output", [".", "s3://bucket/a.json", "/dev/null/a.json", "a" * 300])
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(output):
+    with pytest.raises(UserError, match=r"is a folder|is a URL|cannot be written"):
+        spare_inputs(output)
+
+
+def test_a_model_s_subfolder_is_no_part_of_it(tmp_path):
+    for name in ("config.json", "served/config.json"):
+        write_text(tmp_path / name, "{}")
+    spare_inputs(tmp_path / "served" / "config.json", drafter=tmp_path)
+    with pytest.raises(UserError, match="would overwrite"):
+        spare_inputs(tmp_path / "config.json", drafter=tmp_path)
