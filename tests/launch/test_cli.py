@@ -126,3 +126,19 @@ def test_out_of_memory_is_a_message(run, code):
     done = run(code)
     assert done.returncode == 1 and b"Traceback" not in done.stderr
     assert b"error: out of memory" in done.stderr
+
+
+def test_help_loads_no_heavy_library():
+    """An import rule cannot say this, since it also counts the imports inside functions."""
+    code = """
+import sys
+from launch import retention_verbs, specjax_verbs
+for command in (retention_verbs, specjax_verbs):
+    for verb in command.VERBS:
+        assert command.main([verb, "--help"]) == 0
+heavy = {"jax", "cvxpy", "numba", "transformers", "matplotlib", "pyarrow", "pydantic", "scipy"}
+sys.exit(" ".join(heavy & sys.modules.keys()) or 0)
+"""
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
