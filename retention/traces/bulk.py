@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
-from retention.traces.formats import Layout
+from retention.traces.formats import LogLayout
 from specjax.io import limits
 
 
@@ -27,7 +27,7 @@ class _NotPlainError(Exception):
 
 
 def parse(
-    stretch: Any, layout: Layout, block_size: int | None, absent: Collection[str]
+    stretch: Any, layout: LogLayout, block_size: int | None, absent: Collection[str]
 ) -> PlainRequests | None:
     """The requests in whole JSON lines (as text) or in an Arrow table, if they are all plain.
 
@@ -47,7 +47,7 @@ def _expect(condition: Any) -> None:
         raise _NotPlainError
 
 
-def _from_json(text: str, layout: Layout, absent: Collection[str]) -> pyarrow.Table:
+def _from_json(text: str, layout: LogLayout, absent: Collection[str]) -> pyarrow.Table:
     types = dict.fromkeys([*absent, *layout.labels], pyarrow.string())
     types |= {column: pyarrow.int64() for column in (layout.length, layout.size) if column}
     types |= {layout.time: pyarrow.float64(), layout.ids: pyarrow.list_(pyarrow.uint64())}
@@ -69,7 +69,7 @@ def _whole(column: Any) -> pyarrow.Array:
     return column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
 
 
-def _batch(table: Any, layout: Layout, block_size: int | None) -> PlainRequests:
+def _batch(table: Any, layout: LogLayout, block_size: int | None) -> PlainRequests:
     times = _numbers(table[layout.time], "iuf").astype(np.float64)
     _expect(np.isfinite(times).all() and (times >= 0).all())
     if layout.size:

@@ -13,7 +13,7 @@ import numpy as np
 from retention.settings import Reading
 from retention.traces.cells import items, label_text, whole_number
 from retention.traces.clock import arrival
-from retention.traces.formats import Layout, awaited, infer_block_size, named, spellings
+from retention.traces.formats import LogLayout, awaited, infer_block_size, named, spellings
 from retention.traces.ids import key_of
 from retention.traces.rows import Row
 from retention.traces.sessions import Sessions
@@ -26,7 +26,9 @@ from specjax.io.errors import UserError, UserNotice
 class Collector:
     """`add` takes a whole request or none of it, and raises `ValueError` or `KeyError` if none."""
 
-    def __init__(self, name: str, layout: Layout, sample: Sequence[Row], reading: Reading) -> None:
+    def __init__(
+        self, name: str, layout: LogLayout, sample: Sequence[Row], reading: Reading
+    ) -> None:
         self.layout, self._signed_times = layout, reading.origin == "first"
         self._columns = {key for request in sample for key in request}
         conditions = [condition.partition("=") for condition in reading.where]

@@ -29,7 +29,7 @@ _RAGPULSE_PARTS = ("sys_prompt", "passages_ids", "history", "web_search", "user_
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class LogLayout:
     """Where a log keeps each fact, in its flattened rows."""
 
     name: FormatName
@@ -66,7 +66,7 @@ def _ragpulse(row: Row) -> Iterator[Row]:
 # The first that matches wins. Anything else with a time and ids is "blocks"; with a prompt,
 # "requests".
 _KNOWN = (
-    Layout(
+    LogLayout(
         "dynamo",
         ("request_received_ms", "input_sequence_hashes"),
         time="request_received_ms",
@@ -75,10 +75,12 @@ _KNOWN = (
         time_unit="ms",
         flatten=_dynamo,
     ),
-    Layout("weka", ("t", "hash_ids"), time="t", time_unit="s", sessions=True, flatten=requests_of),
-    Layout("ragpulse", time_unit="s", block_size=512, content=True, flatten=_ragpulse),
-    Layout("lmcache", ("chunk_hashes", "chunk_size"), ids="chunk_hashes", time_unit="s"),
-    Layout(
+    LogLayout(
+        "weka", ("t", "hash_ids"), time="t", time_unit="s", sessions=True, flatten=requests_of
+    ),
+    LogLayout("ragpulse", time_unit="s", block_size=512, content=True, flatten=_ragpulse),
+    LogLayout("lmcache", ("chunk_hashes", "chunk_size"), ids="chunk_hashes", time_unit="s"),
+    LogLayout(
         "bailian",
         ("chat_id", "parent_chat_id", "hash_ids"),
         length="input_length",
@@ -86,7 +88,7 @@ _KNOWN = (
         block_size=16,
         content=True,
     ),
-    Layout(
+    LogLayout(
         "mooncake",
         ("timestamp", "input_length", "hash_ids"),
         length="input_length",
@@ -98,7 +100,7 @@ _KNOWN = (
 _BY_NAME = {layout.name: layout for layout in _KNOWN}
 
 
-def flattened(layout: Layout, rows: Iterable[Row]) -> Iterator[Row]:
+def flattened(layout: LogLayout, rows: Iterable[Row]) -> Iterator[Row]:
     """The requests of those `rows` that can be flattened. The others are reported when read."""
     for row in rows:
         try:
@@ -160,14 +162,14 @@ def _first(columns: Collection[str], wanted: Iterable[str]) -> str | None:
     return next((column for column in wanted if column in columns), None)
 
 
-def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout:
+def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> LogLayout:
     """The layout of a log in the format `name`, with what the user has said of it."""
-    layout = _BY_NAME.get(name, Layout(name))
+    layout = _BY_NAME.get(name, LogLayout(name))
     if name == "requests":
         size = reading.block_size or 16  # vLLM's default.
         own = [reading.time_column, reading.label, *(c.partition("=")[0] for c in reading.where)]
         hasher = Hasher(size, reading.tokenizer or reading.model, [*filter(None, own)])
-        layout = Layout(name, block_size=size, content=True, flatten=hasher)
+        layout = LogLayout(name, block_size=size, content=True, flatten=hasher)
     # If no row can be flattened, the first one's own error is the one to give.
     requests = list(flattened(layout, sample)) or map(unwrapped, sample)
     columns = {key for request in requests for key in request}
@@ -187,7 +189,7 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> Layout
     return dataclasses.replace(layout, **changes, size=size_column, labels=labels)
 
 
-def awaited(layout: Layout, reading: Reading) -> dict[str, Role]:
+def awaited(layout: LogLayout, reading: Reading) -> dict[str, Role]:
     """The columns that would count, but that the first rows lack."""
     roles: dict[str, Role] = dict.fromkeys(_LABELS, "label")
     if not set(spellings(reading.label)).intersection(layout.labels):
@@ -199,7 +201,7 @@ def awaited(layout: Layout, reading: Reading) -> dict[str, Role]:
     return {column: role for column, role in roles.items() if column not in layout.labels}
 
 
-def infer_block_size(name: str, layout: Layout, requests: Sequence[Row]) -> int | None:
+def infer_block_size(name: str, layout: LogLayout, requests: Sequence[Row]) -> int | None:
     """The power of two that explains how many ids the first requests have for their length."""
     if layout.length is None:
         return layout.block_size

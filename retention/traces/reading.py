@@ -194,7 +194,7 @@ class _Log:
         return salts_of(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
 
 
-def _with_token_lengths(layout: formats.Layout, name: str, bad: BadLines) -> formats.Layout:
+def _with_token_lengths(layout: formats.LogLayout, name: str, bad: BadLines) -> formats.LogLayout:
     """RAGPulse lists each id's tokens in five tables beside the trace."""
     lengths: dict[Any, int] = {}
     for file in sources.find(f"{name[: name.rfind('/') + 1]}[1-5]_*.jsonl*"):
