@@ -9,8 +9,14 @@ from specjax.io.cells import unpacked, with_messages
 from specjax.io.documents import Json
 
 ANSWER_KEYS = ("response", "completion", "output", "answer", "out", "result")
-_ENDS = ("", "stop", "end_turn", "eos", "eos_token", "tool_calls", "function_call", "tool_use")
-_LIMITS = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+_FINISHES: dict[str, Finish] = {
+    **dict.fromkeys(("stop", "end_turn", "eos", "eos_token", "completed"), "end"),
+    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "end"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length"), "length"),
+    **dict.fromkeys(("abort", "error", "cancelled", "failed"), "aborted"),
+    "model_context_window_exceeded": "length",
+    "stop_sequence": "stop_string",
+}
 
 
 class Response(NamedTuple):
@@ -22,21 +28,18 @@ class Response(NamedTuple):
     latency: float = 0.0  # Seconds from the request to the row, if that is written at the end.
 
 
-def ends_turn(finish_reason: str) -> bool:
-    """Whether it means that the model ended its turn. Any other leaves a part of an answer."""
-    return finish_reason.lower() in _ENDS
+def finish_of(reason: str, by_stop_string: bool = False) -> Finish:
+    """Of any API's finish reason. One that we do not know cannot vouch for the text."""
+    if by_stop_string and reason.lower() == "stop":
+        return "stop_string"
+    return _FINISHES.get(reason.lower(), "filtered")
 
 
 def _finish(choice: Json, has_stop_strings: bool) -> Finish:
-    reason = str(choice.get("finish_reason") or "").lower()
-    if reason in _LIMITS:
-        return "length"
     # vLLM and SGLang say which stop it was, or null for the end token. OpenAI does not.
     matched = [choice[key] for key in ("stop_reason", "matched_stop") if key in choice]
-    by_string = isinstance(matched[0], str) if matched else has_stop_strings
-    if reason == "stop_sequence" or (reason == "stop" and by_string):
-        return "stop_string"
-    return "end" if ends_turn(reason) else "interrupted"
+    by_stop_string = isinstance(matched[0], str) if matched else has_stop_strings
+    return finish_of(str(choice.get("finish_reason") or "completed"), by_stop_string)
 
 
 def read_choice(choice: Json, reader: MessageReader, has_stop_strings: bool) -> LoggedAnswer:
@@ -62,12 +65,8 @@ def _openai(body: Json) -> Response:
 
 
 def _responses(body: Json) -> Response:
-    status = body.get("status") or "completed"
-    reason = (body.get("incomplete_details") or {}).get("reason") or status
-    choice = {
-        "message": body.get("output"),
-        "finish_reason": "" if status == "completed" else reason,
-    }
+    reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
+    choice = {"message": body.get("output"), "finish_reason": reason}
     return Response("responses", (choice,), created=body.get("created_at"))
 
 

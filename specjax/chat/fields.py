@@ -29,8 +29,8 @@ _FREE_TEXT = (
 INERT = re.compile(
     r"""
     # Names, labels and bookkeeping.
-    (?!previous_|lora_|prompt_id|.*token_id)(\w+_)?(id|uuid|index)|rid|idx|unnamed_\d+|\d*|
-    model(_name|_group)?|type|request_type|tenant|user|end_user|(litellm_)?metadata|tags?|
+    (?!previous_|lora_|adapter_|prompt_id|.*token_id)(\w+_)?(id|uuid|index)|rid|idx|unnamed_\d+|\d*|
+    model_group|type|request_type|tenant|user|end_user|(litellm_)?metadata|tags?|
     source|dataset|split|lang(uage)?|reference|difficulty|object|event|level|
     # Times, sizes and costs.
     t|ts|date|\w*time(stamp)?(_[a-z]{1,12})?|(created|arrived|completed)(_at)?|
@@ -38,10 +38,11 @@ INERT = re.compile(
     (prompt|completion|total|input|output|cached|num)_(tokens|length|len)|seq_len|block_size|
     # Transport, routing and what is reported back.
     method|url|path|endpoint|route|headers|status(_code|_fields)?|error\w*|timeout|max_retries|
-    stream\w*|store|background|include\w*|priority|service_tier|safety_identifier|
-    \w*logprob\w*|return_\w+|(skip|spaces_between)_special_tokens|no_stop_trim|cache_control|
+    stream\w*|store|background|include|priority|service_tier|safety_identifier|
+    \w*logprob\w*|return_\w+|(skip|spaces_between)_special_tokens|cache_control|
+    no_stop_trim|include_stop_str_in_output|
     # LiteLLM's and SGLang's own.
-    call_type|api_(key|base|version)|cache_(hit|key)|custom_llm_provider|request_tags|user_agent|
+    call_type|api_(key|base|version)|cache_hit|custom_llm_provider|request_tags|user_agent|
     requester_ip_address|hidden_params|model_map_information|standard_built_in_tools_params|
     accounting_\w+|autorouter_\w+|litellm_\w+|secret_fields|
     log_metrics|no_logs|custom_labels|routing_key|http_worker_ipc|bootstrap_\w+|\w+_dp_rank|
@@ -59,7 +60,7 @@ _DEFAULTS = {
     **dict.fromkeys(("ignore_eos", "use_beam_search", "echo", "prefix", "partial"), False),
     **dict.fromkeys(("require_reasoning", "use_audio_in_video"), False),
     **dict.fromkeys(("tool_choice", "function_call"), "auto"),
-    "parallel_tool_calls": True,
+    **dict.fromkeys(("parallel_tool_calls", "include_reasoning"), True),
     "truncation": "disabled",
     "modalities": ["text"],
     "response_format": {"type": "text"},

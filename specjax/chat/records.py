@@ -10,8 +10,9 @@ from specjax.io.documents import Json
 
 OPEN: Json = {"role": "assistant"}  # Stands in a dialogue for an answer that the log lacks.
 
-# What ended an answer. Only after "end" did the model give an end token.
-Finish = Literal["end", "length", "stop_string", "interrupted"]
+# What ended an answer. Only after "end" did the model give an end token, and
+# only after "filtered" may the text differ from what it said.
+Finish = Literal["end", "length", "stop_string", "aborted", "filtered"]
 
 
 def reasoning(message: Mapping[str, Any]) -> str:
@@ -70,6 +71,7 @@ class Tokens(NamedTuple):
 class RequestSettings:
     """What a request asked for beside its prompt, in vLLM's names. None leaves it to the server."""
 
+    model: str | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -93,8 +95,9 @@ class RequestSettings:
 
     @property
     def of_the_answer(self) -> list[str]:
-        """The names of those that are set, and can change the answer."""
-        return [n for n, value in vars(self).items() if value is not None and n != "cache_salt"]
+        """The names of those that are set, and can change a given model's answer."""
+        names = [name for name, value in vars(self).items() if value is not None]
+        return [name for name in names if name not in ("model", "cache_salt")]
 
     @property
     def cache_scope(self) -> str:

@@ -27,6 +27,7 @@ def _object(value: Any) -> Json:
 
 # For each of `RequestSettings`: how to read it, and its names in other APIs.
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
+    "model": (str, ("model_name",)),
     "temperature": (to_float, ()),
     "top_p": (to_float, ()),
     "top_k": (_whole, ()),

@@ -348,6 +348,11 @@ def _read(row: _Row, key: str, where: str, default_task: str) -> list[Conversati
         shape = "completions" if content.raw else shape
         content.date = arrival.isoformat() if isinstance(arrival, datetime.datetime) else ""
     answered = list(_answered(content, row, bool(settings.stop)))
+    chooses = settings.tool_choice not in (None, "required", {"type": "auto"}, {"type": "any"})
+    if chooses and isinstance(content, Dialogue) and content.tools:
+        fields.add("tool_choice", True)  # SGLang then shows the model fewer tools. vLLM does not.
+    if "call_type" in fields.given:
+        fields.discard("cache_key")  # Of LiteLLM's own cache.
     if len(answered) > 1 or (row.of_cache and "n" in fields):
         fields.discard("n")
     unread = tuple(dict.fromkeys([*fields.unread(), *row.reader.unread]))

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from specjax.chat.tokenizer import has_tokenizer
-from specjax.data.corpus import LEDGER, MANIFEST, Corpus, Sample, find_dating
+from specjax.data.corpus import Corpus, Sample, find_dating
 from specjax.data.corpus_settings import CorpusOptions
+from specjax.data.layout import LEDGER
 from specjax.data.rewriting import served
 from specjax.data.turns import Renderer, Turn
 from specjax.data.writing import LOGGED, is_writer, spare_users_files, write_turns
 from specjax.io.errors import require
-from specjax.io.files import local_path, spare_inputs
+from specjax.io.files import local_path
 from specjax.io.keywords import as_keywords
 from specjax.io.ledger import RowCount, RowLedger
 from specjax.io.progress import Progress, silent
@@ -118,7 +119,6 @@ def build_corpus(
     folder, keeps = local_path(options.output), options.answers == "logged"
     require("://" not in options.output, f"{options.output} is a URL. Mount it, or write locally.")
     spare_users_files(folder)
-    spare_inputs(folder / MANIFEST, folder / LEDGER, prompts=options.source.sources)
     require(
         not (folder / LEDGER).is_file() or _is_our_ledger(folder / LEDGER),
         f"{folder / LEDGER} was not made by this command, which would overwrite it. Move it.",

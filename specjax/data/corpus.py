@@ -13,16 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from specjax.io.documents import Format
+from specjax.data.layout import FORMAT, JOURNAL, MANIFEST, SHARDS
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, local_path, replacing
 from specjax.target.card import Identity, ModelCard
-
-FORMAT = Format("specjax-corpus", 1)
-MANIFEST = "corpus.json"
-SHARDS = "answers-*.safetensors"
-JOURNAL = "unfinished.jsonl"
-LEDGER = "dropped.csv"
 
 
 class Sample(NamedTuple):

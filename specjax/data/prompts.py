@@ -11,6 +11,7 @@ from specjax.chat.records import Conversation, Dialogue, RequestSettings
 from specjax.chat.shapes import SEPARATE_PROMPTS, SHAPES, read_conversations
 from specjax.data import benchmarks
 from specjax.data.benchmarks import EXAMPLES
+from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST
 from specjax.data.rows import read_rows
 from specjax.data.sources import find_files
 from specjax.io.errors import UserError, UserNotice
@@ -42,7 +43,13 @@ def _files(source: str, benchmark_folder: str | None) -> list[str]:
             return [str(Path(__file__).with_name("examples.jsonl"))]
         if source in benchmarks.BENCHMARKS:
             return [str(benchmarks.fetch(source, benchmark_folder))]
-    return find_files(source)
+    return [file for file in find_files(source) if file == source or not _is_of_a_corpus(file)]
+
+
+def _is_of_a_corpus(file: str) -> bool:
+    """A corpus may be written into the folder of its own log."""
+    path = Path(file)
+    return path.name in (MANIFEST, JOURNAL, LEDGER) and FORMAT.wrote(path.with_name(MANIFEST))
 
 
 def _rows_of(source: str, ledger: RowLedger, benchmark_folder: str | None) -> Iterator[_PlacedRow]:
@@ -110,7 +117,7 @@ def _name_ignored_fields(
     unapplied = collections.Counter(
         name for request in requests if not keep_answers for name in request.settings.of_the_answer
     )
-    ledger.ignored.update(unread + unapplied)
+    ledger.ignored.update(unread | unapplied)
 
     def listing(counts: collections.Counter[str]) -> str:
         shown = [f"{name:.60} ({count})" for name, count in counts.most_common(_NAMED)]
@@ -126,6 +133,12 @@ def _name_ignored_fields(
         notices.append(
             f"Fields are not read: {listing(unread)} of {len(requests)} requests. If one changes "
             "the prompt or the answer, these are not what the model saw and said."
+        )
+    models = sorted({request.settings.model for request in requests if request.settings.model})
+    if keep_answers and len(models) > 1:
+        notices.append(
+            f"The log has answers of {len(models)} models ({', '.join(models):.200}), and a "
+            "drafter learns to predict whoever wrote its corpus. Keep only the target's rows."
         )
     if where := next((c.where for c in requests if c.shape == SEPARATE_PROMPTS), None):
         notices.append(

@@ -24,7 +24,7 @@ from specjax.target.card import ModelCard
 
 _UNENDED = {
     "stop_string": "a stop string ended its answer, or may have, so it gets no end token",
-    "interrupted": "a filter or a fault stopped its answer, so it gets no end token",
+    "aborted": "a fault or the client stopped its answer, so it gets no end token",
 }
 
 
@@ -152,6 +152,10 @@ class Renderer:
         if not self.keep_answers:
             return None
         content, logged = conversation.content, conversation.last_answer
+        if request is not None and len(request) < len(content) - 1:
+            logged = None  # This turn is history.
+        if logged and logged.finish == "filtered":
+            raise Unusable("a filter ended its answer, or a reason that we do not know")
         if isinstance(content, Tokens):
             span = content.answers[number - 1]
             tokens = (
@@ -159,7 +163,6 @@ class Renderer:
             )
         else:
             assert request is not None
-            logged = logged if len(request) == len(content) - 1 else None
             if logged and logged.token_ids and request.raw:
                 tokens = logged.token_ids
             else:

@@ -17,7 +17,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from specjax.data import corpus
-from specjax.data.corpus import JOURNAL, Dating, Sample, StoredSample, token_key
+from specjax.data.corpus import Dating, Sample, StoredSample, token_key
+from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST, SHARDS
 from specjax.data.turns import Turn
 from specjax.io.documents import Json, differences
 from specjax.io.errors import UserError, require
@@ -63,8 +64,8 @@ def _key(turn: Turn) -> int:
 
 def spare_users_files(folder: Path) -> None:
     """Refuses a folder in which a corpus would replace files that we did not make."""
-    names = (corpus.MANIFEST, corpus.SHARDS, JOURNAL, corpus.LEDGER)
-    spare_others(folder, *names, ours=corpus.FORMAT.wrote(folder / corpus.MANIFEST))
+    names = (MANIFEST, SHARDS, JOURNAL, LEDGER)
+    spare_others(folder, *names, ours=FORMAT.wrote(folder / MANIFEST))
 
 
 def _open_manifest(folder: Path, provenance: Json, settings: Json, dating: Dating) -> Json:
@@ -72,7 +73,7 @@ def _open_manifest(folder: Path, provenance: Json, settings: Json, dating: Datin
     date = {"date": dating.date.isoformat()}
     if not corpus.is_begun(folder):
         return provenance | settings | date | {"reader": 2}
-    stored = corpus.FORMAT.read(folder / corpus.MANIFEST)
+    stored = FORMAT.read(folder / MANIFEST)
     target = {key: provenance["target"][key] for key in ("fingerprint", "vocabulary")}
     changes = list(differences(stored, settings | {"target": target}))
     require(
@@ -127,7 +128,7 @@ class _Shards:
         self._stored: dict[int, dict[int, _Found]] = collections.defaultdict(dict)
         self._keys_by_prompt: dict[int, dict[int, None]] = collections.defaultdict(dict)
         groups = set()
-        for file in sorted(folder.glob(corpus.SHARDS)):
+        for file in sorted(folder.glob(SHARDS)):
             digits = file.stem.partition("-")[2]
             require(digits.isdecimal(), f"{file} is no shard of this corpus. Move it elsewhere.")
             self._numbers.add(shard := int(digits))
@@ -171,26 +172,26 @@ class _Shards:
     ) -> list[tuple[int, list[int]]]:
         """Shards for the turns that are not `found`: those that were deleted, then new ones."""
         shards, appended = [], []
+
+        def fill(shard: int, own: list[int]) -> None:
+            shards.append((shard, own))
+            self._numbers.add(shard)
+            self._previous = shard
+
         runs = [list(run) for _, run in itertools.groupby(turns, found.__contains__)]
         for run, following in itertools.zip_longest(runs, runs[1:]):
             if run[0] in found:
                 self._previous = found[run[-1]].shard
                 continue
             end = found[following[0]].shard if following else max(self._numbers, default=0)
-            gap = itertools.takewhile(
-                lambda n: n not in self._numbers, range(self._previous + 1, end)
-            )
-            for shard in (free := list(gap)):
-                taken = len(run) if following and shard == free[-1] else size
-                shards.append((shard, run[:taken]))
-                run, self._previous = run[taken:], shard
-            self._numbers.update(free)
+            while run and (shard := self._previous + 1) < end and shard not in self._numbers:
+                taken = len(run) if following and shard + 1 == end else size
+                fill(shard, run[:taken])
+                run = run[taken:]
             appended += run
         for start in range(0, len(appended), size):
-            self._previous = max(self._numbers, default=-1) + 1
-            self._numbers.add(self._previous)
-            shards.append((self._previous, appended[start : start + size]))
-        return [(shard, own) for shard, own in shards if own]
+            fill(max(self._numbers, default=-1) + 1, appended[start : start + size])
+        return shards
 
 
 class _Writer:
@@ -205,10 +206,10 @@ class _Writer:
 
     def expect(self, more: int) -> None:
         """Records the size that the corpus will have, so that readers can tell if it is whole."""
-        path, manifest = self._folder / corpus.MANIFEST, self._manifest
-        manifest = corpus.FORMAT.stamp(manifest | {"samples": self._shards.count + more})
-        if self._writes and not (path.exists() and corpus.FORMAT.read(path) == manifest):
-            corpus.FORMAT.write(path, manifest)
+        path, manifest = self._folder / MANIFEST, self._manifest
+        manifest = FORMAT.stamp(manifest | {"samples": self._shards.count + more})
+        if self._writes and not (path.exists() and FORMAT.read(path) == manifest):
+            FORMAT.write(path, manifest)
 
     def _write_shard(self, shard: int, turns: list[Turn], answers: list[Answered]) -> None:
         pairs = [(turn, a) for turn, a in zip(turns, answers, strict=True) if len(a.tokens)]

@@ -57,9 +57,7 @@ def spans(card, turns_of):
 @pytest.mark.parametrize(
     ("fields", "expected", "shortened"),
     [
-        ({"response": reply("Ho", "content_filter")}, QUIET + "⟦Ho⟧", 1),
         ({"response": reply("Ho", "abort")}, QUIET + "⟦Ho⟧", 1),
-        ({"response": anthropic("Ho", "refusal")}, QUIET + "⟦Ho⟧", 1),
         ({"response": anthropic("Ho", "stop_sequence")}, QUIET + "⟦Ho⟧", 1),
         ({"stop": ["!"], "response": reply("Ho")}, QUIET + "⟦Ho⟧", 1),
         ({"stop": "!", "response": reply("Ho", stop_reason="!")}, QUIET + "⟦Ho⟧", 1),
@@ -106,6 +104,14 @@ def test_the_prompt_and_the_end_of_the_answer_are_the_engines(spans, fields, exp
 def test_a_last_message_of_the_assistant(spans, fields, expected):
     row = {"messages": [*ASK, {"role": "assistant", "content": "A"}], **fields}
     assert spans([row])[0] == expected
+
+
+def test_a_filtered_answer_is_dropped_and_several_models_are_named(spans):
+    responses = [reply("Ho", "content_filter"), anthropic("Ho", "refusal"), reply("Ho", "STOP")]
+    rows = [{"messages": ASK, "model": f"m{n}", "response": r} for n, r in enumerate(responses)]
+    with pytest.warns(UserNotice, match=r"3 models \(m0, m1, m2\)"):
+        found, ledger = spans(rows)
+    assert (found, ledger.counts()[0].count) == ([QUIET + "⟦Ho</s>⟧"], 2)
 
 
 def test_each_prompt_of_a_completions_call_has_its_own_answers(spans, card):

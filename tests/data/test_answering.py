@@ -5,7 +5,7 @@ import specjax
 from specjax.data.answering import write_corpus
 from specjax.data.corpus import digest, load_corpus
 from specjax.data.features import FeatureCache
-from specjax.data.writing import JOURNAL
+from specjax.data.layout import JOURNAL
 from specjax.io.files import exclusive
 from specjax.settings import Decoding, Sampling
 from tests import tiny
