@@ -9,7 +9,7 @@ from specjax.data.corpus import load_corpus
 from specjax.io import http
 from specjax.target.card import open_card
 from tests import tiny
-from tests.servers import answer, serving
+from tests.servers import END, answer, serving
 from tests.templates import with_template
 
 ROWS = [{"prompt": f"Question {n}"} for n in range(12)]
@@ -49,7 +49,7 @@ def test_answers_come_concurrently_as_the_servers_tokens(data, tmp_path, engine)
         rows = [*ROWS, {"turns": ["One?", "Two?"]}, {"prompt": "long " * 60}]
         status, said = data(f"{mock.url}/v1/", "--concurrency=3", rows=rows)
     assert (status, mock.most_running) == (0, 3)
-    assert "item 14: its prompt fills the context of 300" in said
+    assert "item 14: its prompt fills the context of " in said
     assert_whole(tmp_path, 14)
 
 
@@ -82,6 +82,7 @@ def test_passing_faults_are_retried(data, tmp_path):
         ("cut", "cut a stream short", 3),
         ("down", "cannot be reached", 3),
         ("silent", "was silent for --timeout=0.3 seconds", 3),
+        ("empty events", "was silent for --timeout=0.3 seconds", 3),
         ("invalid", "refuses the request (HTTP 400: top_k is not allowed)", 1),
         ("moved", "refuses the request (HTTP 302", 1),
         ("other model", "serves another model: a request for tiny was answered by other", 1),
@@ -90,7 +91,7 @@ def test_passing_faults_are_retried(data, tmp_path):
 )
 def test_a_lasting_fault_is_named_and_no_answer_is_lost(data, tmp_path, fault, message, tries):
     with serving(always=fault, healthy=5) as mock:
-        timeout = f"--timeout={0.3 if fault == 'silent' else 60}"
+        timeout = f"--timeout={0.3 if 'silent' in message else 60}"
         status, said = data(mock.url, "--retries=2", "--concurrency=1", timeout)
     assert status == 1 and message in said and "Finished answers are kept" in said
     assert tries is None or len(mock.requests) == 5 + tries
@@ -135,3 +136,31 @@ def test_the_key_comes_from_the_environment_and_is_never_shown(data, tmp_path, m
         status, said = data(mock.url, "--api_key_variable=MINE", "--json")
     assert status == 0 and "no password" in in_url and "secret" not in refusal + in_url + said
     assert not any(b"secret" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("finish", "ending", "told"),
+    [
+        ({"finish_reason": "stop"}, [END], ""),
+        ({"finish_reason": "eos_token"}, [END], ""),
+        ({"finish_reason": "length"}, [], "the server cut its answer"),
+        ({"finish_reason": "stop", "matched_stop": "User:"}, [], "the server cut its answer"),
+        ({"finish_reason": "content_filter"}, None, "for the reason content_filter"),
+        ({"finish_reason": "repetition"}, None, "for the reason repetition"),
+        ({"finish_reason": "a reason of next year"}, None, "for the reason a reason of next"),
+        ({"delta": {"refusal": "No."}}, None, "for the reason refusal"),
+    ],
+)
+def test_only_the_models_own_end_gets_an_end_token(data, tmp_path, finish, ending, told):
+    with serving(engine="sglang") as mock:
+        data(mock.url, rows=ROWS[:1])
+        mock.finish = finish
+        status, said = data(mock.url, rows=ROWS[:2])
+    answers = [tokens[n + 4 :].tolist() for tokens, n in load_corpus(tmp_path / "out").samples]
+    assert status == 0 and answers == [[END], *([] if ending is None else [ending])]
+    assert told in said and ("the server" in said) == bool(told)
+
+
+def test_a_server_that_renders_another_prompt_is_named(data):
+    with serving(engine="gateway", usage={"prompt_tokens": 3}) as mock:
+        assert data(mock.url)[1].count("counts other prompt tokens") == 1

@@ -1,13 +1,18 @@
 """`specjax eval --endpoint`, against mocks."""
 
 import json
+import types
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from launch.specjax_verbs import main
 from specjax.io import http
 from specjax.perf import serving_sweep as sweep
-from specjax.perf.serving_counters import Counters
+from specjax.perf.serving import throughput_margin
+from specjax.perf.serving_counters import Counters, parse_counters
+from specjax.settings import Decoding
 from tests.servers import serving
 
 
@@ -25,7 +30,7 @@ def run(target_folder, tmp_path, capsys, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
 def test_a_sweep_reads_latency_and_the_engines_counters(run, engine):
     with serving(engine=engine) as plain, serving(engine=engine, accepted=2, seconds=0.03) as fast:
         flags = (f"--endpoint={plain.url},{fast.url}", "--drafters=none,ngram", "--concurrency=1,3")
@@ -36,7 +41,7 @@ def test_a_sweep_reads_latency_and_the_engines_counters(run, engine):
         (*server, count) for count in (6, 12) for server in (("none", 1, 1), ("ngram", 4, 2))
     ]
     base, row = rows[2:]
-    assert row["position_rates"] == ([0.5, 0.5, 0] if engine == "vllm" else [])
+    assert row["position_rates"] == ([0.5, 0.5, 0] if engine != "sglang" else [])
     assert 0.03 <= row["first_token_median"] <= row["latency_median"] <= row["latency_p95"]
     assert row["tokens_per_second"] == pytest.approx(5 * row["requests_per_second"])
     assert row["speedup"] == pytest.approx(row["tokens_per_second"] / base["tokens_per_second"])
@@ -44,7 +49,12 @@ def test_a_sweep_reads_latency_and_the_engines_counters(run, engine):
     assert result["timings"]["steps"][3]["round_ms"] == pytest.approx(
         2e3 * row["seconds_per_token"]
     )
-    assert len({request["cache_salt"] for request in fast.requests}) == len(fast.requests)
+    low, high = row["speedup_interval"]
+    assert low < row["speedup"] < high and base["speedup_interval"] is None
+    if engine == "llamacpp":
+        assert {request["cache_prompt"] for request in fast.requests} == {False}
+    else:
+        assert len({request["cache_salt"] for request in fast.requests}) == len(fast.requests)
 
 
 def test_rounds_in_which_lookup_drafted_nothing_count():
@@ -95,3 +105,93 @@ def test_a_gateway_without_counters_still_gives_times(run):
         _, result, err = run(f"--endpoint={mock.url}")
     assert "no acceptance counters" in err
     assert (result["results"][0]["tokens"], result["results"][0]["acceptance_length"]) == (30, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "notice"),
+    [
+        ({"engine": "ollama"}, "cannot be kept from its prefix cache"),
+        ({"usage": {"prompt_tokens_details": {"cached_tokens": 8}}}, "in its prefix cache"),
+        ({"finish": {"finish_reason": "content_filter"}}, "for the reason content_filter"),
+    ],
+)
+def test_what_flatters_the_times_is_named_once(run, settings, notice):
+    with serving(**settings) as mock:
+        status, _, err = run(f"--endpoint={mock.url}", "--concurrency=1,2")
+    assert (status, err.count(notice)) == (0, 1)
+
+
+def test_counters_are_read_as_prometheus_writes_them():
+    page = """# TYPE vllm:spec_decode_num_drafts_total counter
+vllm:spec_decode_num_drafts_total{engine="0",model_name="a } 9 position=\\"3\\""} 2.0 1700000000
+vllm:spec_decode_num_drafts_total{engine="1",model_name="b"} 3e0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{position="1"} 4
+vllm:kv_cache_usage_perc NaN
+process_open_fds 7
+"""
+    values = {
+        "spec_decode_num_drafts_total": 5,
+        "spec_decode_num_accepted_tokens_per_pos_total/1": 4,
+    }
+    assert parse_counters(page) == Counters("vllm", values)
+
+
+def test_an_old_llama_cpp_without_counters_is_not_taken_for_a_plain_server():
+    old = parse_counters("llamacpp:tokens_predicted_total 9")
+    new = parse_counters("llamacpp:spec_decode_num_drafts_total 0")
+    assert old.speculation(old, 9) is None and new.speculation(new, 9).budget == 1
+
+
+def test_the_interval_of_a_throughput_covers_the_truth_19_times_in_20():
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(20, 200, (2000, 16))
+    seconds = (0.3 + 0.01 * tokens) * rng.gamma(50, 1 / 50, tokens.shape)
+    errors = np.log(tokens.sum(1) / seconds.sum(1) / (tokens.sum() / seconds.sum()))
+    margins = [throughput_margin(*run) for run in zip(tokens, seconds, strict=True)]
+    assert 0.93 < np.mean(abs(errors) < margins) < 0.97
+
+
+def test_a_baseline_of_other_work_is_named_and_never_overwritten(run, tmp_path):
+    with serving() as mock:
+        url = f"--endpoint={mock.url}"
+        run(url, "--output=plain.json")
+        assert run(url, "--baseline=plain.json")[2] == ""
+        err = run(url, "--baseline=plain.json", "--seed=1", "--limit=1", "--concurrency=2")[2]
+        assert "seed was 0 and is now 1; the prompts were others; concurrency 2 was not" in err
+        for output in ("plain.json", "p.txt"):
+            assert "would overwrite" in run(url, "--baseline=plain.json", f"--output={output}")[2]
+        stored = json.loads((tmp_path / "plain.json").read_text())
+        stored["results"][0]["tokens_per_second"] = "fast"
+        (tmp_path / "plain.json").write_text(json.dumps(stored))
+        assert "results[0].tokens_per_second is 'fast'" in run(url, "--baseline=plain.json")[2]
+
+
+def test_a_result_of_version_1_is_a_baseline(run):
+    stored = Path(__file__).parents[1] / "formats" / "version_1" / "served.json"
+    (plain,) = json.loads(stored.read_text())["results"]
+    with serving(accepted=1) as mock:
+        (row,) = run(f"--endpoint={mock.url}", f"--baseline={stored}")[1]["results"]
+    assert row["speedup"] == row["tokens_per_second"] / plain["tokens_per_second"]
+
+
+def test_ctrl_c_shows_the_loads_that_were_measured(run, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sweep, "_with_own_acceptance", interrupted)
+    with serving(accepted=2) as mock:
+        status, result, _ = run(f"--endpoint={mock.url}", "--drafters=mine")
+    assert (status, result["results"][0]["acceptance_length"]) == (130, 2)
+
+
+def test_our_drafts_are_not_cut_when_they_are_compared_with_an_engines(monkeypatch):
+    asked = {}
+
+    def generate_many(*_, **settings):
+        asked.update(settings)
+        return [types.SimpleNamespace(round_lengths=[1, 4])]
+
+    monkeypatch.setattr(sweep, "load_drafter", lambda *_: None)
+    monkeypatch.setattr(sweep, "generate_many", generate_many)
+    assert sweep.own_acceptance(None, "mine", 4, [], Decoding(min_confidence=0.9)) == 2.5
+    assert (asked["min_confidence"], asked["budget"]) == (0, 4)
