@@ -74,6 +74,8 @@ class Mock:
     def metrics(self):
         done, accepted = len(self.finished) + 7, self.accepted or 0  # Counters start earlier.
         lines = {"generation_tokens_total": 5 * done}
+        if self.engine == "llamacpp":
+            lines = {"tokens_predicted_total": 5 * done, "spec_decode_num_drafts_total": 0}
         if self.accepted is not None and self.engine != "sglang":
             lines["spec_decode_num_drafts_total"] = (4 - accepted) * done
             lines["spec_decode_num_accepted_tokens_total"] = accepted * done
@@ -115,7 +117,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         mock = self.server.mock
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if (self.path == "/v1/chat/completions") != (mock.engine in CHAT_ONLY) or not mock.weights(body):
+        if (self.path == "/v1/chat/completions") != (mock.engine in CHAT_ONLY) or not mock.weights(
+            body
+        ):
             return self.refuse(404, "Not found")
         if mock.engine == "strict" and set(body) - OPENAI_FIELDS:
             return self.refuse(400, f"Unrecognized arguments: {set(body) - OPENAI_FIELDS}")
