@@ -79,7 +79,7 @@ def _check_label(endpoint: Endpoint, drafter: str | None, seen: Speculation | No
     if seen is None:
         endpoint.notice(
             "shows no acceptance counters at /metrics. SGLang needs --enable-metrics, and "
-            "llama.cpp --metrics."
+            "llama.cpp a recent build and --metrics."
         )
     elif seen.budget != 1 and drafter == "none":
         endpoint.notice("is drafting, although --drafters calls it none.")
