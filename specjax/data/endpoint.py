@@ -10,12 +10,13 @@ import secrets
 import time
 import warnings
 
+from specjax.chat.records import Dialogue
 from specjax.data import endpoint_dialects as dialects
 from specjax.data.endpoint_models import NOT_TAKEN, find_model
 from specjax.data.endpoint_reply import Ending, Reply
 from specjax.data.turns import Turn
 from specjax.io.documents import Json
-from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.errors import UserNotice, require
 from specjax.io.http import Refused, Server, Transient
 from specjax.settings import Decoding, Sampling
 from specjax.target.card import ModelCard
@@ -104,34 +105,66 @@ class Endpoint:
         return fields
 
     def _caching(self, turn: Turn, uncached: bool) -> Json:
-        if self.dialect.takes_salt:
-            salt = secrets.token_hex(8) if uncached else None
-            return {"cache_salt": salt} if salt else {}
-        if uncached and not self.dialect.uncached:
-            self.notice("cannot be kept from its prefix cache, so repeated prompts seem quicker.")
-        return self.dialect.uncached if uncached else {}
+        salt = secrets.token_hex(8) if uncached else turn.settings.cache_salt
+        if salt and self.dialect.takes_salt:
+            return {"cache_salt": salt.replace("\0", ":")}  # A log's two salts; vLLM takes no NUL.
+        if salt and not self.dialect.uncached:
+            self.notice(
+                "cannot be kept from its prefix cache, so repeated prompts seem quicker."
+                if uncached
+                else "takes no cache_salt, so rows with different salts share its prefix cache."
+            )
+        return self.dialect.uncached if salt else {}
+
+    def obstacle(self, turn: Turn) -> str | None:
+        """Why the server cannot be given this turn's prompt, if it cannot."""
+        request = turn.request
+        if self.takes_tokens:
+            return None
+        if request is None or request.raw:
+            return "it is token ids or bare text, and the server takes only messages"
+        if self.dialect.takes_template_keywords:
+            return None
+        if request.prefill or not request.generation_prompt:
+            return "its answer continues a prefill, and the server takes no continue_final_message"
+        return None
 
     def _token_prompt(self, turn: Turn) -> Json:
-        return {"prompt": turn.prompt.tolist(), **self.dialect.verbatim}
+        fields = {"prompt": turn.prompt.tolist(), **self.dialect.verbatim}
+        if self.dialect.hides_special_tokens:
+            fields["preserved_tokens"] = self.target.chat.special_tokens
+        return fields
 
-    def _chat_prompt(self, turn: Turn) -> Json:
-        request = turn.request
-        if request is None:
-            raise UserError(
-                f"{turn.where} is token ids, and {self.server.url} takes only messages."
-            )
-        fields: Json = {"messages": [*map(_on_the_wire, request)]}
-        fields |= {"tools": request.tools} if request.tools else {}
-        keywords: Json = {}
+    def _template_fields(self, request: Dialogue) -> Json:
+        keywords = dict(request.keywords)
         if self.target.chat.can_think:
             keywords["enable_thinking"] = bool(request.thinking)
+        fields: Json = {}
+        if "reasoning_effort" in keywords:  # OpenAI's API has a field for this one.
+            fields["reasoning_effort"] = keywords.pop("reasoning_effort")
+        if request.prefill or not request.generation_prompt:
+            fields["add_generation_prompt"] = False
+            fields["continue_final_message"] = bool(request.prefill)
         if self.dialect.takes_template_keywords:
+            if request.special_tokens is not None:
+                fields["add_special_tokens"] = request.special_tokens
             return fields | ({"chat_template_kwargs": keywords} if keywords else {})
         if self.dialect.thinks_by_default and not keywords.pop("enable_thinking", True):
             fields["reasoning_effort"] = "none"
         for keyword in keywords:
             self.notice(f"takes no chat_template_kwargs, so its template does not get {keyword}.")
         return fields
+
+    def _chat_prompt(self, turn: Turn) -> Json:
+        request = turn.request
+        assert request is not None, "see obstacle"
+        messages = [*request, request.prefill] if request.prefill else request
+        tools = {"tools": request.tools} if request.tools else {}
+        return {
+            "messages": [*map(_on_the_wire, messages)],
+            **tools,
+            **self._template_fields(request),
+        }
 
     def ask(self, turn: Turn, decoding: Decoding, number: int, *, uncached: bool = False) -> Reply:
         """One try at a whole reply. `number` picks the seed; `uncached` shuns the prefix cache."""

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 
+from specjax.chat.answers import ends_turn
 from specjax.io.documents import Json
 
 
@@ -13,11 +14,8 @@ class Ending(enum.Enum):
     TAINTED = "text was left out, or may have been"
 
 
-_ENDINGS = {
-    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token"), Ending.WHOLE),
-    **dict.fromkeys(("length", "max_tokens", "model_length", "stop_sequence"), Ending.CUT),
-    **dict.fromkeys(("", "abort", "error"), Ending.BROKEN),
-}
+_BROKEN = ("", "abort", "error")
+_CUT = ("length", "max_tokens", "model_length", "stop_sequence")
 
 
 @dataclasses.dataclass
@@ -65,15 +63,18 @@ class Reply:
         if said.get("refusal"):
             self.finish_reason = "refusal"
         if choice.get("finish_reason") and self.finish_reason != "refusal":
-            self.finish_reason = str(choice["finish_reason"])
+            self.finish_reason = str(choice["finish_reason"]).lower()
             self.stopped_at = choice.get("stop_reason", choice.get("matched_stop"))
         return bool(text or reasoning or token_ids or pieces)
 
     @property
     def ending(self) -> Ending:
         """A reason that we do not know, like content_filter, cannot vouch for the text."""
-        ending = _ENDINGS.get(self.finish_reason, Ending.TAINTED)
-        return Ending.CUT if ending is Ending.WHOLE and isinstance(self.stopped_at, str) else ending
+        if self.finish_reason in _BROKEN:
+            return Ending.BROKEN
+        if ends_turn(self.finish_reason):
+            return Ending.CUT if isinstance(self.stopped_at, str) else Ending.WHOLE
+        return Ending.CUT if self.finish_reason in _CUT else Ending.TAINTED
 
     @property
     def message(self) -> Json:

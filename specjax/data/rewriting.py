@@ -1,6 +1,7 @@
 """Has a server write the answers of a corpus."""
 
 import dataclasses
+import datetime
 import re
 from collections.abc import Iterator
 
@@ -43,7 +44,8 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
         )
     else:
         assert turn.request is not None
-        tokens = answer_tokens(target, turn.request, read_message(reply.message))
+        message, ended = read_message(reply.message), reply.ending is Ending.WHOLE
+        tokens = answer_tokens(target, turn.request, message, ended=ended)
     has_end = bool(tokens) and tokens[-1] in target.end_tokens
     if reply.ending is not Ending.WHOLE:
         return tokens[:-1] if has_end else tokens
@@ -51,6 +53,20 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
         return tokens
     ended_by = [token for token in target.end_tokens if token == reply.stopped_at]
     return [*tokens, *(ended_by or target.turn_end)]
+
+
+def _check_prompt(endpoint: Endpoint, turn: Turn, reply: Reply) -> None:
+    """A server that gets messages renders them itself, and may not render them as we do."""
+    if reply.prompt_tokens not in (0, len(turn.prompt)):
+        endpoint.notice(
+            "counts other prompt tokens than the target's chat template gives, so its answers "
+            "are to other prompts than the corpus holds. Check its template and its context."
+        )
+    if turn.request and not endpoint.takes_tokens:
+        chat, of_today = endpoint.target.chat, turn.request.with_messages(turn.request)
+        of_today.date = datetime.date.today().isoformat()
+        if chat.render(of_today) != chat.render(turn.request):
+            endpoint.notice("prints today's date in its prompts, where the corpus has an earlier.")
 
 
 def _kept_tokens(
@@ -64,11 +80,7 @@ def _kept_tokens(
         reason = endpoint.server.quote(reply.finish_reason)
         ledger.drop(turn.where, f"the server ended its answer for the reason {reason}")
         return []
-    if reply.prompt_tokens not in (0, len(turn.prompt)):
-        endpoint.notice(
-            "counts other prompt tokens than the target's chat template gives, so its answers "
-            "are to other prompts than the corpus holds. Check its template and its context."
-        )
+    _check_prompt(endpoint, turn, reply)
     tokens = reply_tokens(endpoint, turn, reply)
     length = reply.completion_tokens or len(reply.token_ids)
     if not tokens:
@@ -89,8 +101,16 @@ def served(endpoint: Endpoint, decoding: Decoding, concurrency: int, ledger: Row
             raise
 
     def answer(pending: dict[int, Turn]) -> Iterator[Answered]:
+        askable = []
+        for number, turn in pending.items():
+            if obstacle := endpoint.obstacle(turn):
+                endpoint.notice(f"cannot answer every turn: {obstacle}.")
+                ledger.drop(turn.where, obstacle)
+                yield Answered(number, [])
+            else:
+                askable.append((number, turn))
         try:
-            for number, reply in concurrently(ask, list(pending.items()), concurrency):
+            for number, reply in concurrently(ask, askable, concurrency):
                 yield Answered(number, _kept_tokens(endpoint, pending[number], reply, ledger))
         except UserError as error:
             raise UserError(f"{error} Finished answers are kept: run the command again.") from None

@@ -276,7 +276,7 @@ def concurrently(
             return error
 
     errors = []
-    with ThreadPool(min(concurrency, len(items))) as pool:  # Its threads do not delay Ctrl-C.
+    with ThreadPool(min(concurrency, len(items) or 1)) as pool:  # Its threads do not delay Ctrl-C.
         try:
             for outcome in pool.imap_unordered(guarded, items):
                 if isinstance(outcome, Exception):

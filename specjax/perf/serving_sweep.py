@@ -5,6 +5,8 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 
+from specjax.chat.records import Conversation
+from specjax.data.endpoint import Endpoint
 from specjax.data.settings import PromptSource
 from specjax.data.turns import Renderer, Turn
 from specjax.decode.generation import acceptance_length, generate_many
@@ -128,6 +130,25 @@ def _check_labels(servers: int, drafters: Sequence[str], budgets: Sequence[int |
     )
 
 
+def _askable_turns(
+    conversations: Sequence[Conversation],
+    endpoints: Sequence[Endpoint],
+    ledger: RowLedger,
+    thinking: bool,
+) -> list[Turn]:
+    """The turns that every server can take, so that all do the same work."""
+    context = min(endpoint.context for endpoint in endpoints)
+    renderer, turns = Renderer(endpoints[0].target, ledger, context, thinking=thinking), []
+    for turn in renderer.turns(conversations):
+        if obstacles := [reason for endpoint in endpoints if (reason := endpoint.obstacle(turn))]:
+            ledger.drop(turn.where, obstacles[0])
+        else:
+            turns.append(turn)
+    require(bool(turns), " ".join(["No prompt is left to send.", *ledger.lines()]))
+    ledger.warn()
+    return turns
+
+
 def evaluate_servers(
     model: Model,
     source: PromptSource,
@@ -147,14 +168,12 @@ def evaluate_servers(
     each load, and an error or a Ctrl-C that comes after one holds it as `measured`.
     """
     _check_labels(len(served.server.endpoint), drafters, budgets)
-    spare_inputs(output, prompts=source.prompts, baseline=served.baseline, target=model.target)
+    spare_inputs(output, prompts=source.sources, baseline=served.baseline, target=model.target)
     ledger = RowLedger(source.skip_bad_rows)
     conversations = source.conversations(ledger)
     card = model.card()
     endpoints = served.server.connect(card)
-    context = min(endpoint.context for endpoint in endpoints)
-    turns = Renderer(card, ledger, context, thinking=decoding.thinking).turns(conversations)
-    ledger.warn()
+    turns = _askable_turns(conversations, endpoints, ledger, decoding.thinking)
 
     machine = card.provenance()
     result = ServedEvaluation(

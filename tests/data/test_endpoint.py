@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from specjax.chat.template import Dialogue
+from specjax.chat.records import Dialogue
 from specjax.data.endpoint import Endpoint
 from specjax.data.turns import Turn
 from specjax.io.errors import UserNotice
@@ -109,3 +109,8 @@ def test_ollama_thinks_only_if_the_target_is_to(card, thinking, effort):
     with serving(engine="ollama") as mock:
         request, notices = ask(mock, card, turn)
     assert request.get("reasoning_effort") == effort and "template" not in notices
+
+
+def test_llama_cpp_is_told_to_keep_special_tokens(card):
+    with serving(engine="llamacpp") as mock:
+        assert "</s>" in ask(mock, card)[0]["preserved_tokens"]

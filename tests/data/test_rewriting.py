@@ -164,3 +164,42 @@ def test_only_the_models_own_end_gets_an_end_token(data, tmp_path, finish, endin
 def test_a_server_that_renders_another_prompt_is_named(data):
     with serving(engine="gateway", usage={"prompt_tokens": 3}) as mock:
         assert data(mock.url)[1].count("counts other prompt tokens") == 1
+
+
+HI = {"role": "user", "content": "Hi"}
+OPENING = {"role": "assistant", "content": "Well, "}
+LOGGED = [
+    {"messages": [HI], "chat_template_kwargs": {"tone": "dry"}, "cache_salt": "tenant"},
+    {"messages": [HI, OPENING], "continue_final_message": True, "add_generation_prompt": False},
+    {"input_ids": [5, 6, 7]},
+]
+
+
+def test_a_requests_keywords_prefill_and_salt_reach_the_server(data, model, tmp_path):
+    with serving(engine="gateway") as mock:
+        status, said = data(mock.url, "--concurrency=1", rows=LOGGED)
+    salted, prefilled = mock.requests
+    assert (salted["chat_template_kwargs"]["tone"], salted["cache_salt"]) == ("dry", "tenant")
+    assert prefilled["messages"] == [HI, OPENING] and "cache_salt" not in prefilled
+    assert prefilled["continue_final_message"] and not prefilled["add_generation_prompt"]
+    assert status == 0 and "item 3: it is token ids or bare text" in said
+    tokens, n = load_corpus(tmp_path / "out").samples[1]
+    chat = open_card(model).chat
+    assert chat.decode(tokens[:n]).endswith("Well, ")
+    assert chat.decode(tokens[n:], special=True) == "CDEF</s>"
+
+
+def test_token_ids_carry_the_prefill_and_go_with_the_salt(data, model):
+    with serving() as mock:
+        data(mock.url, "--concurrency=1", rows=LOGGED)
+    assert [request.get("cache_salt") for request in mock.requests] == ["tenant", None, None]
+    assert open_card(model).chat.decode(mock.requests[1]["prompt"]).endswith("Well, ")
+
+
+@pytest.mark.parametrize("engine", ["strict", "ollama"])
+def test_what_cannot_reach_the_server_is_named(data, engine):
+    with serving(engine=engine) as mock:
+        status, said = data(mock.url, rows=LOGGED)
+    assert (status, len(mock.requests)) == (0, 1)
+    for words in ("does not get tone", "takes no cache_salt", "item 2: its answer continues"):
+        assert words in said
