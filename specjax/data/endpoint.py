@@ -4,6 +4,7 @@ Prompts go to /v1/completions as token ids, so the server's template and tool pa
 and vLLM and SGLang return the ids that they sampled. A server without that route gets messages.
 """
 
+import hashlib
 import json
 import re
 import secrets
@@ -39,6 +40,12 @@ def _on_the_wire(message: Json) -> Json:
     return message | {"tool_calls": calls} if calls else message
 
 
+def _valid_salt(salt: str) -> str:
+    """vLLM refuses some salts that another engine's log may hold. A digest scopes as well."""
+    is_valid = re.fullmatch(r"[^@/\\\0]{1,128}", salt)
+    return salt if is_valid else hashlib.sha256(ascii(salt).encode()).hexdigest()
+
+
 class Endpoint:
     """Checks that `server` has the target, and learns how it must be asked.
 
@@ -64,7 +71,7 @@ class Endpoint:
             self._probe({})  # Loads the model, whose context it tells only then.
         stated = (listed.context, self.dialect.read_context(server, self.model))
         limits = [limit for limit in stated if isinstance(limit, int) and limit > 0]
-        self.context = min([target.config.context, *limits])
+        self.context = min([target.context, *limits])
 
     def _accepts(self, path: str, fields: Json) -> bool:
         try:
@@ -107,7 +114,7 @@ class Endpoint:
     def _caching(self, turn: Turn, uncached: bool) -> Json:
         salt = secrets.token_hex(8) if uncached else turn.settings.cache_salt
         if salt and self.dialect.takes_salt:
-            return {"cache_salt": salt.replace("\0", ":")}  # A log's two salts; vLLM takes no NUL.
+            return {"cache_salt": _valid_salt(salt)}
         if salt and not self.dialect.uncached:
             self.notice(
                 "cannot be kept from its prefix cache, so repeated prompts seem quicker."

@@ -9,10 +9,11 @@ from specjax.chat.records import Conversation
 from specjax.data.endpoint import Endpoint
 from specjax.data.settings import PromptSource
 from specjax.data.turns import Renderer, Turn
-from specjax.decode.generation import acceptance_length, generate_many
+from specjax.decode.requests import acceptance_length
 from specjax.decode.settings import Model
 from specjax.drafters.lookup import Lookup
 from specjax.formats.drafter import load_drafter
+from specjax.generation import generate_many
 from specjax.io.documents import as_json, differences
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import spare_inputs
@@ -77,9 +78,10 @@ def own_acceptance(
     drafter = load_drafter(name, target)
     if isinstance(drafter, Lookup) and drafter.learned:
         drafter = drafter.learned
-    uncut = vars(decoding) | {"min_confidence": 0, "draft_temperature": 0}
+    greedy_drafts = dataclasses.replace(decoding.sampling, draft_temperature=0.0)
+    uncut = dataclasses.replace(decoding, sampling=greedy_drafts, min_confidence=0.0)
     prompts = [turn.prompt.tolist() for turn in turns]
-    answers = generate_many(target, drafter, prompts, budget=budget, concurrency=8, **uncut)
+    answers = generate_many(target, drafter, prompts, budget=budget, concurrency=8, decoding=uncut)
     return acceptance_length([length for answer in answers for length in answer.round_lengths])
 
 

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from specjax.chat.records import Dialogue
+from specjax.chat.records import Dialogue, RequestSettings
 from specjax.data.endpoint import Endpoint
 from specjax.data.turns import Turn
 from specjax.io.errors import UserNotice
@@ -114,3 +114,11 @@ def test_ollama_thinks_only_if_the_target_is_to(card, thinking, effort):
 def test_llama_cpp_is_told_to_keep_special_tokens(card):
     with serving(engine="llamacpp") as mock:
         assert "</s>" in ask(mock, card)[0]["preserved_tokens"]
+
+
+def test_salts_that_vllm_would_refuse_still_keep_requests_apart(card):
+    given = ("a/b", "a@b", "a\\b", "a\0b", "a" * 129)
+    with serving() as mock:
+        turns = (TURN._replace(settings=RequestSettings(cache_salt=salt)) for salt in given)
+        sent = {ask(mock, card, turn)[0]["cache_salt"] for turn in turns}
+    assert len(sent) == len(given) and all(salt.isalnum() and len(salt) <= 128 for salt in sent)

@@ -1,13 +1,14 @@
 """`specjax eval --endpoint`, against mocks."""
 
 import json
-import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import specjax
 from launch.specjax_verbs import main
+from specjax.data.turns import Turn
 from specjax.io import http
 from specjax.perf import serving_sweep as sweep
 from specjax.perf.serving import throughput_margin
@@ -184,14 +185,16 @@ def test_ctrl_c_shows_the_loads_that_were_measured(run, monkeypatch):
     assert (status, result["results"][0]["acceptance_length"]) == (130, 2)
 
 
-def test_our_drafts_are_not_cut_when_they_are_compared_with_an_engines(monkeypatch):
-    asked = {}
+def test_our_drafts_are_not_cut_when_they_are_compared_with_an_engines(target):
+    prompt = [5, 6, 7] * 4
+    uncut = specjax.generate(target, "ngram", prompt, budget=4, min_confidence=0)
+    turns = [Turn(np.array(prompt), 0)]
+    ours = sweep.own_acceptance(target, "ngram", 4, turns, Decoding(min_confidence=1))
+    assert ours == uncut.acceptance_length > 1
 
-    def generate_many(*_, **settings):
-        asked.update(settings)
-        return [types.SimpleNamespace(round_lengths=[1, 4])]
 
-    monkeypatch.setattr(sweep, "load_drafter", lambda *_: None)
-    monkeypatch.setattr(sweep, "generate_many", generate_many)
-    assert sweep.own_acceptance(None, "mine", 4, [], Decoding(min_confidence=0.9)) == 2.5
-    assert (asked["min_confidence"], asked["budget"]) == (0, 4)
+def test_python_gets_the_rows_also_after_a_fault(target_folder):
+    keywords = {"target": target_folder, "prompts": ["One", "Two"], "concurrency": [1, 2]}
+    with serving(always="invalid", healthy=5) as mock, pytest.raises(specjax.UserError) as stop:
+        specjax.evaluate(endpoint=mock.url, **keywords)
+    assert [(row.concurrency, row.tokens) for row in stop.value.measured.results] == [(1, 20)]
