@@ -13,7 +13,7 @@ import warnings
 
 from specjax.chat.records import Dialogue
 from specjax.data import endpoint_dialects as dialects
-from specjax.data.endpoint_models import NOT_TAKEN, find_model
+from specjax.data.endpoint_models import NOT_TAKEN, ListedModel, find_model
 from specjax.data.endpoint_reply import Ending, Reply
 from specjax.data.turns import Turn
 from specjax.io.documents import Json
@@ -57,21 +57,29 @@ class Endpoint:
         self._noticed: set[str] = set()
         listed = find_model(server, target.identity.name, served_model)
         self.dialect = dialects.find_dialect(server, listed.owned_by)
-        self.model = listed.id
-        self.takes_tokens = self._accepts(_COMPLETIONS, {"prompt": [0]})
+        for name in self._names(listed):
+            self.model = name
+            self.takes_tokens = self._accepts(_COMPLETIONS, {"prompt": [0]})
+            if self.takes_tokens or name == listed.id or self._probe({}):
+                break
         if self.dialect is dialects.GATEWAY:
             self.dialect = dialects.narrow_gateway(self._probe)
-        if listed.parent and self.dialect.qualifies_adapters:
-            # Under an adapter's listed name SGLang lets the base answer, and echoes that name.
-            qualified = f"{listed.parent}:{listed.id}"
-            if self.dialect is dialects.SGLANG or self._probe({"model": qualified}):
-                self.model = qualified
         self._aliases = {stem(name) for name in (self.model, listed.id, listed.root) if name}
         if self.dialect is dialects.OLLAMA:
             self._probe({})  # Loads the model, whose context it tells only then.
         stated = (listed.context, self.dialect.read_context(server, self.model))
         limits = [limit for limit in stated if isinstance(limit, int) and limit > 0]
         self.context = min([target.context, *limits])
+
+    def _names(self, listed: ListedModel) -> list[str]:
+        """The names by which to ask for the model, until the server takes one.
+
+        Under an adapter's listed name SGLang lets the base answer, and echoes that name.
+        """
+        if not (listed.parent and self.dialect.qualifies_adapters):
+            return [listed.id]
+        qualified = f"{listed.parent}:{listed.id}"
+        return [qualified] if self.dialect is dialects.SGLANG else [qualified, listed.id]
 
     def _accepts(self, path: str, fields: Json) -> bool:
         try:

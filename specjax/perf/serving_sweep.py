@@ -170,7 +170,15 @@ def evaluate_servers(
     each load, and an error or a Ctrl-C that comes after one holds it as `measured`.
     """
     _check_labels(len(served.server.endpoint), drafters, budgets)
-    spare_inputs(output, prompts=source.sources, baseline=served.baseline, target=model.target)
+    spare_inputs(
+        output,
+        ours=output is not None and FORMAT.wrote(output),
+        prompts=source.sources,
+        baseline=served.baseline,
+        target=model.target,
+        adapter=model.adapter,
+        drafters=drafters,
+    )
     ledger = RowLedger(source.skip_bad_rows)
     conversations = source.conversations(ledger)
     card = model.card()
