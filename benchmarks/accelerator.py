@@ -18,6 +18,7 @@ import numpy as np
 from shapes import SHAPES
 from specjax_launch import flags
 
+from specjax.data.hidden_states import FromDecoder
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.drafters.kinds import build
@@ -32,7 +33,7 @@ from specjax.perf.profiling import Profiler
 from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
-from specjax.train.batches import Batch, in_passes
+from specjax.train.batches import Batch, in_microbatches
 
 NOISE = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(jnp.bfloat16)
 
@@ -69,7 +70,9 @@ def bandwidth() -> float:
 
 def drafter(target: Target, recipe: str, budget: int, trainable: bool = False) -> Learned:
     training = Training(recipe, budget, Design())
-    blueprint = design.new_blueprint(training, RECIPES[recipe], target, None)
+    blueprint = design.new_blueprint(
+        training, RECIPES[recipe], target.config, target.backend.tuning
+    )
     return build(blueprint, random_weights, target, trainable)
 
 
@@ -78,17 +81,18 @@ def training_ms(target: Target, options: Options) -> float:
     recipe, model = RECIPES["dcore"], drafter(target, "dcore", max(options.budgets), True)
     transform = step.optimizer(recipe.optimizer, step.schedule(1e-5, 100))
     shapes = step.state_shapes(model, transform, None)
-    update = step.make_step(recipe, transform, shapes, lean=True)
+    update = step.make_step(recipe, transform, shapes, rematerialize=True)
     state, frozen = step.initial_state(model, transform, shapes), step.without_parameters(model)
+    forward = FromDecoder(target, model.taps).forward()
     del model
     rng, size = np.random.default_rng(0), options.length
     tokens = rng.integers(target.config.vocabulary, size=(1, size), dtype=np.int32)
     anchors = rng.integers(1, size - 1, (1, options.anchors), dtype=np.int32)
-    batch = in_passes(Batch(tokens, np.array([size], np.int32), None, anchors), 1, None)
+    batch = in_microbatches(Batch(tokens, np.array([size], np.int32), None, anchors), 1, None)
 
     def once() -> object:
         nonlocal state
-        state, metrics = update(state, frozen, target.decoder, batch, np.float32(0))
+        state, metrics = update(state, frozen, forward, batch, np.float32(0))
         return metrics
 
     return median_ms(once)

@@ -19,6 +19,7 @@ from shapes import SHAPES
 from specjax_launch import flags
 from specjax_launch.specjax_verbs import train as train_verb
 
+from specjax.data.hidden_states import FromDecoder
 from specjax.decode.batch import Models, controls, empty
 from specjax.decode.round import Program as Round
 from specjax.decode.round import run
@@ -28,6 +29,7 @@ from specjax.formats.engines import served_recipe
 from specjax.io.documents import Format, Json, provenance
 from specjax.io.options import option
 from specjax.ops.mesh import DATA, make_mesh
+from specjax.ops.tuning import ACCELERATOR
 from specjax.ops.weights import shapes_only
 from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
@@ -42,9 +44,9 @@ Program = tuple[Callable, tuple]  # A jitted function and the shapes of its argu
 
 def _setup(arguments: list[str]) -> tuple[train_verb.Options, Target]:
     options = flags.parse(train_verb.Options, ["--data=", "--output=", *arguments])
-    devices = options.common.devices
+    devices = options.model.devices
     mesh = make_mesh(devices.mesh or (DEVICES, 1), devices.fully_sharded)
-    return options, synthetic_target(SHAPES["qwen3_8b"], dtype=options.common.dtype, mesh=mesh)
+    return options, synthetic_target(SHAPES["qwen3_8b"], dtype=options.model.dtype, mesh=mesh)
 
 
 def training(*arguments: str) -> Program:
@@ -52,25 +54,27 @@ def training(*arguments: str) -> Program:
     options, target = _setup([*arguments])
     settings, recipe, mesh = options.training, served_recipe(options.training), target.mesh
     assert mesh and settings.batch_size and settings.anchors
-    drafter = build(design.new_blueprint(settings, recipe, target, None), shapes_only, target, True)
+    blueprint = design.new_blueprint(settings, recipe, target.config, ACCELERATOR)
+    drafter = build(blueprint, shapes_only, target, True)
     transform = step.optimizer(recipe.optimizer, step.schedule(6e-4, 1000))
     shapes = step.state_shapes(drafter, transform, mesh)
-    passes = options.bookkeeping.accumulate or settings.batch_size // mesh.size(DATA)
+    microbatches = options.bookkeeping.accumulate or settings.batch_size // mesh.size(DATA)
 
     def rows(*trailing: int) -> jax.ShapeDtypeStruct:
-        shape = (passes, (settings.batch_size or 0) // passes, *trailing)
+        shape = (microbatches, (settings.batch_size or 0) // microbatches, *trailing)
         return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=mesh.sharding(shape, (None, DATA)))
 
     batch = Batch(rows(settings.max_length), rows(), None, rows(settings.anchors))
     update = step.make_step(recipe, transform, shapes, bool(options.bookkeeping.rematerialize))
-    return update, (shapes, step.without_parameters(drafter), target.decoder, batch, jnp.float32(0))
+    forward = FromDecoder(target, drafter.taps).forward()
+    return update, (shapes, step.without_parameters(drafter), forward, batch, jnp.float32(0))
 
 
 def decoding(*arguments: str, tree: bool = False) -> Program:
     """The loop at temperature 1 and budget 16, for 64 requests of 4,096 tokens."""
     options, target = _setup([*arguments, "--mesh=2,4", "--nofully_sharded"])
     blueprint = design.new_blueprint(
-        options.training, served_recipe(options.training), target, None
+        options.training, served_recipe(options.training), target.config, ACCELERATOR
     )
     drafter: Any = build(blueprint, shapes_only, target)
     models = Models(target.decoder, Tree(drafter) if tree else drafter)

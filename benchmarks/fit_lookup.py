@@ -15,7 +15,7 @@ import scipy.optimize
 
 import specjax
 from specjax.data.corpus import load_corpus
-from specjax.data.features import FeatureCache
+from specjax.data.features import FeatureCache, FromCache
 from specjax.drafters import lookup
 from specjax.drafters.learned import Learned
 from specjax.drafters.settings import Training
@@ -35,7 +35,7 @@ def candidates(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def learned(drafter: Learned, batch: Batch) -> jax.Array:
-    forecast = drafter.teacher_forced(batch.tokens, batch.features[:, :, :-1], batch.anchors)
+    forecast = drafter.teacher_forced(batch.tokens, batch.taps, batch.anchors)
     return jax.nn.softmax(forecast.logits[0])
 
 
@@ -66,7 +66,7 @@ def main(corpus_folder: str, drafter_folder: str) -> None:
     stored = read_json(f"{drafter_folder}/config.json")
     examples = Examples(corpus, Training.max_length, stored["training"]["held_out"])
     cached = FeatureCache(corpus.folder, target, drafter.taps).index(corpus)
-    batcher = Batcher(examples, target, drafter.taps, cached)
+    batcher = Batcher(examples, target, FromCache(cached, drafter.taps))
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
     most = max(map(len, anchors.values()))
     batches = (batcher.gather([index], [positions], most) for index, positions in anchors.items())

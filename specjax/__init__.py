@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from specjax.perf.contenders import adaptive_budget
     from specjax.perf.evaluation import evaluate
     from specjax.target.loading import load_target
+    from specjax.train.run import train_drafter
 
 __all__ = [
     "UserError",
@@ -26,6 +27,7 @@ __all__ = [
     "generate_many",
     "load_drafter",
     "load_target",
+    "train_drafter",
 ]
 
 __getattr__ = exports(
@@ -42,5 +44,6 @@ __getattr__ = exports(
         "generate_many": "generation",
         "load_drafter": "formats.drafter",
         "load_target": "target.loading",
+        "train_drafter": "train.run",
     },
 )

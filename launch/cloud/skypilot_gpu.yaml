@@ -20,7 +20,7 @@ envs:
   TRAIN_FLAGS: --flagfile=qwen3_8b_budget16
 
 # The mount uploads a whole file whenever it is closed. So the corpus's journal and metrics.jsonl
-# stay open, and reach the bucket with each shard and each checkpoint.
+# stay open. A preemption loses the answers of an unfinished shard, and the steps since a checkpoint.
 file_mounts:
   /bucket:
     source: gs://${BUCKET}

@@ -1,13 +1,14 @@
-"""The target's taps along a corpus: computed when needed, or mapped from a bf16 cache.
+"""The cache of hidden states beside a corpus, which the flags call its features.
 
-Features are [n − 1, F + 1, D] for n tokens: the F taps, then the final hidden state, for every
-token but the last. A cached shard is keyed by the target's weights, the taps and its own tokens.
+A file holds those of one shard, for every token but each sample's last. Its name has the digest
+of the shard's tokens and the taps, and its folder's the target's fingerprint.
 """
 
-import functools
 import os
+import re
 import shutil
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,26 +18,18 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from specjax.data.corpus import Corpus, Sample, digest
-from specjax.decode.engine import bucket
+from specjax.data.hidden_states import HiddenStateSource, Passage
 from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.io.progress import Progress, silent
-from specjax.ops.mesh import to_host
-from specjax.ops.platform import on_cpu
-from specjax.target.decoder import Decoder
+from specjax.ops.backend import tuning_here
 from specjax.target.loading import Target
+
+_NAME = re.compile(r"[0-9a-f]+-taps((?:_-?[0-9]+)+)\.npy")
 
 
 def with_hidden(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
     return (*taps, target.config.layers)
-
-
-@functools.partial(jax.jit, static_argnames="taps")
-def compute(
-    decoder: Decoder, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]
-) -> jax.Array:
-    """Features [B,T,F+1,D] of `tokens` [B,T], rounded to bf16 as the cache's are."""
-    return decoder.read(tokens, length, (*taps, decoder.config.layers)).astype(jnp.bfloat16)
 
 
 def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
@@ -44,15 +37,15 @@ def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
 
 
 def worth_caching(mode: str, size: int, folder: Path) -> bool:
-    """On a CPU the target's pass costs more than a drafter's step, so "auto" caches if it can."""
-    if mode != "auto" or not on_cpu() or jax.process_count() > 1:
+    """The mode auto caches where the target's forward pass costs more, if there is room."""
+    if mode != "auto" or not tuning_here().caches_hidden_states or jax.process_count() > 1:
         return mode == "cached"
     home = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return os.access(home, os.W_OK) and size < min(32 * 2**30, shutil.disk_usage(home).free // 2)
 
 
 class Location(NamedTuple):
-    """Where one sample's features are cached."""
+    """Where one sample's hidden states are cached."""
 
     path: Path
     columns: list[int]
@@ -60,47 +53,63 @@ class Location(NamedTuple):
 
     def read(self) -> np.ndarray:
         try:
-            return np.load(self.path, mmap_mode="r")[self.rows, self.columns].view(jnp.bfloat16)
-        except (ValueError, EOFError) as error:
+            states = np.load(self.path, mmap_mode="r")[self.rows, self.columns].view(jnp.bfloat16)
+            if len(states) != self.rows.stop - self.rows.start:
+                raise EOFError("it has too few rows")
+        except FileNotFoundError:
+            raise UserError(f"{self.path} was deleted. The same command makes it again.") from None
+        except (ValueError, EOFError, IndexError) as error:
             raise UserError(
                 f"{self.path} is damaged ({error}). Delete it: it is a cache."
             ) from None
+        return states
+
+
+class FromCache(HiddenStateSource):
+    def __init__(self, locations: Sequence[Location], taps: tuple[int, ...]) -> None:
+        self._locations, self.taps = locations, taps
+
+    def read(self, passages: Sequence[Passage]) -> Iterable[np.ndarray]:
+        return (self._locations[number].read()[: len(tokens)] for number, tokens in passages)
 
 
 class FeatureCache:
     def __init__(self, corpus_folder: Path, target: Target, taps: tuple[int, ...]) -> None:
-        self._target, self._taps = target, taps
-        self._root = corpus_folder / "features" / f"{target.identity.fingerprint}-{target.dtype}"
+        # Without its layers a target has no fingerprint, and is known by where it came from.
+        weights = target.identity.fingerprint or f"{zlib.crc32(os.fsencode(target.origin)):08x}"
+        self._root, self._taps = corpus_folder / "features" / f"{weights}-{target.dtype}", taps
 
-    def write(self, shard: Sequence[Sample], features: Sequence[np.ndarray]) -> None:
+    def write(self, shard: Sequence[Sample], states: Sequence[np.ndarray]) -> None:
         name = f"{digest(shard)}-taps_{'_'.join(map(str, self._taps))}.npy"
         if jax.process_index() == 0:
             with replacing(self._root / name) as scratch:
-                np.save(scratch, np.concatenate(features).view(np.uint16))
+                np.save(scratch, np.concatenate(states).view(np.uint16))
 
     def _find(self, shard: Sequence[Sample]) -> tuple[Path, list[int]] | None:
         """A file that has our taps, perhaps among others, and our columns in it."""
         for path in sorted(self._root.glob(f"{digest(shard)}-taps_*.npy")):
-            stored = [int(tap) for tap in path.stem.split("_")[1:]]
-            if set(self._taps) <= set(stored):
-                return path, [*map(stored.index, self._taps), len(stored)]
+            if match := _NAME.fullmatch(path.name):  # Not someone's copy of it.
+                stored = [int(tap) for tap in match[1].split("_")[1:]]
+                if set(self._taps) <= set(stored):
+                    return path, [*map(stored.index, self._taps), len(stored)]
         return None
 
-    def missing(self, corpus: Corpus) -> list[list[Sample]]:
-        return [shard for shard in corpus.shards if not self._find(shard)]
+    def missing(self, corpus: Corpus) -> dict[int, list[Sample]]:
+        """The shards that are not cached, by the number of their first sample."""
+        firsts = np.cumsum([0, *map(len, corpus.shards)]).tolist()
+        numbered = zip(firsts, corpus.shards, strict=False)
+        return {first: shard for first, shard in numbered if not self._find(shard)}
 
-    def fill(self, shards: Sequence[Sequence[Sample]], progress: Progress = silent) -> None:
-        for done, shard in enumerate(shards):
-            progress("Caching features", done, len(shards))
-            features = []
-            for tokens, _ in shard:
-                size = len(tokens) - 1
-                padded = np.pad(tokens[:size], (0, bucket(size, 64) - size))[None]
-                computed = compute(
-                    self._target.decoder, padded, np.array([size], np.int32), self._taps
-                )
-                features.append(to_host(computed)[0, :size])
-            self.write(shard, features)
+    def fill(
+        self,
+        shards: dict[int, list[Sample]],
+        source: HiddenStateSource,
+        progress: Progress = silent,
+    ) -> None:
+        for done, (first, shard) in enumerate(shards.items()):
+            progress("Caching hidden states", done, len(shards))
+            passages = [Passage(n, sample.tokens[:-1]) for n, sample in enumerate(shard, first)]
+            self.write(shard, list(source.read(passages)))
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("features")
 
@@ -112,3 +121,25 @@ class FeatureCache:
             edges = np.cumsum([0, *(len(sample.tokens) - 1 for sample in shard)])
             entries += [Location(*found, rows) for rows in map(slice, edges, edges[1:])]
         return entries
+
+
+def cached(
+    source: HiddenStateSource,
+    corpus: Corpus,
+    target: Target,
+    mode: str,
+    progress: Progress,
+    announce: Callable[[str], None],
+) -> HiddenStateSource:
+    """The cache, filled from `source` where it lacks a shard; or `source`, as --features says."""
+    if mode == "online":
+        return source
+    cache = FeatureCache(corpus.folder, target, source.taps)
+    if missing := cache.missing(corpus):
+        tokens = sum(len(sample.tokens) - 1 for shard in missing.values() for sample in shard)
+        size = cache_bytes(tokens, source.taps, target)
+        if not worth_caching(mode, size, corpus.folder):
+            return source
+        announce(f"Caching {size / 1e9:.2f} GB of hidden states in {corpus.folder / 'features'}.")
+        cache.fill(missing, source, progress)
+    return FromCache(cache.index(corpus), source.taps)

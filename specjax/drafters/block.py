@@ -12,13 +12,14 @@ from specjax.drafters.heads import HeadInput
 from specjax.drafters.interface import Commit, Drafting, History, Proposal, choose
 from specjax.drafters.learned import Forecast, Learned, fed
 from specjax.drafters.stepwise import Cursor, Level, Scores
-from specjax.ops.attention import Cache, Span, chain
+from specjax.ops.span import Span, chain
+from specjax.ops.state import KVCache
 from specjax.ops.weights import Reader
 from specjax.target.loading import Target
 
 
 class BlockState(NamedTuple):
-    caches: list[Cache]  # The context's keys and values.
+    caches: list[KVCache]  # The context's keys and values.
     newest: jax.Array  # [B,D]: the context just before the anchor.
 
 
@@ -54,13 +55,15 @@ class BlockDrafter(Learned):
         least = jax.lax.top_k(base, count)[0].min(-1, keepdims=True)
         return jnp.where(base >= least, logits, -jnp.inf)
 
-    def start(self, batch: int, slots: int) -> BlockState:
+    def start(self, batch: int, capacity: int) -> BlockState:
         dtype = self.embedding.dtype
-        caches = [layer.attention.new_cache(batch, slots, dtype) for layer in self.network.layers]
+        caches = [
+            layer.attention.new_cache(batch, capacity, dtype) for layer in self.network.layers
+        ]
         return BlockState(caches, jnp.zeros((batch, self.network.config.decoder.width), dtype))
 
     def observe(self, state: BlockState, commit: Commit) -> BlockState:
-        context, keys_and_values = self.network.read(commit.taps, commit.count)
+        context, keys_and_values = self.network.read(commit.hidden_states, commit.count)
         span = chain(commit.start, commit.count, context.shape[1])
         angles = self.network.angles(span.positions)
         layers = zip(self.network.layers, keys_and_values, state.caches, strict=True)
@@ -122,9 +125,9 @@ class BlockDrafter(Learned):
             return super().propose(state, history, drafting, keys, forced)
         cursor = self.begin(state, history, drafting.drafts, 1)  # The drafts are independent.
         scores = Scores(cursor.shared[1], self.ids[...])
-        index, law = choose(scores.logits, drafting.sampling, keys)
+        index, q = choose(scores.logits, drafting.sampling, keys)
         length = history.active * drafting.drafts
-        proposal = Proposal(scores.ids[index], length, scores.trust, scores.logits, scores.ids, law)
+        proposal = Proposal(scores.ids[index], length, scores.trust, scores.logits, scores.ids, q)
         return proposal, cursor.state
 
     def unroll(

@@ -26,9 +26,10 @@ from specjax.drafters.blueprint import Blueprint, EagleConfig
 from specjax.drafters.interface import Commit, History
 from specjax.drafters.learned import Learned, Standardizer, fed
 from specjax.drafters.stepwise import Cursor, Level, Scores
-from specjax.ops.attention import Cache, chain, tree
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm
+from specjax.ops.span import chain, tree
+from specjax.ops.state import KVCache
 from specjax.ops.trees import take
 from specjax.ops.weights import Reader, Source
 from specjax.target.decoder import Layer
@@ -93,7 +94,7 @@ class EagleNetwork(nnx.Module):
 
 
 class EagleState(NamedTuple):
-    cache: Cache
+    cache: KVCache
     newest: jax.Array  # [B,D]: the feature just before the anchor.
 
 
@@ -107,14 +108,14 @@ class EagleDrafter(Learned):
         assert isinstance(blueprint.network, EagleConfig)
         self.network = EagleNetwork(target.source(read, trainable), blueprint.network)
 
-    def start(self, batch: int, slots: int) -> EagleState:
+    def start(self, batch: int, capacity: int) -> EagleState:
         dtype, width = self.embedding.dtype, self.network.config.decoder.width
-        cache = self.network.layer.attention.new_cache(batch, slots, dtype)
+        cache = self.network.layer.attention.new_cache(batch, capacity, dtype)
         return EagleState(cache, jnp.zeros((batch, width), dtype))
 
     def observe(self, state: EagleState, commit: Commit) -> EagleState:
         network, count = self.network, commit.count
-        features = network.read(commit.taps, count)
+        features = network.read(commit.hidden_states, count)
         span = chain(commit.start, count, features.shape[1])
         kv = network.project(features, self.embedding(commit.tokens[:, 1:]), count, skip=1)
         _, cache = network.layer.attention(kv, state.cache, span, network.angles(span.positions))
@@ -135,7 +136,7 @@ class EagleDrafter(Learned):
         start, first = history.length - 2, 0 * level.depth  # The anchor's row is the one before it.
         if width == 1 or level.ancestry is None:
             span = chain(start + level.depth, level.count, 1)
-        else:  # A cached slot cannot be masked, so the earlier levels go through attention again.
+        else:  # The KV cache cannot be masked, so the earlier levels go through attention again.
             first = level.depth * width
             qkv = shared = jax.lax.dynamic_update_slice_in_dim(shared, qkv, first, axis=1)
             span = tree(start, (first + level.count) * (level.count > 0), level.ancestry)

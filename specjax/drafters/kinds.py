@@ -151,7 +151,6 @@ KINDS = {
         ),
     )
 }
-BACKBONES = {name: (kind.config, kind.drafter) for name, kind in KINDS.items()}
 
 
 def kind_of(described: Recipe | Blueprint | NetworkConfig) -> Kind:

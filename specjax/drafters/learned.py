@@ -40,22 +40,24 @@ class Learned(Stepwise):
         shape, ids = target.config, blueprint.ids
         source, frozen = target.source(read, trainable), target.source(read)
         self.taps, self.budget = blueprint.network.taps, blueprint.budget
-        self.trained_drafts = blueprint.network.drafts
+        self.trained_drafts, self.mesh = blueprint.network.drafts, target.mesh
         self.embedding = (
             Embedding(frozen, shape.vocabulary, shape.width)
             if blueprint.own_embedding
-            else target.decoder.embedding
+            else target.ends.embedding
         )
         rows = np.arange(shape.vocabulary) if ids is None else ids
         self.ids = Constant(frozen.place("ids", rows, jnp.int32))
         self.own_head = (
             Linear(source, {"lm_head": len(rows)}, shape.width) if blueprint.own_head else None
         )
-        head: Any = None if blueprint.own_head and not trainable else target.decoder.head
-        if head and (ids is not None or (trainable and head.kernels)):  # Kernels have no gradient.
-            pruned = target.source(lambda *_: target.decoder.head.matrix()[rows])
-            pruned = dataclasses.replace(pruned, kernels=source.kernels)
-            head = Linear(pruned, {"lm_head": len(rows)}, shape.width)
+        head: Any = None if blueprint.own_head and not trainable else target.ends.head
+        # Only plain XLA has gradients, so training may need the target's head in another form.
+        if head and (ids is not None or head.backend != source.backend):
+            copy = dataclasses.replace(
+                source, read=lambda *_: target.ends.head.matrix()[rows], dtype=target.dtype
+            )
+            head = Linear(copy, {"lm_head": len(rows)}, shape.width)
         self.target_head = head  # Over the drafter's vocabulary. In training it is the teacher.
 
     @property
@@ -66,7 +68,7 @@ class Learned(Stepwise):
         self, logits: jax.Array, level: Level, confidence: jax.Array | None = None
     ) -> Scores:
         scores = Scores(logits.astype(jnp.float32), self.ids[...], confidence)
-        return scores.best(level.keep, level.count, self.head.kernels) if level.keep else scores
+        return scores.best(level.keep, level.count, self.head.backend) if level.keep else scores
 
     def tensors(self, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
         """The arrays of a trainable drafter that are its own, by their stored names."""

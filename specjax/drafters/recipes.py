@@ -66,7 +66,7 @@ def _imported(name: str) -> Recipe:
     return recipe
 
 
-def find_recipe(name: str, design: Design = Design(), shapes: bool = True) -> Recipe:
+def find_recipe(name: str, design: Design = Design()) -> Recipe:
     """A row of the table, or a user's own as package.module:name, with the design's switches."""
     require(
         name in RECIPES or ":" in name,
@@ -78,7 +78,7 @@ def find_recipe(name: str, design: Design = Design(), shapes: bool = True) -> Re
 
 
 def spread_taps(count: int, layers: int) -> tuple[int, ...]:
-    """DFlash's choice: evenly from block 1 to the third from last. A shallow target has fewer."""
+    """DFlash's choice: evenly from layer 1 to the third from last. A shallow target has fewer."""
     first, last = (1, layers - 3) if layers > 4 else (0, max(layers - 2, 0))
     places = (first + j * (last - first) / max(count - 1, 1) for j in range(count))
     return tuple(sorted(set(map(round, places))))
@@ -104,5 +104,5 @@ def recipe_taps(layers: int) -> tuple[int, ...]:
 def check_taps(taps: tuple[int, ...], layers: int) -> None:
     require(
         bool(taps) and len(set(taps)) == len(taps) and all(0 <= tap < layers for tap in taps),
-        f"--taps must be distinct blocks of the target, from 0 to {layers - 1}, not {list(taps)}.",
+        f"--taps must be distinct layers of the target, from 0 to {layers - 1}, not {list(taps)}.",
     )

@@ -123,7 +123,7 @@ class Lab:
         try:
             return train(
                 self.target, data, home, training, self.bookkeeping, progress=self.progress
-            )
+            ).as_json()
         except Diverged:  # In a sweep this is a result, and the other rates go on.
             return {"acceptance_length": 0.0}
 

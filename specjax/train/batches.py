@@ -7,26 +7,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.data import features
 from specjax.data.corpus import Corpus, Sample
-from specjax.decode.engine import bucket
+from specjax.data.hidden_states import Forward, HiddenStateSource, Passage
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA, Mesh, to_devices
-from specjax.target.decoder import Decoder
+from specjax.ops.pieces import bucket
 from specjax.target.loading import Target
 
 
 class Batch(NamedTuple):
     tokens: Any  # [B,T]
     length: Any  # [B]
-    features: Any  # [B,T,F+1,D], bf16: the taps, then the final hidden state. None: not cached.
+    hidden_states: Any  # [B,T,F+1,D], as hidden_states.py has them. None: the step computes them.
     anchors: Any  # [B,A]. An unused one stands on the last token, where nothing is left to predict.
 
+    @property
+    def taps(self) -> Any:
+        return self.hidden_states[:, :, :-1]
 
-def with_features(batch: Batch, decoder: Decoder, taps: tuple[int, ...]) -> Batch:
-    if batch.features is not None:
+    @property
+    def final(self) -> Any:
+        return self.hidden_states[:, :, -1]
+
+
+def with_hidden_states(batch: Batch, forward: Forward | None) -> Batch:
+    if forward is None:
         return batch
-    return batch._replace(features=features.compute(decoder, batch.tokens, batch.length - 1, taps))
+    return batch._replace(hidden_states=forward(batch.tokens, batch.length - 1))
 
 
 def targets(batch: Batch, drafts: int) -> tuple[jax.Array, jax.Array]:
@@ -36,11 +43,11 @@ def targets(batch: Batch, drafts: int) -> tuple[jax.Array, jax.Array]:
     return jnp.minimum(positions, last), positions <= last
 
 
-def in_passes(batch: Batch, passes: int, mesh: Mesh | None) -> Batch:
-    """Arrays [passes,B/passes,...], each pass shared out among the devices."""
+def in_microbatches(batch: Batch, count: int, mesh: Mesh | None) -> Batch:
+    """Arrays [count,B/count,...], each microbatch shared out among the devices."""
 
     def send(x: np.ndarray) -> jax.Array:
-        x = x.reshape(passes, -1, *x.shape[1:])
+        x = x.reshape(count, -1, *x.shape[1:])
         return to_devices(x, mesh.sharding(x.shape, (None, DATA)) if mesh else None)
 
     return jax.tree.map(send, batch)
@@ -49,6 +56,10 @@ def in_passes(batch: Batch, passes: int, mesh: Mesh | None) -> Batch:
 def anchor_positions(sample: Sample) -> np.ndarray:
     """Where decoding can draft from: every token of the answer but the last."""
     return np.arange(sample.prompt_length, len(sample.tokens) - 1)
+
+
+def held_out_count(conversations: int, at_most: int) -> int:
+    return max(1, min(at_most, conversations // 10))
 
 
 class Examples:
@@ -66,21 +77,16 @@ class Examples:
             f"{corpus.folder} has no answer of two or more tokens in --max_length={max_length}.",
         )
         groups = [grouped[key] for key in sorted(grouped)]
-        count = max(1, min(held_out, len(groups) // 10))
+        count = held_out_count(len(groups), held_out)
         self.held_out = [group[n % len(group)] for n, group in enumerate(groups[:count])]
         # A corpus of one prompt has nothing to spare, and is measured on what it trains on.
         self.training = sorted(index for group in groups[count:] or groups for index in group)
 
 
 class Batcher:
-    def __init__(
-        self,
-        examples: Examples,
-        target: Target,
-        taps: tuple[int, ...],
-        cached: Sequence[features.Location] | None,
-    ) -> None:
-        self.examples, self.target, self.taps, self._cached = examples, target, taps, cached
+    def __init__(self, examples: Examples, target: Target, source: HiddenStateSource) -> None:
+        self.examples, self.mesh, self.forward = examples, target.mesh, source.forward()
+        self._source, self._row = source, (len(source.taps) + 1, target.config.width)
 
     def gather(
         self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int, size: int = 0
@@ -93,17 +99,16 @@ class Batcher:
         padded = np.repeat(length[:, None] - 1, count, axis=1)
         for row, chosen in zip(padded, anchors, strict=True):
             row[: len(chosen)] = chosen
-        if self._cached is None:
+        if self.forward is not None:
             return Batch(tokens, length, None, padded)
-        stored = np.zeros(
-            (*tokens.shape, len(self.taps) + 1, self.target.config.width), jnp.bfloat16
-        )
-        for row, index, n in zip(stored, indices, length, strict=True):
-            row[: n - 1] = self._cached[index].read()[: n - 1]
-        return Batch(tokens, length, stored, padded)
+        passages = [Passage(i, s.tokens[:-1]) for i, s in zip(indices, samples, strict=True)]
+        states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
+        for row, n, own in zip(states, length, self._source.read(passages), strict=True):
+            row[: n - 1] = own
+        return Batch(tokens, length, states, padded)
 
     def draw(self, seed: int, step: int, size: int, anchors: int) -> Batch:
-        """Each pass takes the training samples in a new order, and new anchors in them."""
+        """Each epoch takes the training samples in a new order, and new anchors in them."""
         pool = self.examples.training
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(pool))
         orders = {e: np.random.default_rng([seed, 0, e]).permutation(pool) for e in set(epochs)}

@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import Order, design_of, draw_up, kind_of, recipe_of
 from specjax.drafters.settings import Recipe, Training, switches
-from specjax.formats.engines import ENGINES
+from specjax.formats.engines import ENGINES, served_recipe
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA
-from specjax.ops.platform import on_cpu
+from specjax.ops.tuning import Tuning
+from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
-from specjax.train.batches import Examples, anchor_positions
+from specjax.train.batches import Examples, anchor_positions, held_out_count
 from specjax.train.settings import Bookkeeping
 
-_BUDGET = 8
-_CPU_VOCABULARY = 8192
+_BUDGET, _EPOCHS = 8, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,46 +29,90 @@ class Sizes:
     learning_rate: float
 
 
-def replicas(target: Target) -> int:
+class Outline(NamedTuple):
+    recipe: Recipe
+    blueprint: Blueprint
+    sizes: Sizes
+
+
+def checked_recipe(training: Training) -> Recipe:
+    """The recipe with the flags' switches, as far as it can be judged without the target."""
+    recipe = served_recipe(training)
+    if not training.init:  # That drafter's kind counts, not the recipe's.
+        kind_of(recipe).check(recipe, training.design)
+    return recipe
+
+
+def _replicas(target: Target) -> int:
     return target.mesh.size(DATA) if target.mesh else 1
 
 
-def choose_sizes(training: Training, target: Target, examples: Examples) -> Sizes:
-    available = [len(anchor_positions(examples.samples[i])) for i in examples.training]
-    usual = math.ceil((4 if on_cpu() else 32) / replicas(target)) * replicas(target)
-    batch_size = training.batch_size or usual
-    three_passes = math.ceil(3 * len(available) / batch_size)
+def _sizes(
+    training: Training, width: int, tuning: Tuning, replicas: int, answers: int, most_anchors: int
+) -> Sizes:
+    batch_size = training.batch_size or math.ceil(tuning.batch_size / replicas) * replicas
     # The study's rate for widths from 2560; narrower layers take larger steps.
-    rate = min(3e-3, 6e-4 * max(1, 2560 / target.config.width))
+    rate = min(3e-3, 6e-4 * max(1, 2560 / width))
     return Sizes(
-        three_passes if training.steps is None else training.steps,
+        math.ceil(_EPOCHS * answers / batch_size) if training.steps is None else training.steps,
         batch_size,
-        min(training.anchors or (96 if on_cpu() else 512), max(available)),
+        min(training.anchors or tuning.anchors, most_anchors),
         rate if training.learning_rate is None else training.learning_rate,
     )
 
 
-def choose_passes(batch_size: int, bookkeeping: Bookkeeping, target: Target) -> int:
-    devices = replicas(target)
-    passes = bookkeeping.accumulate or (1 if on_cpu() else max(1, batch_size // devices))
+def sizes_for(training: Training, target: Target, examples: Examples) -> Sizes:
+    anchors = [len(anchor_positions(examples.samples[index])) for index in examples.training]
+    width, replicas = target.config.width, _replicas(target)
+    return _sizes(training, width, target.backend.tuning, replicas, len(anchors), max(anchors))
+
+
+def outline(
+    training: Training,
+    config: DecoderConfig,
+    tuning: Tuning,
+    *,
+    answers: int,
+    answer_tokens: int,
+    replicas: int = 1,
+) -> Outline:
+    """What `train` would run on so many answers of at most that length, from shapes alone.
+
+    A drafter of --init is taken to be shaped like a new one.
+    """
+    recipe = checked_recipe(training)
+    trained_on = max(1, answers - held_out_count(answers, training.held_out))
+    anchors = max(1, min(answer_tokens, training.max_length) - 1)
+    sizes = _sizes(training, config.width, tuning, replicas, trained_on, anchors)
+    return Outline(recipe, new_blueprint(training, recipe, config, tuning), sizes)
+
+
+def choose_microbatches(batch_size: int, bookkeeping: Bookkeeping, target: Target) -> int:
+    devices = _replicas(target)
+    usual = max(1, batch_size // devices) if target.backend.tuning.saves_memory else 1
+    count = bookkeeping.accumulate or usual
     require(
-        batch_size % (devices * passes) == 0,
+        batch_size % (devices * count) == 0,
         f"--batch_size is {batch_size}, which {devices} devices on the data axis of --mesh, times "
-        f"--accumulate={passes}, do not divide.",
+        f"--accumulate={count}, do not divide.",
     )
-    return passes
+    return count
 
 
-def commonest_tokens(examples: Examples, size: int, target: Target) -> np.ndarray:
+def rematerializes(bookkeeping: Bookkeeping, target: Target) -> bool:
+    given = bookkeeping.rematerialize
+    return target.backend.tuning.saves_memory if given is None else given
+
+
+def commonest_tokens(examples: Examples, size: int, vocabulary: int) -> np.ndarray:
     """Ascending ids. Ties go to tokens of the prompts, then to low ids, which BPE merged first."""
     samples = [examples.samples[index] for index in examples.training]
-    vocabulary = target.config.vocabulary
     answers = np.bincount(np.concatenate([t[n:] for t, n in samples]), minlength=vocabulary)
     prompts = np.bincount(np.concatenate([t[:n] for t, n in samples]), minlength=vocabulary)
     return np.sort(np.lexsort((-prompts, -answers))[:size])
 
 
-def _vocabulary(training: Training, recipe: Recipe) -> int:
+def _vocabulary(training: Training, recipe: Recipe, tuning: Tuning) -> int:
     """How many tokens the head keeps; 0 is all."""
     size, kind = training.design.vocabulary, kind_of(recipe)
     engine = ENGINES.get(training.engine or "")
@@ -75,20 +120,24 @@ def _vocabulary(training: Training, recipe: Recipe) -> int:
     if engine and (has_block_window or not engine.takes_reduced_vocabulary(recipe)):
         require(not size, f"{engine.title} needs --vocabulary=0 for this drafter.")
         return 0
-    usual = _CPU_VOCABULARY if on_cpu() else kind.vocabulary
+    usual = tuning.drafter_vocabulary or kind.vocabulary
     return usual if size is None else size
 
 
 def new_blueprint(
-    training: Training, recipe: Recipe, target: Target, examples: Examples | None
+    training: Training,
+    recipe: Recipe,
+    config: DecoderConfig,
+    tuning: Tuning,
+    examples: Examples | None = None,
 ) -> Blueprint:
     """Without `examples`, a pruned head has the right size but arbitrary tokens."""
-    size, ids = _vocabulary(training, recipe), None
-    if 0 < size < target.config.vocabulary:
-        ids = commonest_tokens(examples, size, target) if examples else np.arange(size)
+    size, ids = _vocabulary(training, recipe, tuning), None
+    if 0 < size < config.vocabulary:
+        ids = commonest_tokens(examples, size, config.vocabulary) if examples else np.arange(size)
     budget = training.budget or _BUDGET
-    order = Order(recipe, training.design, target.config, budget, served=bool(training.engine))
-    return draw_up(order, 1 if on_cpu() else 5, ids)
+    order = Order(recipe, training.design, config, budget, served=bool(training.engine))
+    return draw_up(order, tuning.drafter_layers, ids)
 
 
 def inherited(blueprint: Blueprint, training: Training, recipe: Recipe) -> tuple[Recipe, Blueprint]:

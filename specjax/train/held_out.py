@@ -13,19 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from specjax.data.hidden_states import Forward
 from specjax.drafters.learned import Learned
 from specjax.ops.mesh import DATA, replicate
 from specjax.ops.pieces import piecewise
 from specjax.ops.sampling import argmax
 from specjax.ops.trees import take
-from specjax.target.decoder import Decoder
 from specjax.train.batches import (
     Batch,
     Batcher,
     anchor_positions,
-    in_passes,
+    in_microbatches,
     targets,
-    with_features,
+    with_hidden_states,
 )
 
 _TEMPERATURES = np.geomspace(1 / 4, 4, 33)
@@ -46,10 +46,10 @@ class Rounds(NamedTuple):
 
 @jax.jit
 def _blocks(
-    drafter: Learned, decoder: Decoder, passes: Batch
+    drafter: Learned, forward: Forward | None, microbatch: Batch
 ) -> tuple[jax.Array, jax.Array | None]:
     """How many drafts of each block are right [B,A], and their confidence [B,A,K]."""
-    batch = with_features(jax.tree.map(lambda x: x[0], passes), decoder, drafter.taps)
+    batch = with_hidden_states(jax.tree.map(lambda x: x[0], microbatch), forward)
     positions, mask = targets(batch, drafter.trained_drafts)
     ids = drafter.ids[...]
 
@@ -57,14 +57,14 @@ def _blocks(
         forecast = drafter.forecast(unrolled)
         return ids[argmax(drafter.draftable(forecast))], forecast.confidence
 
-    unrolled = drafter.unroll(batch.tokens, batch.features[:, :, :-1], batch.anchors)
+    unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors)
     drafts, confidence = piecewise(best, unrolled, mask.shape[-1] * len(ids))
     right = mask & (drafts == take(batch.tokens, positions))
-    return replicate(decoder.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence))
+    return replicate(drafter.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence))
 
 
 def walk(drafter: Learned, batcher: Batcher) -> Rounds:
-    examples, mesh = batcher.examples, batcher.target.mesh
+    examples, mesh = batcher.examples, batcher.mesh
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
     most = max(map(len, anchors.values()))
     longest = max(len(examples.samples[index].tokens) for index in anchors)
@@ -74,7 +74,7 @@ def walk(drafter: Learned, batcher: Batcher) -> Rounds:
         padded = list(itertools.islice(itertools.cycle(some), size))
         batch = batcher.gather(padded, [anchors[index] for index in padded], most, longest)
         accepted, confidence = jax.device_get(
-            _blocks(drafter, batcher.target.decoder, in_passes(batch, 1, mesh))
+            _blocks(drafter, batcher.forward, in_microbatches(batch, 1, mesh))
         )
         for row, index in enumerate(some):
             place = 0
@@ -88,10 +88,10 @@ def walk(drafter: Learned, batcher: Batcher) -> Rounds:
     return Rounds(tokens, np.array(lengths), None if logits[0] is None else np.array(logits))
 
 
-def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> float:
-    """The mean gap between promise and outcome, over equal bins of the chances."""
-    bins = np.minimum((chances * _BINS).astype(int), _BINS - 1)
-    return float(np.abs(np.bincount(bins, chances - outcomes)).sum() / len(chances))
+def calibration_error(probabilities: np.ndarray, outcomes: np.ndarray) -> float:
+    """The mean gap between promise and outcome, over equal bins of the probabilities."""
+    bins = np.minimum((probabilities * _BINS).astype(int), _BINS - 1)
+    return float(np.abs(np.bincount(bins, probabilities - outcomes)).sum() / len(probabilities))
 
 
 def calibrate(logits: np.ndarray, accepted: np.ndarray) -> tuple[float, ...]:

@@ -5,10 +5,11 @@ import zlib
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.drafters.learned import Blueprint
+from specjax.drafters.blueprint import Blueprint
 from specjax.ops.mesh import to_host
 from specjax.ops.weights import Reader
-from specjax.train.batches import Batcher, anchor_positions, with_features
+from specjax.target.loading import Target
+from specjax.train.batches import Batcher, anchor_positions, with_hidden_states
 
 # Standard deviations by the ending of a tensor's name. A head starts out correcting nothing.
 _SPREADS = {
@@ -31,15 +32,15 @@ def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
     for index in batcher.examples.training[:32]:
         positions = anchor_positions(batcher.examples.samples[index])
         batch = batcher.gather([index], [positions[:1]], 1)
-        features = with_features(batch, batcher.target.decoder, batcher.taps).features
-        rows.append(to_host(features)[0, positions, :-1].astype(np.float32))
+        states = with_hidden_states(batch, batcher.forward).hidden_states
+        rows.append(to_host(states)[0, positions, :-1].astype(np.float32))
     taps = np.concatenate(rows)
     deviation = taps.std(0)
     floor = 0.1 * np.sqrt(np.mean(taps**2, axis=(0, 2)))[:, None]  # For channels that hardly vary.
     return {"tap_mean": taps.mean(0), "tap_scale": 1 / np.maximum(deviation, floor)}
 
 
-def initial_weights(blueprint: Blueprint, batcher: Batcher, seed: int) -> Reader:
+def initial_weights(blueprint: Blueprint, target: Target, batcher: Batcher, seed: int) -> Reader:
     statistics = _tap_statistics(batcher) if blueprint.network.standardized else {}
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -47,7 +48,7 @@ def initial_weights(blueprint: Blueprint, batcher: Batcher, seed: int) -> Reader
             return statistics[name].astype(jnp.bfloat16)
         if name == "lm_head.weight":
             rows = slice(None) if blueprint.ids is None else blueprint.ids
-            return batcher.target.decoder.head.matrix()[rows]
+            return target.ends.head.matrix()[rows]
         if name.endswith(("norm.weight", "slot_gains")):
             return np.ones(shape, np.float32)
         if name == "layer_fusion_weights":  # DFlare starts each layer near one tap.

@@ -1,6 +1,7 @@
 """Training metrics, and the two logs that keep them: metrics.jsonl and TensorBoard's."""
 
 import contextlib
+import dataclasses
 import json
 import time
 import warnings
@@ -17,6 +18,17 @@ from specjax.train.hosts import is_chief
 from specjax.train.records import explained
 
 _FLUSH_EVERY = 10  # Steps.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingMetrics:
+    """Of one step. Step 0 measures a drafter as it starts, and has only an acceptance length."""
+
+    step: int
+    gradient_norm: float | None = None  # Before clipping.
+    loss: float | None = None
+    learning_rate: float | None = None
+    acceptance_length: float | None = None  # On the held-out answers, where it was measured.
 
 
 def _lines_before(path: Path, first_step: int) -> bytes:
@@ -67,9 +79,11 @@ class MetricsLog:
     def _note(self, step: int, **content: Any) -> None:
         self._board.write_event(Event(wall_time=time.time(), step=step, **content))
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def write(self, metrics: TrainingMetrics) -> None:
         if not is_chief():
             return
+        values = {k: v for k, v in dataclasses.asdict(metrics).items() if v is not None}
+        step = values.pop("step")
         with self._writing():
             self._lines = self._lines or self._path.open("a", buffering=1)
             self._lines.write(json.dumps({"step": step, **values}) + "\n")

@@ -1,143 +1,196 @@
-"""Trains a drafter into a folder, or resumes the run that is there.
-
-The folder itself holds the drafter with the best held-out acceptance so far, and `latest/` the
-most recently measured one.
-"""
+"""Trains a drafter into a folder, or resumes the run that is there."""
 
 import contextlib
 import dataclasses
+import functools
 import math
 import signal
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from specjax.data import features
-from specjax.data.corpus import Corpus, digest
+from specjax.data.corpus import Corpus, digest, load_corpus
+from specjax.data.hidden_states import FromDecoder, HiddenStateSource
+from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import build
-from specjax.drafters.learned import Blueprint, Learned
+from specjax.drafters.learned import Learned
 from specjax.drafters.settings import Recipe, Training
-from specjax.formats.engines import ENGINES, served_recipe
-from specjax.formats.stored import StoredDrafter, save_drafter
-from specjax.io.documents import Format, Json, as_json, differences
-from specjax.io.errors import Terminated, UserError, require
-from specjax.io.files import exclusive, spare_others
+from specjax.formats.serving import require_servable
+from specjax.formats.stored import StoredDrafter
+from specjax.io.documents import Json, as_json
+from specjax.io.errors import Terminated, UserError, UserNotice, require
+from specjax.io.files import exclusive, local_path
+from specjax.io.keywords import as_keywords, convert
 from specjax.io.progress import Progress, silent
-from specjax.ops.platform import on_cpu
 from specjax.target.loading import Target
-from specjax.train import design, held_out, hosts, step
-from specjax.train.batches import Batcher, Examples, in_passes
+from specjax.train import design, hosts
+from specjax.train.batches import Batch, Batcher, Examples, in_microbatches
+from specjax.train.folder import Keeper, RunSettings, open_run
 from specjax.train.initial import initial_weights
-from specjax.train.metrics import MetricsLog
+from specjax.train.metrics import MetricsLog, TrainingMetrics
 from specjax.train.records import Checkpoints, Notes, Score
-from specjax.train.settings import Bookkeeping
+from specjax.train.settings import Bookkeeping, TrainOptions
+from specjax.train.step import Trainer
 
-FORMAT = Format("specjax-run", 1)
-_SAVED = ("config.json", "*.safetensors", "latest/config.json", "latest/*.safetensors")
+Announce = Callable[[str], None]
+OnMetrics = Callable[[TrainingMetrics], None]
 
 
 class Diverged(UserError):
     """The loss stopped being a number."""
 
 
-def _require_same(before: Json, settings: Json, where: object, flag: str) -> None:
-    changes = list(differences(before, settings))
-    require(
-        not changes,
-        f"{where} holds a run with other settings: {'; '.join(changes)}. Restore them to resume, "
-        f"or choose another {flag} (--init starts a new run from a drafter).",
-    )
+@dataclasses.dataclass(frozen=True)
+class TrainedDrafter:
+    """A finished run. It is also a path, so it can be given wherever a drafter is named."""
+
+    output: str  # The folder, which holds the best drafter.
+    step: int  # After which that one was measured.
+    acceptance_length: float  # Its own on the held-out answers: greedy, without lookup or trees.
+    settings: RunSettings
+    provenance: Json  # The target, the versions and the hardware.
+
+    def __fspath__(self) -> str:
+        return self.output
+
+    def as_json(self) -> Json:
+        """What `specjax train --json` prints."""
+        best = as_json(Score(self.step, self.acceptance_length))
+        return {"output": self.output, **as_json(self.settings), **self.provenance, **best}
 
 
-def _open_run(folder: Path, settings: Json) -> None:
-    path = folder / "run.json"
-    spare_others(
-        folder, path.name, *_SAVED, "metrics.jsonl", "tensorboard/*", ours=FORMAT.wrote(path)
-    )
-    has_saved = any(any(folder.glob(pattern)) for pattern in (*_SAVED, "checkpoints/*"))
-    if not (has_saved and path.exists()):
-        FORMAT.write(path, settings)
-    _require_same(FORMAT.read(path), settings, folder, "--output")
-
-
-def _cached_features(
-    corpus: Corpus,
-    target: Target,
-    taps: tuple[int, ...],
-    mode: str,
-    progress: Progress,
-    announce: Callable[[str], None],
-) -> list[features.Location] | None:
-    if mode == "online":
-        return None
-    cache = features.FeatureCache(corpus.folder, target, taps)
-    if missing := cache.missing(corpus):
-        tokens = sum(len(sample.tokens) - 1 for shard in missing for sample in shard)
-        size = features.cache_bytes(tokens, taps, target)
-        if not features.worth_caching(mode, size, corpus.folder):
-            return None
-        announce(f"Caching {size / 1e9:.2f} GB of features in {corpus.folder / 'features'}.")
-        cache.fill(missing, progress)
-    return cache.index(corpus)
+def _ignore(_: object) -> None:
+    pass
 
 
 def _choose(
     training: Training, target: Target, examples: Examples
 ) -> tuple[Recipe, Blueprint, StoredDrafter | None]:
     """The recipe and the drafter's shape, which --init decides if it is given."""
-    recipe = served_recipe(training)
-    if not training.init:
-        return recipe, design.new_blueprint(training, recipe, target, examples), None
-    stored = StoredDrafter(training.init, target)
-    recipe, blueprint = design.inherited(stored.blueprint, training, recipe)
+    recipe = design.checked_recipe(training)
+    stored = StoredDrafter(training.init, target) if training.init else None
+    if stored:
+        recipe, blueprint = design.inherited(stored.blueprint, training, recipe)
+    else:
+        tuning = target.backend.tuning
+        blueprint = design.new_blueprint(training, recipe, target.config, tuning, examples)
     if training.engine:
-        ENGINES[training.engine].require_served(recipe, f"--init={training.init}")
+        what = f"--init={training.init}" if stored else f"--recipe={training.recipe_name} as given"
+        require_servable(training.engine, blueprint, target, what)
     return recipe, blueprint, stored
 
 
+def _first_drafter(
+    blueprint: Blueprint, stored: StoredDrafter | None, target: Target, batcher: Batcher, seed: int
+) -> Learned:
+    if stored:
+        return stored.build(blueprint, trainable=True)
+    read = initial_weights(blueprint, target, batcher, seed)
+    return build(blueprint, read, target, trainable=True)
+
+
 def _settings(
-    training: Training, recipe: Recipe, sizes: design.Sizes, examples: Examples, corpus: Corpus
-) -> Json:
-    """All that decides the result. The mesh and the bookkeeping do not."""
-    return {
-        **dataclasses.asdict(training),
-        **dataclasses.asdict(sizes),
+    training: Training, outline: design.Outline, examples: Examples, corpus: Corpus, target: Target
+) -> RunSettings:
+    settled = {
+        **dataclasses.asdict(outline.sizes),
         "recipe": training.recipe_name,
-        "design": dataclasses.asdict(training.design) | dataclasses.asdict(recipe),
+        "budget": outline.blueprint.budget,
+        "design": dataclasses.asdict(training.design) | dataclasses.asdict(outline.recipe),
         "init": training.init and Path(training.init).name,
-        "corpus_digest": digest(corpus.samples),
-        "longest_sequence": max(len(sample.tokens) for sample in examples.samples),
-        "corpus_answers": len(examples.samples),
-        "corpus_answer_tokens": sum(max(0, len(t) - n) for t, n in examples.samples),
     }
+    return RunSettings(
+        **dataclasses.asdict(training) | settled,
+        corpus_digest=digest(corpus.samples),
+        longest_sequence=max(len(sample.tokens) for sample in examples.samples),
+        corpus_answers=len(examples.samples),
+        corpus_answer_tokens=sum(max(0, len(tokens) - n) for tokens, n in examples.samples),
+        target_fingerprint=target.identity.fingerprint,
+    )
+
+
+def _summary(settings: RunSettings, blueprint: Blueprint, examples: Examples, size: int) -> str:
+    answers, network = len(examples.training), blueprint.network
+    vocabulary = network.decoder.vocabulary if blueprint.ids is None else len(blueprint.ids)
+    return (
+        f"Corpus: {settings.corpus_answers:,} answers of {settings.corpus_answer_tokens:,} tokens; "
+        f"{answers:,} to train on, {len(examples.held_out):,} to measure on.\n"
+        f"Drafter: {settings.recipe} at a budget of {settings.budget}, {size:,} parameters, depth "
+        f"{network.decoder.layers}, a vocabulary of {vocabulary:,}, hidden states of layers "
+        f"{', '.join(map(str, network.taps))}.\n"
+        f"Training: {settings.steps:,} steps of {settings.batch_size} sequences "
+        f"({settings.steps * settings.batch_size / answers:.1f} epochs), {settings.anchors} "
+        f"anchors each, at a peak learning rate of {settings.learning_rate:.2g}."
+    )
 
 
 @dataclasses.dataclass
-class _Judge:
-    """Measures the drafter, and stores it as the latest and, if it is, as the best."""
+class _Run:
+    """The steps of a run whose folder and checkpoints are open."""
 
-    folder: Path
-    blueprint: Blueprint
+    settings: RunSettings
+    bookkeeping: Bookkeeping
+    microbatches: int
     batcher: Batcher
-    record: Json
-    best: Score
+    trainer: Trainer
+    keeper: Keeper
+    checkpoints: Checkpoints
+    log: MetricsLog
+    announce: Announce
+    on_metrics: OnMetrics
 
-    def __call__(self, number: int, drafter: Learned) -> float:
-        rounds, blueprint = held_out.walk(drafter, self.batcher), self.blueprint
-        if rounds.confidence is not None:
-            temperatures = held_out.calibrate(rounds.confidence, rounds.accepted)
-            head = dataclasses.replace(drafter.network.config.head, temperatures=temperatures)
-            blueprint = blueprint.with_network(head=head)
-        mark = Score(number, rounds.acceptance_length)
-        homes = [self.folder / "latest"]
-        if rounds.acceptance_length >= self.best.acceptance_length:
-            self.best = mark
-            homes.append(self.folder)
-        for home in homes:
-            save_drafter(home, blueprint, drafter, self.batcher.target, self.record | as_json(mark))
-        return rounds.acceptance_length
+    def measure(self, step: int) -> float:
+        length = self.keeper.measure(step, self.trainer.drafter())
+        self.announce(f"Step {step}: held-out acceptance length {length:.3f}")
+        return length
+
+    def report(self, metrics: TrainingMetrics) -> None:
+        self.log.write(metrics)
+        self.on_metrics(metrics)
+
+    def _batches(self, done: int) -> Iterator[Batch]:
+        own = self.settings
+        for number in range(done, own.steps):
+            batch = self.batcher.draw(own.seed, number, own.batch_size, own.anchors)
+            yield in_microbatches(batch, self.microbatches, self.batcher.mesh)
+
+    def go_on(self, done: int, progress: Progress, signals: set[int]) -> None:
+        """Takes the steps after `done`. If one of `signals` comes, it saves and stops."""
+        steps, forward = self.settings.steps, self.batcher.forward
+        interval = self.bookkeeping.evaluate_every or max(10, math.ceil(steps / 10))
+        saved_at, batches = time.monotonic(), self._batches(done)
+        step, batch = done, next(batches, None)
+        while batch is not None:
+            step += 1
+            progress("Training", step - 1, steps)
+            with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                outputs = self.trainer.update(forward, batch, np.float32(step / steps))
+                batch = next(batches, None)  # The host reads while the devices work.
+                values = {name: float(value) for name, value in outputs.items()}
+            if not all(map(math.isfinite, values.values())):
+                raise Diverged(
+                    f"The loss or its gradient is not finite at step {step}. What was saved "
+                    "before is intact. Train again with a lower --learning_rate."
+                )
+            is_measured = step % interval == 0 or step == steps
+            values["learning_rate"] = float(self.trainer.rate(step - 1))
+            length = self.measure(step) if is_measured else None
+            self.report(TrainingMetrics(step, **values, acceptance_length=length))
+            is_stopping = hosts.anyone(bool(signals))
+            is_due = hosts.anyone(time.monotonic() - saved_at >= self.bookkeeping.save_seconds)
+            if is_measured or is_stopping or is_due:
+                self.log.commit()
+                notes = Notes(step, as_json(self.settings), self.keeper.best)
+                self.checkpoints.save(self.trainer.state, notes)
+                saved_at = time.monotonic()
+            if is_stopping and step < steps:
+                message = f"Stopped: step {step} is saved. The same command resumes."
+                raise Terminated(message, min(signals, default=signal.SIGTERM))
 
 
 def train(
@@ -147,86 +200,103 @@ def train(
     training: Training,
     bookkeeping: Bookkeeping = Bookkeeping(),
     *,
+    hidden_states: Callable[[tuple[int, ...]], HiddenStateSource] | None = None,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
-) -> Json:
-    """Returns the run's settings, and the step and acceptance length of its best drafter."""
+    announce: Announce = _ignore,
+    on_metrics: OnMetrics = _ignore,
+) -> TrainedDrafter:
+    """`hidden_states` opens a source for the drafter's taps. By default our decoder is that."""
     corpus.check_target(target)
-    examples = Examples(corpus, min(training.max_length, target.config.context), training.held_out)
+    if corpus.unfinished:
+        warnings.warn(corpus.unfinished, UserNotice, stacklevel=2)
+    examples = Examples(corpus, min(training.max_length, target.context), training.held_out)
     if examples.cut:
         announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
     recipe, blueprint, start_from = _choose(training, target, examples)
-    sizes = design.choose_sizes(training, target, examples)
-    passes = design.choose_passes(sizes.batch_size, bookkeeping, target)
-    settings = _settings(training, recipe, sizes, examples, corpus)
-    settings |= {"budget": blueprint.budget, "target_fingerprint": target.identity.fingerprint}
+    sizes = design.sizes_for(training, target, examples)
+    microbatches = design.choose_microbatches(sizes.batch_size, bookkeeping, target)
+    outline = design.Outline(recipe, blueprint, sizes)
+    settings = _settings(training, outline, examples, corpus, target)
 
     with contextlib.ExitStack() as stack:
         if hosts.is_chief():
             stack.enter_context(exclusive(folder))
-            _open_run(folder, settings)
+            open_run(folder, settings)
         where = bookkeeping.checkpoints or str(folder / "checkpoints")
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(where)))
         notes = checkpoints.notes() or Notes(0, {}, Score())
-        _require_same(notes.settings, settings, where, "--checkpoints")
-        taps, done = blueprint.network.taps, notes.step
-        cached = _cached_features(corpus, target, taps, bookkeeping.features, progress, announce)
-        batcher = Batcher(examples, target, taps, cached)
-        drafter = (
-            start_from.build(blueprint, trainable=True)
-            if start_from
-            else build(blueprint, initial_weights(blueprint, batcher, training.seed), target, True)
+        settings.require_same(notes.settings, where, "--checkpoints")
+        source = (hidden_states or functools.partial(FromDecoder, target))(blueprint.network.taps)
+        source = features.cached(source, corpus, target, bookkeeping.features, progress, announce)
+        batcher = Batcher(examples, target, source)
+        trainer = Trainer(
+            _first_drafter(blueprint, start_from, target, batcher, training.seed),
+            recipe,
+            sizes.learning_rate,
+            sizes.steps,
+            rematerialize=design.rematerializes(bookkeeping, target),
+            restore=checkpoints.state if notes.step else None,
         )
-        rate = step.schedule(sizes.learning_rate, sizes.steps)
-        transform = step.optimizer(recipe.optimizer, rate)
-        shapes = step.state_shapes(drafter, transform, target.mesh)
-        lean = not on_cpu() if bookkeeping.rematerialize is None else bookkeeping.rematerialize
-        update = step.make_step(recipe, transform, shapes, lean)
-        state = (
-            checkpoints.state(shapes) if done else step.initial_state(drafter, transform, shapes)
-        )
-        drafter = step.without_parameters(drafter)
-        if done:
-            announce(f"Resuming after step {done} of {sizes.steps}.")
+        announce(_summary(settings, blueprint, examples, trainer.size))
+        if notes.step:
+            announce(f"Resuming after step {notes.step} of {sizes.steps}.")
 
-        metrics = stack.enter_context(contextlib.closing(MetricsLog(folder, done + bool(done))))
+        first_logged = notes.step + 1 if notes.step else 0
+        log = stack.enter_context(contextlib.closing(MetricsLog(folder, first_logged)))
         # The checkpoints may have outlived --output, and the best drafter in it.
         is_lost = hosts.anyone(hosts.is_chief() and not (folder / "config.json").exists())
+        provenance = target.provenance()
         best = Score() if is_lost else notes.best
-        judge = _Judge(folder, blueprint, batcher, settings | target.provenance(), best)
-
-        def measure(number: int) -> dict[str, float]:
-            length = judge(number, drafter.with_tensors(state.parameters))
-            announce(f"Step {number}: held-out acceptance length {length:.3f}")
-            return {"acceptance_length": length}
-
-        if not done and (start_from or not sizes.steps):  # Training may only make it worse.
-            metrics.write(0, measure(0))
+        keeper = Keeper(folder, blueprint, target, batcher, as_json(settings) | provenance, best)
+        run = _Run(
+            settings,
+            bookkeeping,
+            microbatches,
+            batcher,
+            trainer,
+            keeper,
+            checkpoints,
+            log,
+            announce,
+            on_metrics,
+        )
+        if not notes.step and (start_from or not sizes.steps):  # Training may only make it worse.
+            run.report(TrainingMetrics(0, acceptance_length=run.measure(0)))
         elif is_lost and notes.best != Score():
-            measure(done)
-        interval = bookkeeping.evaluate_every or max(10, math.ceil(sizes.steps / 10))
-        saved, signals = time.monotonic(), stack.enter_context(hosts.deferred_signals())
-        for number in range(done + 1, sizes.steps + 1):
-            progress("Training", number - 1, sizes.steps)
-            batch = batcher.draw(training.seed, number - 1, sizes.batch_size, sizes.anchors)
-            given = (in_passes(batch, passes, target.mesh), np.float32(number / sizes.steps))
-            state, outputs = update(state, drafter, target.decoder, *given)
-            values = {name: float(value) for name, value in outputs.items()}
-            if not all(map(math.isfinite, values.values())):
-                raise Diverged(
-                    f"The loss or its gradient is not finite at step {number}. What was saved "
-                    "before is intact. Train again with a lower --learning_rate."
-                )
-            measuring = number % interval == 0 or number == sizes.steps
-            values["learning_rate"] = float(rate(number - 1))
-            metrics.write(number, values | (measure(number) if measuring else {}))
-            stopping = hosts.anyone(bool(signals))
-            is_due = hosts.anyone(time.monotonic() - saved >= bookkeeping.save_seconds)
-            if measuring or stopping or is_due:
-                metrics.commit()
-                checkpoints.save(state, Notes(number, settings, judge.best))
-                saved = time.monotonic()
-            if stopping and number < sizes.steps:
-                message = f"Stopped: step {number} is saved. The same command resumes."
-                raise Terminated(message, min(signals, default=signal.SIGTERM))
-    return judge.record | as_json(judge.best)
+            run.measure(notes.step)
+        with hosts.deferred_signals() as signals:
+            run.go_on(notes.step, progress, signals)
+    best = keeper.best
+    return TrainedDrafter(str(folder), best.step, best.acceptance_length, settings, provenance)
+
+
+@as_keywords("options")
+def train_drafter(
+    options: TrainOptions,
+    *,
+    on_metrics: OnMetrics = _ignore,
+    progress: Progress = silent,
+    announce: Announce = _ignore,
+) -> TrainedDrafter:
+    """Trains a drafter on a corpus, or resumes the run in `output`, as `specjax train` does.
+
+    `target` may be a loaded one, and `data` what `build_corpus` returned. `on_metrics` is called
+    after each step with its `TrainingMetrics`, `progress` with a task's name, its work done and
+    its total, and `announce` with each message that the command prints.
+    """
+    require(callable(on_metrics), "on_metrics must be a function of one `TrainingMetrics`.")
+    require("://" not in options.output, "--output must be a folder. --checkpoints takes a bucket.")
+    design.checked_recipe(options.training)  # Before anything loads.
+    data = options.data
+    corpus = data if isinstance(data, Corpus) else load_corpus(convert("data", data, str))
+    trained = train(
+        options.model.load(every_device=True),
+        corpus,
+        local_path(options.output),
+        options.training,
+        options.bookkeeping,
+        progress=progress,
+        announce=announce,
+        on_metrics=on_metrics,
+    )
+    return dataclasses.replace(trained, output=options.output)

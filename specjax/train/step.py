@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from specjax.data.hidden_states import Forward
 from specjax.drafters.learned import Learned
-from specjax.drafters.recipes import Recipe
-from specjax.drafters.settings import Optimizer
+from specjax.drafters.settings import Optimizer, Recipe
 from specjax.ops.mesh import Mesh
 from specjax.ops.pieces import MAX_VALUES, piecewise
 from specjax.ops.trees import take
-from specjax.target.decoder import Decoder
 from specjax.train import losses
-from specjax.train.batches import Batch, targets, with_features
+from specjax.train.batches import Batch, targets, with_hidden_states
 
 _WARM_UP = 0.04
 _TABLES = ("lm_head", "markov_w", "successors", "embed_proj.2", "confidence_head", "layer_fusion")
@@ -29,12 +28,16 @@ class TrainState(NamedTuple):
 
 
 def batch_loss(
-    drafter: Learned, batch: Batch, recipe: Recipe, progress: jax.Array | float, lean: bool = False
+    drafter: Learned,
+    batch: Batch,
+    recipe: Recipe,
+    progress: jax.Array | float,
+    rematerialize: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The sums of the weighted losses and of the weights."""
-    unrolled = drafter.unroll(batch.tokens, batch.features[:, :, :-1], batch.anchors, lean)
+    unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, rematerialize)
     positions, mask = targets(batch, drafter.trained_drafts)
-    ids, hidden = drafter.ids[...], batch.features[:, :, -1].astype(drafter.embedding.dtype)
+    ids, hidden = drafter.ids[...], batch.final.astype(drafter.embedding.dtype)
     columns = jnp.full(len(drafter.embedding.table), -1).at[ids].set(jnp.arange(len(ids)))
     # Blocks overlap, so the teacher's logits are made once for each position if they fit.
     length = hidden.shape[1]
@@ -108,21 +111,31 @@ def without_parameters(drafter: Learned) -> Learned:
 
 
 def make_step(
-    recipe: Recipe, transform: optax.GradientTransformation, shapes: TrainState, lean: bool
+    recipe: Recipe, transform: optax.GradientTransformation, shapes: TrainState, rematerialize: bool
 ) -> Callable:
-    """The update for a batch `in_passes`. It does not depend on how many passes those are."""
+    """The update for a batch `in_microbatches`. It does not depend on how many those are."""
     shardings = jax.tree.map(lambda x: x.sharding, shapes)
 
     def step(
-        state: TrainState, drafter: Learned, decoder: Decoder, batch: Batch, progress: jax.Array
+        state: TrainState,
+        drafter: Learned,
+        forward: Forward | None,
+        batch: Batch,
+        progress: jax.Array,
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        def objective(parameters: dict[str, jax.Array], part: Batch) -> tuple[jax.Array, jax.Array]:
-            return batch_loss(drafter.with_tensors(parameters), part, recipe, progress, lean)
+        def objective(
+            parameters: dict[str, jax.Array], microbatch: Batch
+        ) -> tuple[jax.Array, jax.Array]:
+            return batch_loss(
+                drafter.with_tensors(parameters), microbatch, recipe, progress, rematerialize
+            )
 
-        def add(sums: Any, part: Batch) -> tuple[Any, None]:
-            part = with_features(part, decoder, drafter.taps)
-            values, gradients = jax.value_and_grad(objective, has_aux=True)(state.parameters, part)
-            if decoder.mesh:
+        def add(sums: Any, microbatch: Batch) -> tuple[Any, None]:
+            microbatch = with_hidden_states(microbatch, forward)
+            values, gradients = jax.value_and_grad(objective, has_aux=True)(
+                state.parameters, microbatch
+            )
+            if drafter.mesh:
                 gradients = jax.lax.with_sharding_constraint(gradients, shardings.parameters)
             return optax.tree.add(sums, (values, gradients)), None
 
@@ -135,3 +148,33 @@ def make_step(
         return TrainState(optax.apply_updates(state.parameters, updates), moments), metrics
 
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
+
+
+class Trainer:
+    """A drafter with its optimiser, from the start or as `restore` reads them."""
+
+    def __init__(
+        self,
+        drafter: Learned,
+        recipe: Recipe,
+        learning_rate: float,
+        steps: int,
+        *,
+        rematerialize: bool,
+        restore: Callable[[TrainState], TrainState] | None = None,
+    ) -> None:
+        self.rate = schedule(learning_rate, steps)
+        transform = optimizer(recipe.optimizer, self.rate)
+        shapes = state_shapes(drafter, transform, drafter.mesh)
+        self.size = sum(x.size for x in shapes.parameters.values())
+        self.state = restore(shapes) if restore else initial_state(drafter, transform, shapes)
+        self._frozen = without_parameters(drafter)
+        self._step = make_step(recipe, transform, shapes, rematerialize)
+
+    def drafter(self) -> Learned:
+        return self._frozen.with_tensors(self.state.parameters)
+
+    def update(self, forward: Forward | None, batch: Batch, progress: Any) -> dict[str, jax.Array]:
+        """Starts a step, and returns its loss and gradient norm without waiting for them."""
+        self.state, metrics = self._step(self.state, self._frozen, forward, batch, progress)
+        return metrics

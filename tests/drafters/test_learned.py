@@ -6,7 +6,8 @@ import pytest
 import scipy.special
 
 import specjax
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.runner import Runner
 from specjax.drafters.convolutions import _Pair
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.kinds import default_taps
@@ -46,10 +47,10 @@ def test_training_sees_what_decoding_sees_in_a_later_round(target, name):
     """github.com/sgl-project/SpecForge/issues/533. Rejected drafts have been through the caches."""
     blueprint, prompt = VARIANTS[name](target), list(range(20))
     drafter = tiny.drafter(target, blueprint)
-    engine = Engine(target, drafter, Decoding(50, min_confidence=0), longest_prompt=20)
-    slot = engine.advance(engine.admit(Request(0, prompt)), np.int32(9))
-    proposal, length = engine.draft(slot)[0], int(slot.history.length[0])
-    tokens = np.int32([*slot.history.tokens[0, :length], *proposal.tokens[0], *[0] * 48][:48])
+    runner = Runner(target, drafter, Decoding(50, min_confidence=0), longest_prompt=20)
+    batch, _ = runner.run(runner.prefill(Request(0, prompt)), rounds=9)
+    proposal, length = runner.propose(batch), int(batch.history.length[0])
+    tokens = np.int32([*batch.history.tokens[0, :length], *proposal.tokens[0], *[0] * 48][:48])
     _, taps = tiny.forward(target, tokens, drafter.taps)
     trainable = tiny.drafter(target, blueprint, trainable=True)
     forecast = teacher_forced(trainable, tokens[None], taps[None], np.int32([[length - 1] * 3]))

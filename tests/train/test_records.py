@@ -10,7 +10,7 @@ from orbax.checkpoint._src.path import atomicity, atomicity_defaults
 
 import specjax
 from specjax.train import records
-from specjax.train.metrics import MetricsLog
+from specjax.train.metrics import MetricsLog, TrainingMetrics
 from specjax.train.records import Checkpoints, Notes, Score
 from specjax.train.step import TrainState
 
@@ -101,7 +101,7 @@ def test_the_log_is_opened_once_for_each_checkpoint_and_can_be_followed(tmp_path
         lambda path, mode="r", *a, **k: openings.append(mode) or real(path, mode, *a, **k),
     )
     for step in range(1, 41):
-        log.write(step, {"loss": 1 / step})
+        log.write(TrainingMetrics(step, loss=1 / step))
         assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == step
         if step % 20 == 0:
             log.commit()
@@ -115,7 +115,7 @@ def test_a_damaged_line_is_named_and_the_others_stay(tmp_path, damage):
     (tmp_path / "metrics.jsonl").write_bytes(b"\n".join(lines))
     with pytest.warns(specjax.UserNotice, match="1 line.*from line 2"):
         log = MetricsLog(tmp_path, first_step=4)
-    log.write(4, {"loss": 0.5})
+    log.write(TrainingMetrics(4, loss=0.5))
     log.close()
     *earlier, last = (tmp_path / "metrics.jsonl").read_bytes().splitlines()
     assert (earlier, json.loads(last)) == (lines[:3], {"step": 4, "loss": 0.5})

@@ -10,16 +10,20 @@ import safetensors.numpy
 
 import specjax
 from specjax.data.answering import write_corpus
-from specjax.decode.engine import Engine
+from specjax.data.corpus import load_corpus
+from specjax.data.features import FeatureCache
+from specjax.data.hidden_states import FromDecoder, HiddenStateSource, compute
+from specjax.decode.runner import Runner
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.learned import Forecast
 from specjax.drafters.recipes import RECIPES, Recipe
 from specjax.drafters.settings import Design, Training
 from specjax.io.errors import Terminated
 from specjax.ops import pieces
+from specjax.ops.tuning import ACCELERATOR, CPU
 from specjax.settings import Decoding
-from specjax.train import held_out, step
-from specjax.train.batches import Batcher, Examples, with_features
+from specjax.train import design, held_out, step
+from specjax.train.batches import Batcher, Examples, with_hidden_states
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
 from tests import tiny
@@ -71,12 +75,13 @@ def test_the_supervised_tokens_are_those_that_decoding_drafts(
         target, None, turns, thinking=thinking, max_new_tokens=21
     ).token_ids
     examples = Examples(answer(target, [prompt], tmp_path, thinking), 400, 1)
-    batch = Batcher(examples, target, (0, 1), None).draw(seed=0, step=0, size=1, anchors=30)
+    batcher = Batcher(examples, target, FromDecoder(target, (0, 1)))
+    batch = batcher.draw(seed=0, step=0, size=1, anchors=30)
     drafter = tiny.block_drafter(target, trainable=True)
 
     def loss(logits):
         monkeypatch.setattr(BlockDrafter, "forecast", lambda *_: Forecast(logits, logits))
-        full = with_features(batch, target.decoder, (0, 1))
+        full = with_hidden_states(batch, batcher.forward)
         return step.batch_loss(drafter, full, RECIPES["dflash"], 1)[0]
 
     gradient = np.asarray(jax.jit(jax.grad(loss))(np.zeros((1, 30, 3, 260), np.float32)))[0]
@@ -92,12 +97,13 @@ def test_the_supervised_tokens_are_those_that_decoding_drafts(
 
 def test_the_teacher_is_the_target_one_position_earlier(target, corpus, monkeypatch):
     examples = Examples(corpus, 400, 1)
+    batcher = Batcher(examples, target, FromDecoder(target, (0, 1)))
     logits, _ = tiny.forward(target, examples.samples[0].tokens)
     drafter = tiny.block_drafter(target, trainable=True)
     for count in (2, 40):  # Fewer slots than positions, and more.
         anchors = np.array([8, 11])
-        batch = Batcher(examples, target, (0, 1), None).gather([0], [anchors], count)
-        batch = with_features(batch, target.decoder, (0, 1))
+        batch = batcher.gather([0], [anchors], count)
+        batch = with_hidden_states(batch, batcher.forward)
 
         def mean_loss(guess, batch=batch):
             monkeypatch.setattr(BlockDrafter, "forecast", lambda *_: Forecast(guess, guess))
@@ -128,7 +134,7 @@ def test_a_resumed_run_equals_an_unbroken_one(target, corpus, unbroken, tmp_path
 
 
 def test_saving_memory_and_disk_changes_nothing(target, corpus, unbroken, tmp_path, monkeypatch):
-    """Online features (github.com/deepseek-ai/DeepSpec/issues/21), two passes, and small pieces."""
+    """Online features (github.com/deepseek-ai/DeepSpec/issues/21), microbatches, and pieces."""
     for module in (pieces, step):
         monkeypatch.setattr(module, "MAX_VALUES", 3000)
     frugal = dataclasses.replace(EVERY_FOUR, features="online", accumulate=2, rematerialize=True)
@@ -137,11 +143,118 @@ def test_saving_memory_and_disk_changes_nothing(target, corpus, unbroken, tmp_pa
     np.testing.assert_allclose(online, cached, rtol=1e-4)
 
 
+class Elsewhere(HiddenStateSource):
+    """As an engine is: it knows tokens and nothing of the corpus, and answers on the host."""
+
+    def __init__(self, target, taps):
+        self.taps, self.target, self.asked = taps, target, 0
+
+    def read(self, passages):
+        for _, tokens in passages:
+            self.asked += 1
+            padded, length = np.resize(tokens, (1, 64)), np.int32([len(tokens)])
+            yield np.asarray(compute(self.target.decoder, padded, length, self.taps))[
+                0, : length[0]
+            ]
+
+
+def test_another_source_trains_a_target_that_has_no_layers(
+    target, target_folder, corpus, unbroken, tmp_path
+):
+    ends = specjax.load_target(target_folder, "float32", layers=False)
+    copy = load_corpus(shutil.copytree(corpus.folder, tmp_path / "corpus"))
+    engine, asked = Elsewhere(target, (0, 1)), []
+    for run, mode in enumerate(("online", "cached", "cached")):
+        bookkeeping = dataclasses.replace(EVERY_FOUR, features=mode)
+        train(ends, copy, tmp_path / str(run), SHORT, bookkeeping, hidden_states=lambda _: engine)
+        ours, theirs = (
+            [row["loss"] for row in metrics(f)] for f in (tmp_path / str(run), unbroken)
+        )
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+        asked.append(engine.asked)
+    assert np.diff(asked).tolist() == [len(corpus.samples), 0]  # It fills the cache, once.
+
+
+def test_python_gets_typed_metrics_and_a_typed_result(target, corpus, unbroken, tmp_path):
+    seen, notes = [], []
+    trained = specjax.train_drafter(
+        target=target,
+        data=corpus,
+        output=tmp_path,
+        budget=np.int64(4),
+        steps=12,
+        batch_size=2,
+        vocabulary=150,
+        optimizer="adamw",
+        evaluate_every=4,
+        on_metrics=seen.append,
+        announce=notes.append,
+    )
+    assert [(m.step, m.loss, m.acceptance_length) for m in seen] == [
+        (row["step"], row["loss"], row.get("acceptance_length")) for row in metrics(unbroken)
+    ]
+    assert trained.acceptance_length == seen[trained.step - 1].acceptance_length
+    assert trained.settings.steps == 12 and specjax.load_drafter(trained, target).budget == 4
+    record = json.loads((tmp_path / "config.json").read_text())["training"]
+    assert trained.as_json() == {"output": str(tmp_path), **record}
+    assert "40 answers" in notes[0] and "12 steps of 2 sequences (0.7 epochs)" in notes[0]
+    with pytest.raises(specjax.UserError, match="Did you mean steps"):
+        specjax.train_drafter(target=target, data=corpus, output=tmp_path, step=3)
+
+
+@pytest.mark.parametrize("recipe", ["kestrel", "dspark"])
+def test_shapes_alone_give_the_sizes_of_a_real_run(target, corpus, tmp_path, monkeypatch, recipe):
+    def stop(training, outline, *_):
+        raise StopIteration(outline)
+
+    monkeypatch.setattr("specjax.train.run._settings", stop)
+    training = Training(recipe, design=Design(vocabulary=99))
+    with pytest.raises(StopIteration) as real:
+        train(target, corpus, tmp_path, training)
+    guess = design.outline(training, target.config, CPU, answers=40, answer_tokens=21)
+    assert guess.sizes == real.value.value.sizes
+    assert guess.blueprint.network == real.value.value.blueprint.network
+    large = design.outline(training, target.config, ACCELERATOR, answers=4000, answer_tokens=900)
+    assert dataclasses.astuple(large.sizes)[:3] == (369, 32, 512)  # 3 × (4000 − 64) / 32 steps.
+    assert large.blueprint.network.decoder.layers == {"kestrel": 1, "dspark": 5}[recipe]
+
+
+def test_an_unfinished_corpus_gets_a_notice(target, corpus, unbroken, tmp_path):
+    copy = shutil.copytree(corpus.folder, tmp_path / "corpus")
+    min(copy.glob("answers-*")).unlink()
+    with (
+        pytest.warns(specjax.UserNotice, match="specjax data"),
+        pytest.raises(specjax.UserError, match="corpus_answers was 40 and is now 8"),
+    ):
+        train(target, load_corpus(copy), unbroken, SHORT)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"steps": "12"}, "run.json: steps is '12'"), ({"design": None}, "run.json: design is None")],
+)
+def test_a_mistyped_run_json_is_named(target, corpus, unbroken, tmp_path, change, message):
+    path = shutil.copytree(unbroken, tmp_path / "run") / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(specjax.UserError, match=message):
+        train(target, corpus, path.parent, SHORT)
+
+
+def test_the_cache_passes_over_a_users_copy_and_names_a_short_file(target, corpus, tmp_path):
+    copy = load_corpus(shutil.copytree(corpus.folder, tmp_path / "corpus"))
+    cache = FeatureCache(copy.folder, target, (0, 1))
+    path = cache.index(copy)[0].path
+    shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    np.save(path, np.load(path)[:3])
+    with pytest.raises(specjax.UserError, match="too few rows"):
+        cache.index(copy)[0].read()
+
+
 def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, monkeypatch):
     """github.com/deepseek-ai/DeepSpec/issues/84: acceptance fell while the loss still did."""
     scores = (held_out.Rounds(tokens, np.zeros(10), None) for tokens in (12, 15, 14))
     monkeypatch.setattr(held_out, "walk", lambda *_: next(scores))
-    assert train(target, corpus, tmp_path, SHORT, EVERY_FOUR)["step"] == 8
+    assert train(target, corpus, tmp_path, SHORT, EVERY_FOUR).step == 8
     steps = [
         json.loads((f / "config.json").read_text())["training"]["step"]
         for f in (tmp_path, tmp_path / "latest")
@@ -162,7 +275,7 @@ def test_held_out_acceptance_equals_live_decoding(target, corpus, tmp_path):
     live = specjax.generate_many(target, drafter, prompts, max_new_tokens=21, min_confidence=0)
     rounds = [length for answer in live for length in answer.round_lengths]
     assert max(rounds) > 1
-    assert result["acceptance_length"] == np.mean(rounds)
+    assert result.acceptance_length == np.mean(rounds)
 
 
 def test_a_warm_start_on_other_data_keeps_the_drafter(target, unbroken, tmp_path):
@@ -237,9 +350,9 @@ def test_a_disk_that_fills_loses_nothing(target, corpus, unbroken, tmp_path, wri
 def test_a_prompt_far_beyond_the_trained_length_gets_a_warning(target, unbroken):
     """github.com/sgl-project/sglang/issues/6783: past that length, drafting was a loss."""
     drafter = specjax.load_drafter(unbroken, target)
-    Engine(target, drafter, Decoding(), longest_prompt=64)
+    Runner(target, drafter, Decoding(), longest_prompt=64)
     with pytest.warns(specjax.UserNotice, match="65 tokens.*at most 32"):
-        Engine(target, drafter, Decoding(), longest_prompt=65)
+        Runner(target, drafter, Decoding(), longest_prompt=65)
 
 
 @pytest.mark.parametrize(
@@ -267,6 +380,7 @@ def test_calibration_finds_the_temperatures_that_were_planted():
         (Training("dcore", engine="vllm"), "mixture context.*--recipe=dpace"),
         (Training("domino", engine="vllm"), "gru head.*--recipe=dspark"),
         (Training("dflash", design=Design(vocabulary=9), engine="sglang"), "--vocabulary=0"),
+        (Training("dflash", design=Design(taps=(0, 2)), engine="sglang"), "other --taps"),
         (Training("eagle3", design=Design(head="gru")), "--head is for block drafters"),
         (Training("absent.module:recipe"), "cannot be imported"),
         (Training("json:dumps"), "not a specjax.Recipe"),

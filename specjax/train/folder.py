@@ -1,0 +1,90 @@
+"""A run's --output: its settings in run.json, its best drafter, and the newest one in latest/."""
+
+import dataclasses
+from pathlib import Path
+
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.learned import Learned
+from specjax.formats.stored import save_drafter
+from specjax.io.documents import Format, Json, as_json, differences, validated
+from specjax.io.errors import require
+from specjax.io.files import spare_others
+from specjax.target.loading import Target
+from specjax.train import held_out
+from specjax.train.batches import Batcher
+from specjax.train.records import Score
+
+FORMAT = Format("specjax-run", 1)
+_DRAFTERS = ("config.json", "*.safetensors", "latest/config.json", "latest/*.safetensors")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """All that decides a run's result, with nothing left open. The mesh does not decide it."""
+
+    recipe: str
+    budget: int
+    design: Json  # The flags of `Design` as given, and every field of the `Recipe`.
+    init: str | None
+    steps: int
+    batch_size: int
+    anchors: int
+    held_out: int
+    max_length: int
+    learning_rate: float
+    seed: int
+    engine: str | None
+    corpus_digest: str
+    longest_sequence: int | None = None
+    corpus_answers: int
+    corpus_answer_tokens: int
+    target_fingerprint: str
+
+    def require_same(self, stored: Json, where: object, flag: str) -> None:
+        changes = list(differences(stored, as_json(self)))
+        require(
+            not changes,
+            f"{where} holds a run with other settings: {'; '.join(changes)}. Restore them to "
+            f"resume, or choose another {flag} (--init starts a new run from a drafter).",
+        )
+
+
+def open_run(folder: Path, settings: RunSettings) -> None:
+    """Claims the folder, or checks that it holds this very run."""
+    path = folder / "run.json"
+    written = (path.name, *_DRAFTERS, "metrics.jsonl", "tensorboard/*")
+    has_saved = any(any(folder.glob(pattern)) for pattern in (*_DRAFTERS, "checkpoints/*"))
+    # A damaged run.json beside saved work is reported as that, not as a stranger's file.
+    if not (path.exists() and has_saved):
+        spare_others(folder, *written, ours=FORMAT.wrote(path))
+        FORMAT.write(path, settings)  # An earlier attempt, if there was one, saved nothing.
+    stored = FORMAT.read(path)
+    validated(RunSettings, stored, path)
+    settings.require_same(stored, folder, "--output")
+
+
+@dataclasses.dataclass
+class Keeper:
+    """Measures the drafter, and stores it as the latest and, if it is, as the best."""
+
+    folder: Path
+    blueprint: Blueprint
+    target: Target
+    batcher: Batcher
+    record: Json  # Stored with each drafter.
+    best: Score
+
+    def measure(self, step: int, drafter: Learned) -> float:
+        rounds, blueprint = held_out.walk(drafter, self.batcher), self.blueprint
+        if rounds.confidence is not None:
+            temperatures = held_out.calibrate(rounds.confidence, rounds.accepted)
+            head = dataclasses.replace(drafter.network.config.head, temperatures=temperatures)
+            blueprint = blueprint.with_network(head=head)
+        score = Score(step, rounds.acceptance_length)
+        homes = [self.folder / "latest"]
+        if score.acceptance_length >= self.best.acceptance_length:
+            self.best = score
+            homes.append(self.folder)
+        for home in homes:
+            save_drafter(home, blueprint, drafter, self.target, self.record | as_json(score))
+        return score.acceptance_length
