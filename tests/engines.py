@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -22,11 +24,28 @@ OFFLINE = {
 }
 SMALL = [
     "--max-model-len=1024",
-    "--dtype=bfloat16",
+    "--dtype=float32",
     "--enforce-eager",
     "--no-enable-prefix-caching",
 ]
-needs_vllm = pytest.mark.skipif(not os.environ.get("VLLM"), reason="set VLLM to vLLM's executable")
+
+
+def needs_vllm(test):
+    skip = pytest.mark.skipif(not os.environ.get("VLLM"), reason="set VLLM to vLLM's executable")
+    return pytest.mark.vllm(skip(test))
+
+
+def _environment():
+    return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VLLM")} | OFFLINE
+
+
+def in_vllms_python(program, *arguments):
+    """Runs a program where vLLM is installed, and gives the JSON on its last line."""
+    python = Path(shutil.which(os.environ["VLLM"])).resolve().with_name("python")
+    command = [python, "-c", program, *arguments]
+    done = subprocess.run(command, env=_environment(), capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def free_port():
@@ -47,10 +66,9 @@ def vllm(arguments, log):
     """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path."""
     port = free_port()
     command = [os.environ["VLLM"], *arguments, *SMALL, "--host=127.0.0.1", f"--port={port}"]
-    kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VLLM")}
     with log.open("w") as output:
         server = subprocess.Popen(
-            command, env=kept | OFFLINE, stdout=output, stderr=output, start_new_session=True
+            command, env=_environment(), stdout=output, stderr=output, start_new_session=True
         )
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900

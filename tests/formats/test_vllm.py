@@ -1,51 +1,137 @@
-"""Our exports in a real vLLM. It needs VLLM, and in VLLM_DRAFTERS the folders of trained drafters,
-separated by commas. `pytest -s` shows the figures.
+"""Our exports in a real vLLM, which VLLM names. `pytest -s` shows the figures.
+
+The served drafter is trained here. VLLM_DRAFTERS may list others, separated by commas, to be
+served on the built-in prompts too.
 """
 
 import json
 import os
+import random
 import re
 from pathlib import Path
 
 import pytest
 
 import specjax
+from launch.specjax_verbs import main
 from specjax.data.prompts import first_of_each_task, read_prompts
 from specjax.decode.generation import to_tokens
 from specjax.formats.export import export
+from specjax.formats.serving import require_servable
 from specjax.formats.stored import target_of
+from specjax.settings import DEFAULT_TARGET
 from tests import engines
+from tests.formats.masks import MASKED, causal_layers
 
 DRAFTERS = [name for name in os.environ.get("VLLM_DRAFTERS", "").split(",") if name]
-NEW_TOKENS = 96
+NEW_TOKENS = 64
+# What vLLM's own loader and DFlash layers make of each folder's config.
+ASK_VLLM = """
+import json, sys, types
+from vllm.model_executor.models.qwen3_dflash import _dflash_layer_causal
+from vllm.transformers_utils.config import get_config
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
+
+def reading(folder):
+    config = get_config(folder, trust_remote_code=False)
+    speculation = types.SimpleNamespace(draft_model_config=types.SimpleNamespace(hf_config=config))
+    return {
+        "causal": [_dflash_layer_causal(config, i) for i in range(config.num_hidden_layers)],
+        "taps": [layer - 1 for layer in get_eagle3_aux_layers_from_config(speculation)],
+    }
+
+print(json.dumps([reading(folder) for folder in sys.argv[1:]]))
+"""
+
+
+def word_problems(count):
+    """Distinct questions, alike enough for a drafter to learn something in a few minutes."""
+    rng, problems = random.Random(0), {}
+    forms = (
+        "{who} has {a} {things} and buys {b} more. How many {things} does {who} have now?",
+        "A box holds {a} {things}. How many {things} are in {b} boxes?",
+        "{who} had {a}0 {things} and gave away {b}. How many {things} are left?",
+        "{who} buys {a} {things} for ${b} each. How much does {who} pay?",
+    )
+    while len(problems) < count:
+        problem = rng.choice(forms).format(
+            who=rng.choice(("a farmer", "a teacher", "a baker", "a student")),
+            things=rng.choice(("apples", "pens", "books", "eggs", "stamps", "cups")),
+            a=rng.randrange(2, 20),
+            b=rng.randrange(2, 20),
+        )
+        problems[f"{problem[0].upper()}{problem[1:]} Explain step by step."] = None
+    return list(problems)
+
+
+def train_pruned_dflash(problems, home):
+    prompts, corpus, run = home / "prompts.jsonl", home / "corpus", home / "dflash"
+    prompts.write_text("".join(json.dumps({"prompt": problem}) + "\n" for problem in problems))
+    data = [f"--prompts={prompts}", f"--max_new_tokens={NEW_TOKENS}", f"--output={corpus}"]
+    assert not main(["data", *data])
+    shape = ["--recipe=dflash", "--budget=8", "--vocabulary=512", "--layers=1", "--mlp_width=576"]
+    schedule = ["--optimizer=muon", "--learning_rate=0.005", "--steps=40", "--evaluate_every=40"]
+    sizes = ["--anchors=48", "--held_out=4", f"--data={corpus}", f"--output={run}"]
+    assert not main(["train", "--engine=vllm", *shape, *schedule, *sizes])
+    return str(run)
 
 
 def counter(metrics, name):
     return sum(map(float, re.findall(rf"^vllm:spec_decode_{name}_total\S* (\S+)", metrics, re.M)))
 
 
-@engines.needs_vllm
-@pytest.mark.parametrize("name", DRAFTERS, ids=lambda name: Path(name).name)
-def test_vllm_accepts_as_many_drafts_as_we_do(name, tmp_path):
-    target = specjax.load_target(target_of(name))
-    examples = first_of_each_task(read_prompts("examples"), 6)
-    prompts = [to_tokens(example.messages, target, thinking=False) for example in examples]
-    _, *arguments = export(name, target, "vllm", tmp_path / "export").command
-    arguments[1] = str(target.folder)  # The server is offline.
-    with engines.vllm(arguments, tmp_path / "vllm.log") as url:
-        body = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0}
-        assert len(json.loads(engines.ask(f"{url}/v1/completions", body))["choices"]) == len(
-            prompts
-        )
-        metrics = engines.ask(f"{url}/metrics")
-    served = 1 + counter(metrics, "num_accepted_tokens") / counter(metrics, "num_drafts")
-
+def require_equal_acceptance(name, target, prompts, home):
     drafter = specjax.load_drafter(name, target)
     answers = specjax.generate_many(
         target, drafter, prompts, max_new_tokens=NEW_TOKENS, min_confidence=0
     )
     rounds = [length for answer in answers for length in answer.round_lengths]
     ours = sum(rounds) / len(rounds)
-    print(f"\n{Path(name).name}: vLLM {served:.3f}, ours {ours:.3f}")
-    assert ours > 1.2, "a drafter that is never right would pass in any layout"
-    assert served == pytest.approx(ours, rel=0.05)
+    assert ours >= 1.2, "a drafter that is never right would pass in any layout"
+
+    _, *arguments = export(name, target, "vllm", home / "export").command
+    arguments[1] = str(target.folder)  # The server is offline.
+    with engines.vllm(arguments, home / "vllm.log") as url:
+        tokens = [to_tokens(prompt, target, thinking=False) for prompt in prompts]
+        body = {"prompt": tokens, "max_tokens": NEW_TOKENS, "temperature": 0}
+        choices = json.loads(engines.ask(f"{url}/v1/completions", body))["choices"]
+        metrics = engines.ask(f"{url}/metrics")
+    served = 1 + counter(metrics, "num_accepted_tokens") / counter(metrics, "num_drafts")
+    print(f"\n{Path(name).name}: vLLM {served:.3f}, ours {ours:.3f}, in {len(rounds)} rounds")
+    assert len(choices) == len(prompts)
+    assert served == pytest.approx(ours, rel=0.03)
+
+
+@engines.needs_vllm
+def test_vllm_serves_a_pruned_dflash_at_budget_8_as_it_was_trained(tmp_path):
+    problems = word_problems(120)
+    name = train_pruned_dflash(problems[:96], tmp_path)
+    require_equal_acceptance(name, specjax.load_target(DEFAULT_TARGET), problems[96:], tmp_path)
+    config = json.loads((tmp_path / "export" / "config.json").read_text())
+    assert (config["draft_vocab_size"], config["block_size"]) == (512, 8)
+    # A causal mask would cost a drafter this small too little for acceptance to show it.
+    (reading,) = engines.in_vllms_python(ASK_VLLM, tmp_path / "export")
+    assert reading["causal"] == [False]
+
+
+@engines.needs_vllm
+def test_vllm_reads_every_mask_and_tap_as_we_mean_it(target, tmp_path):
+    blueprints = {name: make(target) for name, make in MASKED.items()}
+    for name, blueprint in blueprints.items():
+        (tmp_path / name).mkdir()
+        config = require_servable("vllm", blueprint, target, name).config
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    readings = engines.in_vllms_python(ASK_VLLM, *(tmp_path / name for name in blueprints))
+    assert dict(zip(blueprints, readings, strict=True)) == {
+        name: {"causal": causal_layers(own), "taps": sorted(own.network.taps)}
+        for name, own in blueprints.items()
+    }
+
+
+if DRAFTERS:  # With none, pytest would count an empty list of cases as a skip.
+
+    @engines.needs_vllm
+    @pytest.mark.parametrize("name", DRAFTERS, ids=lambda name: Path(name).name)
+    def test_vllm_accepts_as_many_drafts_as_we_do(name, tmp_path):
+        prompts = [own.messages for own in first_of_each_task(read_prompts("examples"), 6)]
+        require_equal_acceptance(name, specjax.load_target(target_of(name)), prompts, tmp_path)
