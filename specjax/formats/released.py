@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specjax.drafters.blueprint import BlockConfig, EagleConfig, NetworkConfig
+from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig, NetworkConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.recipes import eagle_taps, spread_taps
 from specjax.formats.decoder_keys import read_decoder
@@ -29,6 +29,11 @@ class Released(NamedTuple):
     draft_vocabulary: int
     target_layers: int | None
     stores: tuple[str, ...]  # Of embed_tokens and lm_head, those that it cannot be without.
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """Less what only its tensors can say."""
+        return Blueprint(self.network, budget=self.network.drafts + 1)
 
 
 class _Config(NamedTuple):

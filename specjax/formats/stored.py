@@ -31,6 +31,7 @@ FORMAT = Format("specjax-drafter", 1)
 BUNDLED = Path(__file__).parent.parent / "bundled"
 EXPORTED_FOR = "specjax_target"  # The key under which an export keeps its target's `Identity`.
 _IDS = "draft_token_ids"
+_USUAL_DEPTH = 36
 # The rest of a blueprint stands at the top level of our config, whatever fields it gains.
 _SWITCHES = {
     name: kind
@@ -126,6 +127,27 @@ def find_drafter(name: str) -> Path:
     return folder
 
 
+def read_blueprint(name: str) -> Blueprint:
+    """What a drafter's config.json alone says, with no target and no weights.
+
+    A reduced vocabulary has the right size but not its tokens. Where a released drafter leaves its
+    taps to the target's depth, they are those of a usual one.
+    """
+    path = find_drafter(name) / "config.json"
+    document = read_json(path)
+    if "format" in document:
+        size = FORMAT.load(path, _OwnConfig).draft_vocabulary
+        blueprint = _own_blueprint(document, path)
+    else:
+        made_for = validated(_ReleasedConfig, document, path).specjax_target
+        released = parse_released(
+            document, made_for.layers if made_for else _USUAL_DEPTH, str(path)
+        )
+        size, blueprint = released.draft_vocabulary, released.blueprint
+    is_reduced = size and size < blueprint.network.decoder.vocabulary
+    return dataclasses.replace(blueprint, ids=np.arange(size) if is_reduced else None)
+
+
 def is_export(folder: Path) -> bool:
     with contextlib.suppress(UserError):
         return EXPORTED_FOR in read_json(folder / "config.json")
@@ -173,7 +195,7 @@ class StoredDrafter:
 
     def _released(self, path: Path) -> Blueprint:
         released = parse_released(self.document, self._target.config.layers, str(path))
-        blueprint = Blueprint(released.network, budget=released.network.drafts + 1)
+        blueprint = released.blueprint
         made_for = validated(_ReleasedConfig, self.document, path).specjax_target
         self._check_target(blueprint, released.target_layers, made_for)
         if (taps := list(released.network.taps)) != sorted(taps):

@@ -15,7 +15,7 @@ from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.settings import Design, Training
 from specjax.formats.drafter import default_drafter, split_name
-from specjax.formats.stored import BUNDLED
+from specjax.formats.stored import BUNDLED, read_blueprint
 from specjax.settings import DEFAULT_TARGET
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
@@ -47,6 +47,22 @@ def test_version_1_drafters_of_other_kinds_propose_what_they_did(small, recipe):
     proposal = specjax.first_proposal(small, drafter, [1, 2, 3, 4])
     found = [*proposal.logits.max(-1), *proposal.confidence]
     np.testing.assert_allclose(found, EXPECTED[recipe], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*out of order")
+@pytest.mark.parametrize("name", ["pruned_dflash", "sliding_unsorted", "eagle3"])
+def test_version_1_exports_propose_what_they_did(small, name):
+    folder = FIXTURES / "exports" / name
+    proposal = specjax.first_proposal(small, specjax.load_drafter(folder, small), range(1, 9))
+    expected = json.loads((folder.parent / "expected.json").read_text())[name]
+    np.testing.assert_allclose(proposal.logits.max(-1), expected, atol=1e-4)
+
+
+def test_a_blueprint_is_read_from_a_config_alone(tmp_path):
+    for name, drafts in (("dspark", 2), ("exports/pruned_dflash", 3)):
+        shutil.copy(FIXTURES / name / "config.json", tmp_path)
+        blueprint = read_blueprint(str(tmp_path))
+        assert (len(blueprint.ids), blueprint.network.drafts) == (12, drafts)
 
 
 def test_a_version_1_corpus_opens_and_its_run_resumes(small, tmp_path):

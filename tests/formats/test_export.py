@@ -10,7 +10,7 @@ import specjax
 from launch.specjax_verbs import main
 from specjax.drafters.heads import HeadConfig
 from specjax.formats import decoder_keys, layouts
-from specjax.formats.export import export
+from specjax.formats.export import Export, export, export_drafter
 from specjax.formats.serving import CALIBRATION, _lora_modules
 from specjax.formats.stored import save_drafter
 from specjax.ops.rotary import Rotary
@@ -143,11 +143,62 @@ def test_what_cannot_be_served_is_refused_with_the_nearest(
     assert not (tmp_path / "out").exists()
 
 
-def test_a_model_is_never_overwritten(target, target_folder, ours, tmp_path):
-    name = ours(tiny.block(target, layers=1))
-    for folder in (target_folder, tmp_path / "ours"):
+def test_taps_are_sorted_with_all_that_belongs_to_them(target, ours, tmp_path):
+    """Engines capture in the order of the layers. `export` itself compares the logits."""
+    name = ours(tiny.eagle(target, taps=(1, -1, 0), joint_norm=True, tap_norms=True))
+    export(name, target, "vllm", tmp_path / "out")
+    (config, tensors), (_, before) = files(tmp_path / "out"), files(tmp_path / "ours")
+    assert config["eagle_aux_hidden_state_layer_ids"] == [0, 1, 2]
+    np.testing.assert_array_equal(tensors["fc.weight"][:, 64:], before["fc.weight"][:, :32])
+    np.testing.assert_array_equal(tensors["fc_norm.0.weight"], before["fc_norm.1.weight"])
+
+
+def test_a_mixtures_shares_follow_its_sorted_taps(target, ours, tmp_path):
+    name = ours(tiny.block(target, layers=1, taps=(1, 0), context="mixture"))
+    export(name, target, "zlab", tmp_path / "out")
+    after, before = (files(tmp_path / own)[1]["layer_fusion_weights"] for own in ("out", "ours"))
+    np.testing.assert_array_equal(after, before[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "model-00001-of-00002.safetensors", "pytorch_model.bin", CALIBRATION]
+)
+def test_a_file_that_we_did_not_make_is_never_overwritten(target, ours, tmp_path, file):
+    name, theirs = ours(tiny.block(target, layers=1)), tmp_path / "out" / file
+    theirs.parent.mkdir()
+    theirs.write_text("theirs")
+    with pytest.raises(specjax.UserError, match=f"holds {file}.*would overwrite"):
+        export_drafter(drafter=name, format="vllm", output=theirs.parent, target="no/such-model")
+    assert [path.read_text() for path in theirs.parent.iterdir()] == ["theirs"]
+
+
+def test_only_an_earlier_export_is_overwritten(target, target_folder, ours, tmp_path):
+    name, output = ours(tiny.block(target, layers=1)), tmp_path / "out"
+    output.mkdir()
+    (output / "README.md").write_text("theirs")
+    result = export_drafter(drafter=tmp_path / "ours", format="zlab", output=output)
+    assert result == Export(str(output), "zlab", "dflash", 3, 0.0, None)
+    (output / CALIBRATION).write_text("{}")
+    assert export(name, target, "speculators", output).layout == "speculators"
+    assert (output / "README.md").exists() and not (output / CALIBRATION).exists()
+    for drafter, folder in ((name, target_folder), (name, tmp_path / "ours"), (output, output)):
         with pytest.raises(specjax.UserError, match="would overwrite"):
-            export(name, target, "vllm", folder)
+            export_drafter(drafter=drafter, format="vllm", output=folder)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"format": "tensorrt"}, "format is 'tensorrt', but must be one of vllm"),
+        ({"drafter": "ngram"}, "needs no export"),
+        ({"output": "gs://bucket/drafter"}, "is a URL"),
+        ({"output": __file__}, "is a file"),
+        ({"engine": "vllm"}, "no keyword engine"),
+    ],
+)
+def test_a_wrong_keyword_is_the_users_error(tmp_path, keywords, message):
+    with pytest.raises(specjax.UserError, match=message):
+        export_drafter(**{"drafter": "bundled", "format": "vllm", "output": tmp_path} | keywords)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
+import sys
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -101,6 +104,33 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
             {"norm_before_fc": True, "fc_norm": True},
             {"joint_norm": True, "tap_norms": True},
         ),
+        ("specforge_eagle3", {"use_aux_norm": True}, {"tap_norms": True}),
+        # Trainers copy these keys from the target's config, and build a Llama layer all the same.
+        ("specforge_eagle3", {"model_type": "qwen3"}, {"head_norms": False}),
+        (
+            "specforge_eagle3",
+            {"model_type": "phi3", "sliding_window": 9, "use_sliding_window": True},
+            {"windows": (0,), "qkv_bias": False},
+        ),
+        (
+            "specforge_eagle3",
+            {"model_type": "qwen2", "layer_types": ["full_attention"] * 24},
+            {"windows": (0,), "qkv_bias": False},
+        ),
+        ("zlab_dflash", {"architectures": ["QwenDFlashDraftModel"]}, {"drafts": 7}),
+        ("zlab_dflash", {"dflash_config": {"attention_mode": "mha"}}, {"drafts": 7}),
+        ("zlab_dflash", {"dflash_config": {"sample_from_anchor": True}}, {"drafts": 8}),
+        ("zlab_dflash", SLIDING | {"is_causal": False}, {"causal_windows": False}),
+        (  # As Model-Optimizer writes a window.
+            "zlab_dflash",
+            {"dflash_config": {"use_swa": True, "swa_window_size": 6, "causal": False}},
+            {"windows": (6, 6), "causal_windows": False},
+        ),
+        (
+            "zlab_dflash",
+            SLIDING | {"is_causal": True, "max_position_embeddings": 500},
+            {"windows": (5, 500), "causal_windows": True},
+        ),
     ],
 )
 def test_each_layouts_options_are_read(qwen, edited, name, keys, expected):
@@ -125,6 +155,90 @@ def test_the_studys_dspark_and_early_domino_files_load(qwen, edited):
         }
 
     assert specjax.load_drafter(edited("domino", edit=prefixed), qwen).budget == 9
+
+
+def same_drafters(first, second, target):
+    ours, theirs = (StoredDrafter(str(folder), target) for folder in (first, second))
+    assert ours.blueprint.network == theirs.blueprint.network
+    np.testing.assert_equal(
+        *(jax.device_get(own.build(trainable=True).tensors()) for own in (ours, theirs))
+    )
+
+
+def test_model_optimizers_keys_and_names_give_the_same_drafters(qwen, edited):
+    moved = ("target_layer_ids", "markov_rank", "enable_confidence_head", "sample_from_anchor")
+    own = {"target_layer_ids": [1, 3, 6], "markov_rank": 8, "use_confidence_head": True}
+    keys = {
+        "architectures": ["DFlashDraftModel"],
+        "dflash_config": own | {"projector_type": "dspark", "shift_label": True},
+    }
+
+    def renamed(tensors):
+        return {
+            name.removeprefix("markov_head.").replace("_head.proj", "_proj"): tensor
+            for name, tensor in tensors.items()
+        }
+
+    theirs = edited("deepspec_dspark", dict.fromkeys(moved) | keys, renamed)
+    same_drafters(theirs, edited("deepspec_dspark"), qwen)
+    own = {
+        "use_last_layernorm": True,
+        "parallel_draft_step": 1,
+        "parallel_draft_heads_num_layers": 1,
+    }
+    same_drafters(
+        edited("specforge_eagle3", {"eagle_config": own}), edited("specforge_eagle3"), qwen
+    )
+
+
+def test_an_eagle_without_a_head_borrows_the_targets(qwen, edited):
+    def headless(tensors):
+        return {k: x for k, x in tensors.items() if k not in ("lm_head.weight", "d2t", "t2d")}
+
+    stored = StoredDrafter(
+        str(edited("specforge_eagle3", {"draft_vocab_size": None}, headless)), qwen
+    )
+    assert stored.build().own_head is None
+
+
+def test_layers_listed_out_of_order_are_followed_with_a_notice(qwen, edited):
+    folder = edited("zlab_dflash", {"dflash_config": {"target_layer_ids": [5, 1]}})
+    with pytest.warns(specjax.UserNotice, match="engines sort them"):
+        assert StoredDrafter(str(folder), qwen).blueprint.network.taps == (5, 1)
+
+
+def test_a_separate_mask_embedding_is_refused(qwen, edited):
+    folder = edited("zlab_dflash")
+    (folder / "mask_embedding.pt").touch()
+    with pytest.raises(specjax.UserError, match=r"mask_embedding\.pt"):
+        specjax.load_drafter(folder, qwen)
+
+
+class Payload:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_pytorchs_file_is_read_by_its_weights_only_loader_alone(qwen, edited, monkeypatch):
+    """As EAGLE-3's authors release it."""
+    import torch
+
+    folder = edited("specforge_eagle3", {"architectures": ["LlamaForCausalLM"]})
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    torch.save({k: torch.tensor(x) for k, x in tensors.items()}, folder / "pytorch_model.bin")
+    same_drafters(folder, edited("specforge_eagle3"), qwen)
+
+    torch.save({"fc.weight": Payload(folder / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(specjax.UserError, match="holds more than named tensors"):
+        specjax.load_drafter(folder, qwen)
+    assert not (folder / "ran").exists()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(specjax.UserError, match="pip install torch"):
+        specjax.load_drafter(folder, qwen)
 
 
 def test_a_stored_table_is_used_unless_it_is_the_targets(qwen, edited):
@@ -172,6 +286,17 @@ def without(name):
             dict,
             "not supported: transfer_dim",
         ),
+        ("zlab_dflash", {"dflash_config": {"attention_mode": "mla"}}, dict, "attention_mode is"),
+        ("zlab_dflash", {"dflash_config": {"attention_sink_bias": True}}, dict, "attention_sink"),
+        ("zlab_dflash", {"use_gemma_norm": True}, dict, "use_gemma_norm is True"),
+        ("zlab_dflash", {"rope_is_neox_style": False}, dict, "rope_is_neox_style is False"),
+        ("zlab_dflash", {"eagle_aux_hidden_state_layer_ids": [1, 2]}, dict, "ids plus 1"),
+        ("zlab_dflash", {"has_own_lm_head": True}, dict, "lacks the tensor lm_head"),
+        ("zlab_dflash", {"conv_kernel_size": 3}, dict, "conv_kernel_size is 3"),
+        ("zlab_dflash", {"conv_kernel_size": 2, "conv_group_size": 4}, dict, "group_size is 4"),
+        ("specforge_eagle3", {"eagle_config": {"parallel_draft_step": 3}}, dict, "step is 3"),
+        ("specforge_eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, dict, "use_mtp"),
+        ("specforge_eagle3", {"target_hidden_size": 4096}, dict, "target_hidden_size"),
         ("zlab_dflash", {"logit_scale": 0.5}, dict, "logit_scale is 0.5"),
         ("zlab_dflash", {"architectures": ["Medusa"]}, dict, "architectures is Medusa"),
         ("zlab_dflash", {"block_size": None}, dict, "lacks the key block_size"),
