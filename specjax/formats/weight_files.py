@@ -6,6 +6,7 @@ from pathlib import Path
 
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path
+from specjax.io.imports import revealed
 from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
 
 PICKLED = "pytorch_model.bin"
@@ -40,8 +41,9 @@ def _download(name: str) -> Path:
 
 def _convert(pickled: Path, converted: Path) -> None:
     try:
-        import safetensors.torch
-        import torch
+        with revealed("torch"):
+            import safetensors.torch
+            import torch
     except ImportError:
         raise UserError(
             f"{pickled} is a pickle, which only PyTorch can read safely. Run `pip install torch` "
