@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from specjax.decode.generation import first_proposal
+from specjax.decode.proposal import propose_after
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import build
 from specjax.formats.drafter import is_trained, split_name
@@ -100,7 +100,7 @@ def _compare(original: StoredDrafter, copy: StoredDrafter, target: Target) -> fl
     largest, rng = 0.0, np.random.default_rng(0)
     for size in (3, min(60, target.config.context - 2)):
         tokens = rng.integers(target.config.vocabulary, size=size).tolist()
-        ours, theirs = (first_proposal(target, d, tokens, drafters[0].budget) for d in drafters)
+        ours, theirs = (propose_after(target, d, tokens, drafters[0].budget) for d in drafters)
         for k, kept in enumerate(np.isfinite(ours.logits)):
             scale = np.abs(ours.logits[k, kept]).max()
             gap = np.abs(ours.logits[k, kept] - theirs.logits[k, kept]).max()

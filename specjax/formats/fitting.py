@@ -147,9 +147,9 @@ def fit_tensors(tensors: Tensors, original: Blueprint, fit: Fit, target: Target)
         tensors["markov_head.markov_w1.weight"] = np.zeros((vocabulary, _IDLE_RANK), dtype)
         tensors["markov_head.markov_w2.weight"] = np.zeros((len(rows), _IDLE_RANK), dtype)
     if "embed_tokens" in fit.tables and not original.own_embedding:
-        tensors["embed_tokens.weight"] = target.decoder.embedding.matrix()
+        tensors["embed_tokens.weight"] = target.ends.embedding.matrix()
     if "lm_head" in fit.tables and not original.own_head:
-        tensors["lm_head.weight"] = target.decoder.head.matrix()[rows]
+        tensors["lm_head.weight"] = target.ends.head.matrix()[rows]
     if ids is not None:
         tensors["d2t"] = ids.astype(np.int64) - np.arange(len(ids))  # Offsets, not ids.
         tensors["t2d"] = np.isin(np.arange(vocabulary), ids)

@@ -105,7 +105,7 @@ def _own_blueprint(document: Json, path: Path) -> Blueprint:
         raise UserError(f"{path} lacks the key {' or '.join(KINDS)}.")
     switches = {name: own for name, own in _SWITCHES.items() if name in document}
     record = dataclasses.make_dataclass("Stored", [(kind.name, kind.config), *switches.items()])
-    values = vars(validated(record, document, path))
+    values = dict(vars(validated(record, document, path)))
     network = values.pop(kind.name)
     unknown = ", ".join(_unknown_keys(document[kind.name], as_json(network)))
     require(
@@ -144,8 +144,9 @@ def read_blueprint(name: str) -> Blueprint:
             document, made_for.layers if made_for else _USUAL_DEPTH, str(path)
         )
         size, blueprint = released.draft_vocabulary, released.blueprint
-    is_reduced = size and size < blueprint.network.decoder.vocabulary
-    return dataclasses.replace(blueprint, ids=np.arange(size) if is_reduced else None)
+    if not size or size == blueprint.network.decoder.vocabulary:
+        return blueprint
+    return dataclasses.replace(blueprint, ids=np.arange(size))
 
 
 def is_export(folder: Path) -> bool:
@@ -283,7 +284,7 @@ class StoredDrafter:
 
     def _with_tables(self, blueprint: Blueprint, stores: tuple[str, ...]) -> Blueprint:
         """Stored copies of the target's embedding and head are not kept twice in memory."""
-        decoder = self._target.decoder
+        ends = self._target.ends
 
         def is_own(name: str, table: Any, ids: np.ndarray | None = None) -> bool:
             if name not in stores and f"{name}.weight" not in self._stored_as:
@@ -295,6 +296,6 @@ class StoredDrafter:
         is_trained = kind_of(blueprint).own_head and "lm_head.weight" in self._stored_as
         return dataclasses.replace(
             blueprint,
-            own_head=is_trained or is_own("lm_head", decoder.head, blueprint.ids),
-            own_embedding=is_own("embed_tokens", decoder.embedding),
+            own_head=is_trained or is_own("lm_head", ends.head, blueprint.ids),
+            own_embedding=is_own("embed_tokens", ends.embedding),
         )

@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import specjax
+from specjax.formats import weight_files
 from specjax.formats.released import parse_released
 from specjax.formats.stored import StoredDrafter
 
@@ -239,6 +240,19 @@ def test_pytorchs_file_is_read_by_its_weights_only_loader_alone(qwen, edited, mo
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(specjax.UserError, match="pip install torch"):
         specjax.load_drafter(folder, qwen)
+
+
+def test_the_hub_is_asked_for_a_pickle_only_where_it_has_no_safetensors(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    asked = []
+    monkeypatch.setattr(weight_files, "locate", lambda *_: tmp_path)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, file: asked.append(file) or tmp_path / file
+    )
+    assert (weight_files._download("some/drafter"), asked) == (tmp_path, ["pytorch_model.bin"])
+    (tmp_path / "model.safetensors").touch()
+    assert (weight_files._download("some/drafter"), len(asked)) == (tmp_path, 1)
 
 
 def test_a_stored_table_is_used_unless_it_is_the_targets(qwen, edited):

@@ -15,7 +15,7 @@ import pytest
 import specjax
 from launch.specjax_verbs import main
 from specjax.data.prompts import first_of_each_task, read_prompts
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import to_tokens
 from specjax.formats.export import export
 from specjax.formats.serving import require_servable
 from specjax.formats.stored import target_of
