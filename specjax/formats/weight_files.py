@@ -58,10 +58,10 @@ def _convert(pickled: Path, converted: Path) -> None:
         tensors = torch.load(pickled, map_location="cpu", weights_only=True)
         separate = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
         safetensors.torch.save_file(separate, converted)
-    except Exception as error:  # A damaged pickle can raise almost anything.
+    except Exception:  # A damaged pickle can raise almost anything.
         raise UserError(
             f"{pickled} is damaged, or holds more than named tensors, so PyTorch's weights_only "
-            f"loader cannot read it ({type(error).__name__}). Download it again, or ask its "
+            "loader cannot read it. Download it again, or ask its "
             "authors for safetensors."
         ) from None
 

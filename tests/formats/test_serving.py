@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import types
 
 import pytest
 
@@ -150,7 +151,7 @@ def test_sglang_gets_a_calibration_only_in_the_mode_that_reads_it(target, tmp_pa
     with pytest.warns(specjax.UserNotice, match="sps-table-path"):
         command = serve_command("sglang", blueprint, target, tmp_path)
     assert (command[:2], command[-1]) == (["env", mode], str(tmp_path / CALIBRATION))
-    adapted = dataclasses.replace(target, adapter="lora")  # With it, that mode would not start.
-    with pytest.warns(specjax.UserNotice, match="With LoRA"):
+    adapted = dataclasses.replace(target, lora=types.SimpleNamespace(origin="some/adapter"))
+    with pytest.warns(specjax.UserNotice, match="With LoRA"):  # That mode would not start.
         command = serve_command("sglang", blueprint, adapted, tmp_path)
     assert "--enable-lora" in command and not {mode, str(tmp_path / CALIBRATION)} & set(command)
