@@ -9,9 +9,10 @@ from retention.traces.ids import MASK, MULTIPLIERS, hash_tokens, salt_of
 from retention.traces.rows import Row
 from specjax.chat import fields
 from specjax.chat.answers import read_response
+from specjax.chat.reading import NoRequest, read_conversations
 from specjax.chat.records import Conversation, Dialogue
 from specjax.chat.settings import read_arrival
-from specjax.chat.shapes import SHAPES, NoRequest, read_conversations
+from specjax.chat.shapes import SHAPES
 from specjax.chat.template import Chat
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.ledger import Unusable
@@ -47,7 +48,7 @@ class Hasher:
 
     def __call__(self, row: Row) -> Iterator[Row]:
         try:
-            conversations = list(read_conversations(row, "", of_cache=True))
+            conversations = read_conversations(row, "", of_cache=True)
         except NoRequest as reason:
             if self._first_mentions([str(reason)]):
                 warnings.warn(f"Rows were left out. The first: {reason}.", UserNotice, 2)

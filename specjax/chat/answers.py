@@ -60,8 +60,9 @@ def _openai(body: Json) -> Response:
     if not (isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
         raise ValueError(f"choices must be a list of objects, not {choices!r:.40}")
     choices = sorted(choices, key=lambda choice: int(choice.get("index") or 0))
-    api: Any = "completions" if body.get("object") == "text_completion" else "chat"
-    return Response(api, tuple(choices), body.get("prompt_token_ids"), body.get("created"))
+    is_text = all("text" in choice and not choice.get("message") for choice in choices)
+    facts = body.get("prompt_token_ids"), body.get("created")
+    return Response("completions" if is_text else "chat", tuple(choices), *facts)
 
 
 def _responses(body: Json) -> Response:
@@ -87,6 +88,8 @@ def _sglang(outputs: list[Json]) -> Response:
         is_partial = "..." in ids or 0 < len(ids) < count
         choices.append({} if is_partial else choice)
     latency = max(float(output["meta_info"].get("e2e_latency") or 0) for output in outputs)
+    if not 0 <= latency < 1e6:
+        raise ValueError(f"e2e_latency is {latency}")
     return Response("sglang", tuple(choices), latency=latency)
 
 

@@ -53,7 +53,7 @@ INERT = re.compile(
     re.VERBOSE,
 )
 # Values that ask for what a server does anyway.
-_DEFAULTS = {
+_DEFAULTS: Json = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty", "weight"), 1),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p"), 0),
     **dict.fromkeys(("min_tokens", "min_new_tokens"), 0),
@@ -75,7 +75,7 @@ def is_filled(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _name(key: object) -> str:
+def field_name(key: object) -> str:
     return column_name(str(key))
 
 
@@ -90,11 +90,12 @@ def _wrapped(value: Any) -> Json | None:
 
 def unwrapped(row: Mapping[str, Any]) -> Json:
     """A row with the fields of its wrappers among its own, which win if they are filled."""
-    own, inner = {}, {}
+    own: Json = {}
+    inner: Json = {}
     for key, value in row.items():
-        if _name(key) in WRAPPERS and (wrapped := _wrapped(value)) is not None:
+        if field_name(key) in WRAPPERS and (wrapped := _wrapped(value)) is not None:
             inner |= unwrapped(wrapped)
-        elif value in ("[]", "{}") and ("call_type" in row or _name(key) not in _FREE_TEXT):
+        elif value in ("[]", "{}") and ("call_type" in row or field_name(key) not in _FREE_TEXT):
             own[key] = unpacked(value)  # As a table spells an empty list or object.
         else:
             own[key] = value
@@ -107,7 +108,7 @@ class Fields:
     """Keys are matched in any letter case."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.given = {_name(key): value for key, value in values.items() if value is not None}
+        self.given = {field_name(key): value for key, value in values.items() if value is not None}
         self._left = {
             name: value
             for name, value in self.given.items()

@@ -76,7 +76,7 @@ _RESERVED = re.compile(
     r"max_length|return_\w+|strftime_now"
 )
 # What the Responses API and Anthropic's keep within objects, by the names of the chat API.
-_NESTED = {
+_NESTED: dict[str, dict[str, str | None]] = {
     "text": {"format": "response_format"},
     "reasoning": {"effort": "reasoning_effort", "summary": None},
     "output_config": {"effort": "reasoning_effort", "format": "response_format"},

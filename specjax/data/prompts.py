@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
 
+from specjax.chat.reading import SEPARATE_PROMPTS, read_conversations
 from specjax.chat.records import Conversation, Dialogue, RequestSettings
-from specjax.chat.shapes import SEPARATE_PROMPTS, SHAPES, read_conversations
+from specjax.chat.shapes import SHAPES
 from specjax.data import benchmarks
 from specjax.data.benchmarks import EXAMPLES
 from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST
@@ -96,7 +97,7 @@ def _conversations(
     for row, where, source in _with_batch_results(rows, ledger):
         task = PurePath(source).name.partition(".")[0].strip("*") or "prompts"
         try:
-            conversations = list(read_conversations(row, where, task))
+            conversations = read_conversations(row, where, task)
         except Unusable as reason:
             ledger.drop(where, reason)
         except (ValueError, RecursionError) as problem:

@@ -171,7 +171,8 @@ class _Shards:
         self, turns: Iterable[int], found: dict[int, _Found], size: int
     ) -> list[tuple[int, list[int]]]:
         """Shards for the turns that are not `found`: those that were deleted, then new ones."""
-        shards, appended = [], []
+        shards: list[tuple[int, list[int]]] = []
+        appended: list[int] = []
 
         def fill(shard: int, own: list[int]) -> None:
             shards.append((shard, own))

@@ -1,5 +1,6 @@
 """Each field of a request is honoured, or named."""
 
+import contextlib
 import datetime
 import json
 import warnings
@@ -7,12 +8,16 @@ import warnings
 import numpy as np
 import pandas
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import retention
+from specjax.chat.reading import read_conversations
 from specjax.chat.records import RequestSettings
-from specjax.chat.shapes import read_conversations
 from specjax.data.settings import PromptSource
+from specjax.data.turns import Renderer
 from specjax.io.errors import UserError, UserNotice
+from specjax.io.ledger import RowLedger, Unusable
 
 pytestmark = pytest.mark.filterwarnings("error::specjax.io.errors.UserNotice")
 
@@ -274,6 +279,64 @@ def test_python_callers_give_the_prompts_themselves(prompts, expected):
     source = PromptSource(prompts)
     for _ in range(2):
         assert [prompt.messages for prompt in source.read()] == expected
+
+
+def paths(value):
+    """Every place in a row."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
+        yield value, key
+        yield from paths(item) if isinstance(item, dict | list) else ()
+
+
+CALL = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+USE = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+FACTS = {"finish_reason": {"type": "stop"}, "completion_tokens": 1, "e2e_latency": 1}
+ROWS = [
+    {
+        "request": {"messages": [*ASK, {"role": "assistant", "content": "A"}], "echo": True},
+        "continue_final_message": True,
+        "chat_template_kwargs": {"style": "x"},
+        "response": reply("Ho", "length", {"tool_calls": [CALL], "reasoning": "Hm"}, token_ids=[1]),
+    },
+    {
+        "system": [{"type": "text", "text": "S"}],
+        "tools": [{"name": "f", "input_schema": {}}],
+        "messages": [
+            {"role": "assistant", "content": [USE]},
+            {"role": "user", "content": [{"type": "tool_result", "content": "1"}, "Hi"]},
+        ],
+        "response": anthropic("Ho", "max_tokens"),
+    },
+    {
+        "input": [*ASK, {"type": "reasoning", "summary": [{"text": "Hm"}]}],
+        "response": {"output": [{"type": "function_call", "name": "f"}], "status": "completed"},
+    },
+    {"prompt": ["a", "b"], "stop": ["x"], "echo": True, "response": texts("1", "2")},
+    {
+        "timestamp": "2026-01-01",
+        "obj": {
+            "input_ids": [[1, 2]],
+            "attention_mask": [[1, 1]],
+            "sampling_params": [{"seed": 1}],
+        },
+        "out": [{"text": "a", "output_ids": [3], "meta_info": FACTS}],
+    },
+    {"input_ids": [1, 2], "labels": [-100, 2], "attention_mask": [1, 1]},
+]
+ODD = [None, True, -1, 1e300, float("nan"), "", "x", "[]", "[{", [], [[]], [None], {}, {"a": 1}]
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(ROWS), st.integers(0, 99), st.sampled_from(ODD), st.booleans())
+def test_a_damaged_row_is_read_or_explained(card, row, place, value, of_cache):
+    row = json.loads(json.dumps(row))
+    places = list(paths(row))
+    parent, key = places[place % len(places)]
+    parent[key] = value
+    with contextlib.suppress(ValueError, Unusable):
+        conversations = read_conversations(row, "here", of_cache=of_cache)
+        assert Renderer(card, RowLedger(), 4000, keep_answers=not of_cache).turns(conversations)
 
 
 def test_python_callers_give_paths(tmp_path):

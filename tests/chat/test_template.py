@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specjax.chat.shapes import read_conversations
+from specjax.chat.reading import read_conversations
 from specjax.chat.template import Chat
 from specjax.chat.tokenizer import end_token
 from specjax.io.errors import UserError
@@ -24,7 +24,7 @@ def test_a_template_prints_the_requests_date_or_one_that_is_held(tmp_path):
     chat = Chat(with_template(tmp_path, "{{ strftime_now('%d %b %Y') }}"))
     chat.today = datetime.date(2020, 2, 29)
     rows = [{"timestamp": "2025-07-04T23:30:00-07:00"}, {"created": 10**9}, {"time_s": 5}]
-    requests = [next(read_conversations({"prompt": "a", **row}, "")).last_request() for row in rows]
+    requests = [read_conversations({"prompt": "a", **row}, "")[0].last_request() for row in rows]
     found = [chat.decode(chat.encode(request)) for request in requests]
     assert found == ["04 Jul 2025", "09 Sep 2001", "29 Feb 2020"]
 

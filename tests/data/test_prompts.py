@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.chat.shapes import SHAPES, read_conversations
+from specjax.chat.reading import read_conversations
+from specjax.chat.shapes import SHAPES
 from specjax.data import benchmarks
 from specjax.data.prompts import first_of_each_task, last_request, read_prompts
 from specjax.io import limits
