@@ -24,6 +24,7 @@ from specjax.formats.stored import StoredDrafter
 from specjax.perf.timing_files import read_timings
 from specjax.target.card import open_card
 from tests.data.test_prompts import FORMS
+from tests.io.test_packing import PACKINGS, lines, tarred
 from tests.retention.test_reading import REQUESTS, ROWS, SAVED
 
 TESTS = Path(__file__).parent
@@ -86,16 +87,23 @@ PROMPTS = {
     "calls.jsonl": _lines([{"messages": CHAT, "tools": [CALL], "response": {"choices": [{}]}}]),
     "ids.jsonl": _lines([{"input_ids": [1, 2], "labels": [-100, 2]}, {"prompt": [1], "task": "t"}]),
 }
+TURN = {"t": 1, "hash_ids": [1]}
+SUBAGENT = {"t": 1, "type": "subagent", "requests": [TURN]}
 LOGS = {f"{name}.jsonl": _lines(row(*r) for r in REQUESTS) for name, row in ROWS.items()} | {
     "log.csv": b"time_s,block_ids,tenant\n0.5,1 2,a\n2,1 3,b\n",
-    "weka.json": _lines([{"block_size": 64, "requests": [{"t": 0, "hash_ids": [1]}]}]),
+    "weka.json": _lines([{"block_size": 64, "requests": [TURN, SUBAGENT]}]),
+}
+PACKED = {f"log.{suffix}": pack(lines(1, 2)) for suffix, pack in PACKINGS.items()} | {
+    "log.tar": tarred({"a.jsonl": lines(1)})[:2048],
+    "columns.json": _lines([{"time_s": [0, 1], "ids": [[1], [2]], "prompt": ["a", "b"]}]),
+    "split.json": _lines([{"columns": ["time_s", "ids", "prompt"], "data": [[0, [1], "a"]]}]),
 }
 STEPS = b"drafter,budget,concurrency,round_ms\nnone,1,1,10.2\nmine,8,1,13\n"
 TIMINGS = json.loads((STORED / "study" / "results.json").read_text())["timings"]
 # Each reader, and the files to damage for it. One in a folder is given its sound neighbours.
 READERS = {
-    "prompts": (lambda path: read_prompts(str(path)), FORMS | PROMPTS),
-    "logs": (retention.read_trace, LOGS | SAVED),
+    "prompts": (lambda path: read_prompts(str(path)), FORMS | PROMPTS | PACKED),
+    "logs": (retention.read_trace, LOGS | SAVED | PACKED),
     "timings": (
         lambda path: read_timings(str(path)),
         {"steps.csv": STEPS, "timings.json": _lines([TIMINGS])},

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from specjax.io import limits
 from specjax.io.errors import UserError, require
-from specjax.io.files import PathLike, open_text, write_text
+from specjax.io.files import PathLike, local_path, open_text, write_text
 
 Json = dict[str, Any]
 Record = TypeVar("Record")
@@ -127,9 +127,9 @@ class Format:
         return validated(kind, self.read(path), path)
 
     def wrote(self, path: PathLike) -> bool:
-        """Whether there is a file at `path`, and of this format."""
-        with contextlib.suppress(UserError):
-            return read_json(path).get("format") == self.name
+        """Whether there is a plain file at `path`, and of this format. A pipe is not read."""
+        with contextlib.suppress(UserError, OSError):
+            return local_path(path).is_file() and read_json(path).get("format") == self.name
         return False
 
 

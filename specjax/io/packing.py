@@ -166,7 +166,10 @@ class Packed:
 
     def _zip_members(self, choose: Choice) -> Iterator["Packed"]:
         file = self.seekable()
-        with refusing_damage(self.name, UnicodeError), zipfile.ZipFile(file) as archive:
+        with (
+            refusing_damage(self.name, UnicodeError, NotImplementedError),
+            zipfile.ZipFile(file) as archive,
+        ):
             chosen = choose(archive.namelist())
             account_for(self.name, archive.namelist(), chosen)
             # zipfile may unpack a whole member in one read, so the stated sizes count first.

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ def test_a_record_comes_back_as_it_went(tmp_path):
     assert FORMAT.load(tmp_path / "a", Shelf) == Shelf((Book(3, 0.5), Book(2**70)))
     assert FORMAT.wrote(tmp_path / "a")
     assert not Format("other", 1).wrote(tmp_path / "a") and not FORMAT.wrote(tmp_path / "b")
+    os.mkfifo(tmp_path / "pipe")
+    assert not FORMAT.wrote(tmp_path / "pipe")
 
 
 @pytest.mark.parametrize(
