@@ -33,7 +33,7 @@ from specjax.perf.profiling import Profiler
 from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
-from specjax.train.batches import Batch, in_microbatches
+from specjax.train.batches import TrainingBatch, in_microbatches
 
 NOISE = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(jnp.bfloat16)
 
@@ -88,7 +88,9 @@ def training_ms(target: Target, options: Options) -> float:
     rng, size = np.random.default_rng(0), options.length
     tokens = rng.integers(target.config.vocabulary, size=(1, size), dtype=np.int32)
     anchors = rng.integers(1, size - 1, (1, options.anchors), dtype=np.int32)
-    batch = in_microbatches(Batch(tokens, np.array([size], np.int32), None, anchors), 1, None)
+    batch = in_microbatches(
+        TrainingBatch(tokens, np.array([size], np.int32), None, anchors), 1, None
+    )
 
     def once() -> object:
         nonlocal state

@@ -34,7 +34,7 @@ from specjax.ops.weights import shapes_only
 from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
-from specjax.train.batches import Batch
+from specjax.train.batches import TrainingBatch
 
 DEVICES = 8
 PAPER = "--flagfile=qwen3_8b_budget16"
@@ -64,7 +64,7 @@ def training(*arguments: str) -> Program:
         shape = (microbatches, (settings.batch_size or 0) // microbatches, *trailing)
         return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=mesh.sharding(shape, (None, DATA)))
 
-    batch = Batch(rows(settings.max_length), rows(), None, rows(settings.anchors))
+    batch = TrainingBatch(rows(settings.max_length), rows(), None, rows(settings.anchors))
     update = step.make_step(recipe, transform, shapes, bool(options.bookkeeping.rematerialize))
     forward = FromDecoder(target, drafter.taps).forward()
     return update, (shapes, step.without_parameters(drafter), forward, batch, jnp.float32(0))

@@ -22,7 +22,7 @@ from specjax.drafters.settings import Training
 from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import read_json
 from specjax.settings import DEFAULT_TARGET
-from specjax.train.batches import Batch, Batcher, Examples, anchor_positions
+from specjax.train.batches import Batcher, Examples, TrainingBatch, anchor_positions
 
 
 @jax.jit
@@ -34,12 +34,12 @@ def candidates(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def learned(drafter: Learned, batch: Batch) -> jax.Array:
+def learned(drafter: Learned, batch: TrainingBatch) -> jax.Array:
     forecast = drafter.teacher_forced(batch.tokens, batch.taps, batch.anchors)
     return jax.nn.softmax(forecast.logits[0])
 
 
-def observations(drafter: Learned, batch: Batch) -> Iterator[tuple[int, float, bool]]:
+def observations(drafter: Learned, batch: TrainingBatch) -> Iterator[tuple[int, float, bool]]:
     """The match's length, q(candidate) and whether it was right, for each reachable draft."""
     tokens, length, ids = batch.tokens[0], batch.length[0], np.asarray(drafter.ids[...])
     token, matched = jax.device_get(candidates(tokens))

@@ -15,7 +15,7 @@ from specjax.ops.pieces import bucket
 from specjax.target.loading import Target
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     tokens: Any  # [B,T]
     length: Any  # [B]
     hidden_states: Any  # [B,T,F+1,D], as hidden_states.py has them. None: the step computes them.
@@ -30,20 +30,20 @@ class Batch(NamedTuple):
         return self.hidden_states[:, :, -1]
 
 
-def with_hidden_states(batch: Batch, forward: Forward | None) -> Batch:
+def with_hidden_states(batch: TrainingBatch, forward: Forward | None) -> TrainingBatch:
     if forward is None:
         return batch
     return batch._replace(hidden_states=forward(batch.tokens, batch.length - 1))
 
 
-def targets(batch: Batch, drafts: int) -> tuple[jax.Array, jax.Array]:
+def targets(batch: TrainingBatch, drafts: int) -> tuple[jax.Array, jax.Array]:
     """The positions [B,A,K] that each block predicts, and which of them are in the answer."""
     positions = batch.anchors[..., None] + 1 + jnp.arange(drafts)
     last = batch.length[:, None, None] - 1
     return jnp.minimum(positions, last), positions <= last
 
 
-def in_microbatches(batch: Batch, count: int, mesh: Mesh | None) -> Batch:
+def in_microbatches(batch: TrainingBatch, count: int, mesh: Mesh | None) -> TrainingBatch:
     """Arrays [count,B/count,...], each microbatch shared out among the devices."""
 
     def send(x: np.ndarray) -> jax.Array:
@@ -90,7 +90,7 @@ class Batcher:
 
     def gather(
         self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int, size: int = 0
-    ) -> Batch:
+    ) -> TrainingBatch:
         """The samples at `indices`, each with its given anchors, padded to `count` of them."""
         samples = [self.examples.samples[index] for index in indices]
         length = np.array([len(sample.tokens) for sample in samples], np.int32)
@@ -100,14 +100,14 @@ class Batcher:
         for row, chosen in zip(padded, anchors, strict=True):
             row[: len(chosen)] = chosen
         if self.forward is not None:
-            return Batch(tokens, length, None, padded)
+            return TrainingBatch(tokens, length, None, padded)
         passages = [Passage(i, s.tokens[:-1]) for i, s in zip(indices, samples, strict=True)]
         states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
         for row, n, own in zip(states, length, self._source.read(passages), strict=True):
             row[: n - 1] = own
-        return Batch(tokens, length, states, padded)
+        return TrainingBatch(tokens, length, states, padded)
 
-    def draw(self, seed: int, step: int, size: int, anchors: int) -> Batch:
+    def draw(self, seed: int, step: int, size: int, anchors: int) -> TrainingBatch:
         """Each epoch takes the training samples in a new order, and new anchors in them."""
         pool = self.examples.training
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(pool))

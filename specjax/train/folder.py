@@ -5,6 +5,7 @@ from pathlib import Path
 
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.learned import Learned
+from specjax.formats.stored import FORMAT as DRAFTER_FORMAT
 from specjax.formats.stored import save_drafter
 from specjax.io.documents import Format, Json, as_json, differences, validated
 from specjax.io.errors import require
@@ -52,12 +53,13 @@ class RunSettings:
 def open_run(folder: Path, settings: RunSettings) -> None:
     """Claims the folder, or checks that it holds this very run."""
     path = folder / "run.json"
-    written = (path.name, *_DRAFTERS, "metrics.jsonl", "tensorboard/*")
-    has_saved = any(any(folder.glob(pattern)) for pattern in (*_DRAFTERS, "checkpoints/*"))
-    # A damaged run.json beside saved work is reported as that, not as a stranger's file.
-    if not (path.exists() and has_saved):
-        spare_others(folder, *written, ours=FORMAT.wrote(path))
+    saved = (*_DRAFTERS, "checkpoints/*")
+    if not (path.exists() and any(any(folder.glob(pattern)) for pattern in saved)):
+        names = (path.name, *saved, "metrics.jsonl", "tensorboard/*")
+        spare_others(folder, *names, ours=FORMAT.wrote(path))
         FORMAT.write(path, settings)  # An earlier attempt, if there was one, saved nothing.
+    for home in (folder, folder / "latest"):  # A model may have been put here since.
+        spare_others(home, "config.json", ours=DRAFTER_FORMAT.wrote(home / "config.json"))
     stored = FORMAT.read(path)
     validated(RunSettings, stored, path)
     settings.require_same(stored, folder, "--output")

@@ -20,8 +20,8 @@ from specjax.ops.pieces import piecewise
 from specjax.ops.sampling import argmax
 from specjax.ops.trees import take
 from specjax.train.batches import (
-    Batch,
     Batcher,
+    TrainingBatch,
     anchor_positions,
     in_microbatches,
     targets,
@@ -46,7 +46,7 @@ class Rounds(NamedTuple):
 
 @jax.jit
 def _blocks(
-    drafter: Learned, forward: Forward | None, microbatch: Batch
+    drafter: Learned, forward: Forward | None, microbatch: TrainingBatch
 ) -> tuple[jax.Array, jax.Array | None]:
     """How many drafts of each block are right [B,A], and their confidence [B,A,K]."""
     batch = with_hidden_states(jax.tree.map(lambda x: x[0], microbatch), forward)

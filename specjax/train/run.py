@@ -29,7 +29,7 @@ from specjax.io.keywords import as_keywords, convert
 from specjax.io.progress import Progress, silent
 from specjax.target.loading import Target
 from specjax.train import design, hosts
-from specjax.train.batches import Batch, Batcher, Examples, in_microbatches
+from specjax.train.batches import Batcher, Examples, TrainingBatch, in_microbatches
 from specjax.train.folder import Keeper, RunSettings, open_run
 from specjax.train.initial import initial_weights
 from specjax.train.metrics import MetricsLog, TrainingMetrics
@@ -153,7 +153,7 @@ class _Run:
         self.log.write(metrics)
         self.on_metrics(metrics)
 
-    def _batches(self, done: int) -> Iterator[Batch]:
+    def _batches(self, done: int) -> Iterator[TrainingBatch]:
         own = self.settings
         for number in range(done, own.steps):
             batch = self.batcher.draw(own.seed, number, own.batch_size, own.anchors)

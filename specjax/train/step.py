@@ -16,7 +16,7 @@ from specjax.ops.mesh import Mesh
 from specjax.ops.pieces import MAX_VALUES, piecewise
 from specjax.ops.trees import take
 from specjax.train import losses
-from specjax.train.batches import Batch, targets, with_hidden_states
+from specjax.train.batches import TrainingBatch, targets, with_hidden_states
 
 _WARM_UP = 0.04
 _TABLES = ("lm_head", "markov_w", "successors", "embed_proj.2", "confidence_head", "layer_fusion")
@@ -29,7 +29,7 @@ class TrainState(NamedTuple):
 
 def batch_loss(
     drafter: Learned,
-    batch: Batch,
+    batch: TrainingBatch,
     recipe: Recipe,
     progress: jax.Array | float,
     rematerialize: bool = False,
@@ -120,17 +120,17 @@ def make_step(
         state: TrainState,
         drafter: Learned,
         forward: Forward | None,
-        batch: Batch,
+        batch: TrainingBatch,
         progress: jax.Array,
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         def objective(
-            parameters: dict[str, jax.Array], microbatch: Batch
+            parameters: dict[str, jax.Array], microbatch: TrainingBatch
         ) -> tuple[jax.Array, jax.Array]:
             return batch_loss(
                 drafter.with_tensors(parameters), microbatch, recipe, progress, rematerialize
             )
 
-        def add(sums: Any, microbatch: Batch) -> tuple[Any, None]:
+        def add(sums: Any, microbatch: TrainingBatch) -> tuple[Any, None]:
             microbatch = with_hidden_states(microbatch, forward)
             values, gradients = jax.value_and_grad(objective, has_aux=True)(
                 state.parameters, microbatch
@@ -174,7 +174,9 @@ class Trainer:
     def drafter(self) -> Learned:
         return self._frozen.with_tensors(self.state.parameters)
 
-    def update(self, forward: Forward | None, batch: Batch, progress: Any) -> dict[str, jax.Array]:
+    def update(
+        self, forward: Forward | None, batch: TrainingBatch, progress: Any
+    ) -> dict[str, jax.Array]:
         """Starts a step, and returns its loss and gradient norm without waiting for them."""
         self.state, metrics = self._step(self.state, self._frozen, forward, batch, progress)
         return metrics

@@ -366,6 +366,16 @@ def test_a_users_file_in_the_output_is_never_replaced(target, corpus, tmp_path, 
     assert (tmp_path / name).read_text() == '{"step": 3}\n'
 
 
+def test_a_model_put_into_a_runs_folder_is_not_replaced(
+    target, target_folder, corpus, unbroken, tmp_path
+):
+    folder = shutil.copytree(target_folder, tmp_path / "run")
+    shutil.copy(unbroken / "run.json", folder)
+    with pytest.raises(specjax.UserError, match="would overwrite"):
+        train(target, corpus, folder, SHORT)
+    assert stored(folder) == stored(target_folder)
+
+
 def test_calibration_finds_the_temperatures_that_were_planted():
     rng = np.random.default_rng(0)
     true = rng.normal(1, 1.5, (40000, 3))
