@@ -13,7 +13,7 @@ def main(model: str, train: str, test: str, work: str, steps: int | None = None)
     drafter = specjax.train_drafter(
         target=target, data=corpus, output=f"{work}/drafter", engine="vllm", steps=steps
     )
-    for row in specjax.evaluate(target=target, drafters=drafter, prompts=test).pooled:
+    for row in specjax.evaluate(target=target, drafters=drafter, prompts=test).results:
         print(f"{row.drafter}: acceptance length {row.acceptance_length:.2f}")
     export = specjax.export_drafter(
         target=target, drafter=drafter, format="vllm", output=f"{work}/vllm"
@@ -22,4 +22,5 @@ def main(model: str, train: str, test: str, work: str, steps: int | None = None)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:5])
+    model, train, test, work = sys.argv[1:]
+    main(model, train, test, work)
