@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import shutil
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,13 @@ from specjax.formats.drafter import is_trained, split_name
 from specjax.formats.engines import ENGINES
 from specjax.formats.fitting import Fit, fit_layout, fit_tensors, settings_of, with_candidates
 from specjax.formats.layouts import LAYOUTS, method
-from specjax.formats.serving import CALIBRATION, note_departures, require_servable, serve_command
+from specjax.formats.serving import (
+    CALIBRATION,
+    note_departures,
+    notice,
+    require_servable,
+    serve_command,
+)
 from specjax.formats.settings import Exporting
 from specjax.formats.stored import (
     EXPORTED_FOR,
@@ -27,7 +33,7 @@ from specjax.formats.stored import (
 )
 from specjax.formats.tensor_names import Tensors, as_released
 from specjax.formats.weight_files import PICKLES
-from specjax.io.errors import UserNotice, require
+from specjax.io.errors import require
 from specjax.io.files import exclusive, local_path, spare_inputs, spare_others, write_text
 from specjax.io.keywords import as_keywords
 from specjax.target.loading import Target
@@ -62,24 +68,20 @@ def _fit(stored: StoredDrafter, target: Target, to: str) -> Fit:
     return fit
 
 
-def _note_changes(original: Blueprint, fit: Fit, to: str) -> None:
-    before, after = (
-        settings_of(own.network).get("head.candidates") for own in (original, fit.blueprint)
-    )
-    changes = {
-        f"{to} takes no reduced vocabulary for this drafter, so it will also draft tokens that it "
-        "never learnt to rank. Train with --vocabulary=0 to be sure of its acceptance.": (
-            original.ids is not None and fit.blueprint.ids is None
-        ),
-        f"The export's selector rescores the best {after} tokens, and the original's all. Evaluate "
-        "the export to be sure of its acceptance.": before != after,
-        "The export is the network alone, without lookup or trees.": (
-            original.lookup or original.branches
-        ),
-    }
-    for message, applies in changes.items():
-        if applies:
-            warnings.warn(message, UserNotice, stacklevel=2)
+def _note_changes(original: Blueprint, written: Blueprint, to: str) -> None:
+    if original.ids is not None and written.ids is None:
+        notice(
+            f"{to} takes no reduced vocabulary for this drafter, so it will also draft tokens that "
+            "it never learnt to rank. Train with --vocabulary=0 to be sure of its acceptance."
+        )
+    candidates = settings_of(written.network).get("head.candidates")
+    if candidates != settings_of(original.network).get("head.candidates"):
+        notice(
+            f"The export's selector rescores the best {candidates} tokens, and the original's "
+            "all. Evaluate the export to be sure of its acceptance."
+        )
+    if original.lookup or original.branches:
+        notice("The export is the network alone, without lookup or trees.")
 
 
 def _own_tensors(stored: StoredDrafter, target: Target) -> Tensors:
@@ -122,6 +124,8 @@ def _write(stored: StoredDrafter, fit: Fit, target: Target, folder: Path) -> Non
     write_text(folder / _CONFIG, json.dumps(config, indent=1) + "\n")
     if temperatures := settings_of(stored.blueprint.network).get("head.temperatures"):
         write_text(folder / CALIBRATION, json.dumps({"temperatures": temperatures}))
+    elif (stored.folder / CALIBRATION).exists():  # The drafter is an export itself.
+        shutil.copyfile(stored.folder / CALIBRATION, folder / CALIBRATION)
 
 
 def export(name: str, target: Target, to: str, folder: Path) -> Export:
@@ -129,7 +133,7 @@ def export(name: str, target: Target, to: str, folder: Path) -> Export:
     _require_free(folder, name)
     stored = StoredDrafter(name, target)
     fit = _fit(stored, target, to)
-    _note_changes(stored.blueprint, fit, to)
+    _note_changes(stored.blueprint, fit.blueprint, to)
     with exclusive(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
         _write(stored, fit, target, Path(scratch))
         difference = _compare(stored, StoredDrafter(scratch, target), target)

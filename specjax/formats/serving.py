@@ -17,7 +17,7 @@ from specjax.target.loading import Target
 CALIBRATION = "confidence_temperatures.json"  # As SGLang reads it.
 
 
-def _notice(message: str) -> None:
+def notice(message: str) -> None:
     warnings.warn(message, UserNotice, stacklevel=3)
 
 
@@ -51,12 +51,12 @@ def note_departures(engine: str, blueprint: Blueprint) -> None:
     serving = ENGINES[engine]
     own_tables = serving.support(recipe_of(blueprint)).own_tables
     if blueprint.own_embedding and "embed_tokens" not in own_tables:
-        _notice(
+        notice(
             f"{serving.title} will use the target's embed_tokens, and the drafter has others, so "
             "fewer drafts may be accepted. Check --target."
         )
     if settings_of(blueprint.network).get("anchored_windows"):
-        _notice(
+        notice(
             f"{serving.title} moves the sliding window along the block, and the drafter learnt "
             "with one window for the whole block. Drafts may differ once the window is full."
         )
@@ -68,7 +68,7 @@ def _lora_modules(adapter: str) -> list[str]:
     names = Checkpoint(folder, [folder / ADAPTER_WEIGHTS]).names
     if all(re.search(r"\.(self_attn|mlp)\.[a-z]+_proj\.", name) for name in names):
         return ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
-    _notice(
+    notice(
         "The adapter changes more than attention and MLPs, and vLLM may then fail to draft. Serve "
         "a merged copy of the model."
     )
@@ -86,7 +86,7 @@ def _for_sglang(command: list[str], target: Target, calibration: Path | None) ->
     """It builds DSpark's confidence head only for ragged verification, which LoRA rules out."""
     if target.adapter:
         if calibration:
-            _notice(
+            notice(
                 "With LoRA, SGLang verifies every draft, so the command leaves out the confidence "
                 "head's calibration. To use it, serve a merged copy of the model."
             )
@@ -94,7 +94,7 @@ def _for_sglang(command: list[str], target: Target, calibration: Path | None) ->
         return [*command, "--enable-lora", "--lora-paths", adapter]
     if not calibration:
         return command
-    _notice(
+    notice(
         "For the confidence head to shorten verification, add --speculative-dspark-sps-table-path "
         "with the step costs that `python -m sglang.benchmark.dspark_sps_profiler` measures."
     )

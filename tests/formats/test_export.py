@@ -115,6 +115,8 @@ def test_the_command_finds_the_target_widens_with_a_warning_and_quotes(
     assert "--vocabulary=0" in err
     assert json.loads((output / CALIBRATION).read_text()) == {"temperatures": [2, 2, 2]}
     assert files(output)[1]["markov_head.markov_w2.weight"].shape == (260, 8)
+    export(str(output), target, "vllm", tmp_path / "again")
+    assert (tmp_path / "again" / CALIBRATION).read_text() == (output / CALIBRATION).read_text()
 
 
 def test_an_export_remembers_its_targets_weights(target, ours, tmp_path):
