@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -46,6 +47,16 @@ def _dispatch(command: str, package: str, verbs: Sequence[str], arguments: list[
         print(flags.describe(module.Options))
     else:
         module.run(flags.parse(module.Options, rest))
+
+
+def _house_matplotlib(stack: contextlib.ExitStack) -> None:
+    """It will not start without a folder to write, and a read-only container has only /dev/shm."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        with contextlib.suppress(OSError):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+            os.environ.setdefault("MPLCONFIGDIR", folder)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -100,6 +111,7 @@ def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[s
             if arguments is None:
                 stack.enter_context(interrupts.heeded(f"\n{command}: interrupted"))
                 stack.enter_context(hidden("torch"))  # transformers would remember the miss.
+                _house_matplotlib(stack)
             _dispatch(command, package, verbs, given)
 
     with terminal.guarded(), warnings.catch_warnings():
