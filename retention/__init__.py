@@ -1,4 +1,4 @@
-"""Provably best timeouts for a prefix cache, from its log (Prefix-Certificate Retention).
+"""Provably best timeouts (TTLs) for a prefix cache, from its log (Prefix-Certificate Retention).
 
 Example:
     trace = retention.read_trace("conversation_trace.jsonl")
@@ -14,6 +14,7 @@ _HOMES = {
     "Retainer": "deploy.runtime",
     "SolverError": "solve.closure",
     "Trace": "traces.trace",
+    "describe": "description",
     "export": "deploy.engines",
     "frontier": "solve.envelope",
     "hash_tokens": "traces.ids",
@@ -21,7 +22,10 @@ _HOMES = {
     "optimize": "solve.optimizer",
     "read_trace": "traces.reading",
     "replay": "simulate.evaluation",
+    "replay_windows": "simulate.evaluation",
+    "reproduce_paper": "reproduction",
     "synthetic_trace": "traces.synthetic",
+    "tabulate_frontiers": "solve.frontiers",
     "token_ranges": "deploy.runtime",
 }
 __all__ = list(_HOMES)

@@ -206,17 +206,21 @@ def evaluate(name: str, trace: Trace) -> dict[str, list[Row]]:
     return {table: [{"trace": name} | row for row in getattr(study, table)()] for table in TABLES}
 
 
-def summarise(tables: Mapping[str, list[Row]]) -> Row:
+@dataclasses.dataclass(frozen=True)
+class Summary:
     """The paper's headline, counted over the cases that ran."""
+
+    cases: int
+    cases_in_paper: int
+    ordered_equal_cases: int
+    max_gap: float
+    one_second_max_test_utility_change: dict[str, float]  # By trace.
+
+
+def summarise(tables: Mapping[str, list[Row]]) -> Summary:
     free, ordered = ([row for row in tables["grid"] if row["policy"] == p] for p in _POLICIES)
     gaps = [a["train_utility"] - b["train_utility"] for a, b in zip(free, ordered, strict=True)]
     changes: dict[str, float] = {}
     for row in tables["sensitivity"]:
         changes[row["trace"]] = max(changes.get(row["trace"], 0), abs(row["change"]))
-    return {
-        "cases": len(gaps),
-        "cases_in_paper": CASES,
-        "ordered_equal_cases": sum(gap < 1e-7 for gap in gaps),
-        "max_gap": max(gaps),
-        "one_second_max_test_utility_change": changes,
-    }
+    return Summary(len(gaps), CASES, sum(gap < 1e-7 for gap in gaps), max(gaps), changes)

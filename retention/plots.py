@@ -1,7 +1,7 @@
 """The figures, for files and for the report. None of them draws a user's labels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -11,6 +11,9 @@ from retention.quantities import GIB, duration
 from retention.simulate.outcome import Outcome
 from specjax.io.figures import new_figure
 from specjax.io.figures import save as save
+
+if TYPE_CHECKING:
+    from retention.description import AgeBand
 
 Curve = Sequence[tuple[float, float]]  # Mean blocks and hit rate.
 
@@ -31,7 +34,9 @@ def hits_against_memory(
     panels: Mapping[str, Mapping[str, Curve]],
     block_bytes: int | None = None,
     chosen: tuple[float, float] | None = None,
+    pool: int | None = None,
 ) -> Figure:
+    """With a `pool`, which is marked, the curves are by the pool's size and not by mean memory."""
     figure, axes = new_figure(len(panels))
     scale, unit = _memory_unit(block_bytes)
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
@@ -48,22 +53,24 @@ def hits_against_memory(
         if chosen and chosen[0] > 0:
             ring: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "color": "black"}
             panel.plot(chosen[0] * scale, chosen[1], "o", label="This profile", **ring)
+        if pool:
+            panel.axvline(pool * scale, color="black", ls=":", lw=1, label="Your pool")
         if panel.lines:
             low, high = panel.dataLim.intervalx
             panel.set_xscale("log" if high > 30 * low else "linear")
             panel.legend(frameon=False)
-        panel.set(title=title, xlabel=f"Mean memory, {unit}", ylabel="Hit rate", ylim=(0, None))
+        measure = "Size of the pool" if pool else "Mean memory"
+        panel.set(title=title, xlabel=f"{measure}, {unit}", ylabel="Hit rate", ylim=(0, None))
         panel.xaxis.set_major_formatter(FuncFormatter(_plain))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
-def reuse_ages(ages: Sequence[Mapping[str, Any]]) -> Figure:
-    """`ages` as `describe` gives them."""
+def reuse_ages(ages: Sequence["AgeBand"]) -> Figure:
     figure, (panel,) = new_figure(height=2.8)
-    total = sum(row["reuses"] for row in ages)
-    panel.bar(range(len(ages)), [row["reuses"] / total for row in ages], color=_BLUE)
-    names = [duration(row["up_to"]) for row in ages]
+    total = sum(row.reuses for row in ages)
+    panel.bar(range(len(ages)), [row.reuses / total for row in ages], color=_BLUE)
+    names = [duration(row.up_to) for row in ages]
     panel.set_xticks(range(len(ages)), names, rotation=45 if len(ages) > 10 else 0)
     panel.set(xlabel="Time since the block's last use, up to", ylabel="Share of reuses")
     panel.yaxis.set_major_formatter(PercentFormatter(1))

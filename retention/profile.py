@@ -1,7 +1,6 @@
-"""A timeout for each group of blocks: what the optimiser finds, and what a server applies."""
+"""A timeout (TTL) for each group of blocks: what the optimiser finds, and what a server applies."""
 
 import dataclasses
-import typing
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
@@ -9,11 +8,33 @@ from typing import Any
 from retention.groupings import Grouping
 from retention.quantities import SECOND, Number, exact, microseconds
 from retention.settings import DEFAULT_PRICE, Kind
-from specjax.io.documents import Format
+from specjax.io.documents import Format, validated
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
+from specjax.io.keywords import checked
 
 _FORMAT = Format("retention profile", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredGrouping:
+    kind: Kind
+    edges: tuple[int, ...]
+    families: tuple[int, ...]  # Written as text, being too long for a double.
+    label: str
+    values: tuple[str | int, ...]
+    forget_after: float  # Seconds.
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredProfile:
+    """The keys that are read, and their types. `Profile.to_json` writes them."""
+
+    grouping: _StoredGrouping
+    timeouts: tuple[float, ...]  # [G] seconds
+    price: str | float
+    block_size: int | None
+    fitted: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +46,7 @@ class Profile:
     fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
+    @checked
     def single(cls, seconds: Number) -> "Profile":
         return cls(Grouping(), (microseconds(seconds, "--timeout"),))
 
@@ -44,7 +66,7 @@ class Profile:
                 "grouping": {
                     "kind": grouping.kind,
                     "edges": list(grouping.edges),
-                    "families": [str(key) for key in grouping.families],  # Too long for a double.
+                    "families": [str(key) for key in grouping.families],
                     "label": grouping.label,
                     "values": list(grouping.values),
                     "forget_after": grouping.forget_after / SECOND,
@@ -57,31 +79,30 @@ class Profile:
             }
         )
 
+    @checked
     def save(self, path: PathLike) -> None:
         _FORMAT.write(path, self.to_json())
 
     @classmethod
+    @checked
     def load(cls, path: PathLike) -> "Profile":
-        document = _FORMAT.read(path)
+        stored = validated(_StoredProfile, _FORMAT.read(path), path, strict=False)
         try:
-            return cls._from_json(document)
-        except KeyError as error:
-            raise UserError(f"{path} is not a whole profile: it has no {error.args[0]}.") from None
-        except (TypeError, ValueError, ArithmeticError) as error:
+            return cls._of(stored)
+        except (ValueError, ArithmeticError) as error:
             raise UserError(f"{path} is not a valid profile: {error}") from None
 
     @classmethod
-    def _from_json(cls, document: Mapping[str, Any]) -> "Profile":
-        stored, size = document["grouping"], document["block_size"]
+    def _of(cls, stored: _StoredProfile) -> "Profile":
+        size = stored.block_size
         grouping = Grouping(
-            stored["kind"],
-            tuple(map(int, stored["edges"])),
-            tuple(int(key) % 2**64 for key in stored["families"]),
-            str(stored["label"]),
-            tuple(map(str, stored["values"])),
-            microseconds(stored["forget_after"], "forget_after"),
+            stored.grouping.kind,
+            stored.grouping.edges,
+            tuple(key % 2**64 for key in stored.grouping.families),
+            stored.grouping.label,
+            tuple(map(str, stored.grouping.values)),
+            microseconds(stored.grouping.forget_after, "forget_after"),
         )
-        require(grouping.kind in typing.get_args(Kind), f"no grouping is called {grouping.kind}.")
         edges = list(grouping.edges)
         require(
             edges == sorted(set(edges))
@@ -89,11 +110,11 @@ class Profile:
             and bool(edges) == bool(Grouping.of(grouping.kind).edges),
             f"the edges {edges} do not suit the grouping {grouping.kind}.",
         )
-        require(size is None or (type(size) is int and size > 0), "block_size should be positive.")
-        timeouts = tuple(microseconds(time, "a timeout") for time in list(document["timeouts"]))
+        require(size is None or size > 0, "block_size should be positive.")
+        timeouts = tuple(microseconds(time, "a timeout") for time in stored.timeouts)
         require(
             len(timeouts) == len(grouping) == len(grouping.names),
             f"its grouping has {len(grouping)} groups, but it lists {len(timeouts)} timeouts.",
         )
-        price = exact(Fraction(str(document["price"])), "price")
-        return cls(grouping, timeouts, price, size, document.get("fitted") or {})
+        price = exact(Fraction(str(stored.price)), "price")
+        return cls(grouping, timeouts, price, size, stored.fitted or {})

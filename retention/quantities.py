@@ -16,7 +16,8 @@ DAY = 24 * HOUR
 LONGEST = 2**48  # Nearly nine years. No log and no timeout is longer, which keeps sums in range.
 GIB = 2**30
 
-Number = int | float | str | Fraction | decimal.Decimal
+# In the order in which a value is tried. A flag takes the first, which keeps every digit.
+Number = str | Fraction | decimal.Decimal | int | float
 
 
 def exact(value: Number, name: str) -> Fraction:
@@ -38,6 +39,17 @@ def microseconds(seconds: Number, name: str) -> int:
     time = round(exact(seconds, name) * SECOND)
     require(time <= LONGEST, f"{name} is in seconds, and {seconds} s is more than eight years.")
     return time
+
+
+def amount(value: float | Fraction) -> str:
+    return f"{float(value):,.0f}" if value >= 100 else f"{float(value):.3g}"
+
+
+def memory(blocks: float | Fraction, block_bytes: int | None) -> str:
+    """In GiB, where the size of a block is known."""
+    return (
+        f"{amount(blocks * block_bytes / GIB)} GiB" if block_bytes else f"{amount(blocks)} blocks"
+    )
 
 
 def duration(seconds: float) -> str:

@@ -5,13 +5,15 @@ import typing
 from fractions import Fraction
 from typing import Any, Literal
 
-from retention.quantities import exact, microseconds
+from retention.quantities import Number, exact, microseconds
 from specjax.io.errors import require
 from specjax.io.options import option
 
 Kind = Literal["global", "group", "depth", "group_depth", "history", "label"]
 Policy = Literal["unrestricted", "ordered"]
 Solver = Literal["mincut", "highs"]
+EngineName = Literal["tensorrt_llm", "mooncake", "lmcache"]
+Eviction = Literal["lru", "fifo"]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 FormatName = Literal[
     "mooncake", "bailian", "lmcache", "dynamo", "weka", "ragpulse", "blocks", "requests"
@@ -66,9 +68,9 @@ class Reading(_Checked):
     session_gap: float | None = option(
         None, "Seconds between the starts of sessions that share no clock. Unset, they are spread."
     )
-    model: str | None = option(None, "A hub id, folder or config.json. Gives the bytes in a block.")
+    model: str | None = option(None, "A hub id, folder or config.json. Sizes the KV cache.")
     tokenizer: str | None = option(None, "The tokenizer for logs of text, if not that of --model.")
-    kv_bits: int | None = option(None, "Bits in a cached value: 8 for FP8. Unset, 16.")
+    kv_bits: int | None = option(None, "Bits in a value of the KV cache: 8 for FP8. Unset, 16.")
     block_bytes: int | None = option(None, "Bytes in a block, in place of --model.")
     reward: Literal["blocks", "tokens", "depth"] = option(
         "blocks",
@@ -90,8 +92,10 @@ class Reading(_Checked):
 class Goal(_Checked):
     """What to aim for: a price, or one thing from which a price follows."""
 
-    price: str | None = option(
-        None, "λ: the hits that holding one block for one second must earn. Unset, 0.001."
+    price: Number | None = option(
+        None,
+        "λ: the hits that holding one block for one second must earn. Unset, 0.001, or with a "
+        "--capacity, the price that suits the pool.",
     )
     memory_gib: float | None = option(None, "A budget of mean memory, in GiB.")
     mean_blocks: float | None = option(None, "A budget of mean memory, in blocks.")
@@ -113,12 +117,18 @@ class Goal(_Checked):
         if self.price is not None:
             exact(self.price, "--price")
 
+    @property
+    def is_stated(self) -> bool:
+        return bool(self._given("price", "memory_gib", "mean_blocks", "hit_rate", "memory_cost"))
+
 
 @dataclasses.dataclass(frozen=True)
 class Family(_Checked):
     """The profiles to choose among."""
 
-    grouping: Kind | None = option(None, "Which blocks share a timeout. Unset, one is chosen.")
+    grouping: Kind | None = option(
+        None, "Which blocks share a timeout (TTL). Unset, one is chosen."
+    )
     policy: Policy | None = option(
         None, "Whether a block may outlive its predecessor (unrestricted) or not (ordered)."
     )
@@ -127,7 +137,7 @@ class Family(_Checked):
         "The timeouts to consider: the paper's grid, up to 900 s; a grid that reaches the log's "
         "reuse ages (the default); or every non-negative time.",
     )
-    grid: tuple[str, ...] = option((), "Your own grid of timeouts, in seconds.")
+    grid: tuple[Number, ...] = option((), "Your own grid of timeouts, in seconds.")
     forget_after: float | None = option(
         None, "Idle seconds that erase a block's history. Unset, an hour; in long logs, a day."
     )
@@ -146,14 +156,14 @@ class Family(_Checked):
 class Evaluation(_Checked):
     """How to cut a log into windows, and the cache in which to replay them."""
 
-    split: str | None = option(
+    split: str | tuple[Number, ...] | None = option(
         None,
         "Percentages of time for training, validation and test, or none. Unset, 40,20,40, moved "
         "to whole days in a log of five days or more.",
     )
     warm: bool = option(False, "Let earlier traffic fill the cache before a held-out window.")
-    capacity: int | None = option(None, "The cache's hard size, in blocks.")
-    capacity_gib: float | None = option(None, "The cache's hard size, in GiB.")
+    capacity: int | None = option(None, "The size of a fixed pool of KV cache, in blocks.")
+    capacity_gib: float | None = option(None, "The size of a fixed pool of KV cache, in GiB.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,7 +189,7 @@ class Settings(Evaluation, Family, Goal):
     refit_every: float | None = option(
         None, "Also replay the test window with the timeouts refitted every so many seconds."
     )
-    seed: int = option(0, "Seeds the bootstrap.")
+    seed: int | None = option(0, "Seeds the bootstrap.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -193,6 +203,54 @@ class Settings(Evaluation, Family, Goal):
     def is_papers(self) -> bool:
         """Whether this spells out the paper's problem, which is then solved to the letter."""
         return None not in (self.grouping, self.policy, self.timeouts)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrontierSettings(Family):
+    """Everything that `tabulate_frontiers` takes."""
+
+    memory_gib: float | None = option(None, "A budget of mean memory, in GiB.")
+    mean_blocks: float | None = option(None, "A budget of mean memory, in blocks.")
+    hit_rate: float | None = option(None, "The share of lookups to hit, with the least memory.")
+    time_limit: float = option(Goal.time_limit, "Seconds that HiGHS may spend on either.")
+    split: str | tuple[Number, ...] | None = option(
+        None, "Percentages for training, validation and test, or none."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.goal()
+
+    def goal(self) -> Goal:
+        return Goal(
+            memory_gib=self.memory_gib,
+            mean_blocks=self.mean_blocks,
+            hit_rate=self.hit_rate,
+            time_limit=self.time_limit,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplaySettings(Evaluation):
+    """Everything that `replay_windows` takes."""
+
+    timeout: Number | None = option(None, "One timeout (TTL) for all blocks, in seconds.")
+    eviction: Eviction | None = option(None, "What makes room at --capacity: lru.")
+    tails_first: bool = option(True, "Evict a request's last blocks first, as engines do.")
+    price: Number | None = option(None, "The λ for utility. Unset, the profile's, or 0.001.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        bounded = self._given("capacity", "capacity_gib")
+        require(bool(bounded or not self.eviction), "--eviction needs a --capacity.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reproducing:
+    """Everything that `reproduce_paper` takes."""
+
+    traces: str | None = option(None, "A folder with NAME_trace.jsonl files. Nothing is fetched.")
+    output: str = option("runs/retention_benchmark", "The folder for the CSV files and the plot.")
 
 
 def as_json(settings: Any) -> dict[str, Any]:

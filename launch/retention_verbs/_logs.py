@@ -5,12 +5,27 @@ from typing import TYPE_CHECKING
 
 from retention.settings import Reading
 from specjax.io.errors import require
+from specjax.io.files import local_path, spare_inputs
 from specjax.io.options import option
 
 from .. import console
 
 if TYPE_CHECKING:
     from retention.traces.trace import Trace
+
+
+_MODEL_FILES = (
+    "config.json",
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab*",
+    "merges.txt",
+    "chat_template*",
+)
+
+
+def _model_files(name: str | None) -> list[str]:
+    return [name, *(f"{name}/{pattern}" for pattern in _MODEL_FILES)] if name else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +36,22 @@ class Log:
         "Unset, built-in synthetic traffic.",
     )
     reading: Reading = dataclasses.field(default_factory=Reading)
+
+    def spare(self, *outputs: str | None, profile: str | None = None) -> None:
+        """Refuses outputs that would overwrite an input, or each other."""
+        from retention.traces import sources
+
+        paths = [local_path(output).resolve() for output in outputs if output]
+        require(len(set(paths)) == len(paths), f"Two outputs are both {outputs[0]}. Rename one.")
+        exists = any(path.exists() for path in paths)
+        spare_inputs(
+            *outputs,
+            trace=list(sources.find(self.trace)) if exists and self.trace else None,
+            model=_model_files(self.reading.model),
+            tokenizer=_model_files(self.reading.tokenizer),
+            profile=profile,
+            ours=True,  # Every file that is read is named, so results may lie beside them.
+        )
 
     def read(self) -> "Trace":
         from retention.traces.build import in_users_units

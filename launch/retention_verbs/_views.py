@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from retention.profile import Profile
-from retention.quantities import GIB, SECOND, duration
+from retention.quantities import GIB, SECOND, amount, duration
 
 from ..console import Table
 
@@ -28,16 +28,12 @@ def say(sentences: Iterable[str]) -> None:
     print()
 
 
-def amount(value: float | Fraction) -> str:
-    return f"{float(value):,.0f}" if value >= 100 else f"{float(value):.3g}"
-
-
 def _figure(utility: Fraction) -> str:
     return f"{float(utility):,.3f}"
 
 
-def about(trace: "Trace") -> list[str]:
-    """What was read, and what was inferred."""
+def about(trace: "Trace", *, notes: bool = True) -> list[str]:
+    """What was read, and what was inferred. A result's advice has the `notes` already."""
     source = trace.source
     counts = (
         f"{source.name}: {len(trace.times):,} requests over {duration(trace.horizon / SECOND)}, "
@@ -48,9 +44,10 @@ def about(trace: "Trace") -> list[str]:
     unit = "times as dates" if source.time_unit == "dates" else f"times in {source.time_unit}"
     read = f"Format {source.format}; {unit}, counted from {source.origin}; {block}."
     if source.format == "synthetic":
-        read = f"This traffic is made up, in {block}. Give --trace to read your own."
+        read = f"Synthetic traffic, in {block}."
+        read += " It is made up. Give --trace to read your own." if notes else ""
     skipped = [f"Bad lines skipped: {source.skipped_lines:,}."] if source.skipped_lines else []
-    return [counts, " ".join([read, *source.notes, *skipped])]
+    return [counts, " ".join([read, *source.notes, *skipped]) if notes else read]
 
 
 def timeouts(profile: Profile) -> list[tuple[str, float]]:
@@ -71,7 +68,7 @@ def timeouts(profile: Profile) -> list[tuple[str, float]]:
 
 def timeout_table(profile: Profile, title: str) -> Table:
     rows = [[name, duration(timeout)] for name, timeout in timeouts(profile)]
-    return Table(title, ["Blocks", "Timeout"], rows)
+    return Table(title, ["Blocks", "Timeout (TTL)"], rows)
 
 
 def heading(result: "Result") -> str:
@@ -104,8 +101,10 @@ def result_tables(result: "Result") -> list[Table]:
         name + (" (fitted)" if name in result.fitted_on else ""): outcome
         for name, outcome in result.windows.items()
     }
+    ours = result.windows[result.judged_on]
     rivals = {
-        "these timeouts": result.windows[result.judged_on],
+        "these timeouts": ours,
+        "these timeouts, in a running cache": None if result.running is ours else result.running,
         "refitted as time passes": result.rolling,
         f"one timeout of {duration(result.single.timeouts[0])}": result.single_outcome,
         "these timeouts, with LRU at the capacity": result.capped,
@@ -123,6 +122,26 @@ def result_tables(result: "Result") -> list[Table]:
     ]
 
 
+_COSTED = {
+    "no_cache": "no cache",
+    "timeouts": "these timeouts, billed by use",
+    "running": "the same, in a running cache",
+    "one_timeout": "one timeout, billed by use",
+    "lru": "LRU alone at equal mean",
+    "timeouts_in_pool": "these timeouts, in the pool",
+    "lru_in_pool": "LRU alone, in the pool",
+}
+
+
+def cost_table(result: "Result") -> Table | None:
+    rows = [
+        [_COSTED[name], *map(amount, (cost.memory, cost.prefill, cost.total))]
+        for name, cost in result.costs().items()
+    ]
+    title = f"Cost of an hour at your prices, on the {result.judged_on} window"
+    return Table(title, ["", "Memory", "Prefill", "Total"], rows) if rows else None
+
+
 def trial_table(result: "Result") -> Table:
     rows = [
         [
@@ -136,7 +155,9 @@ def trial_table(result: "Result") -> Table:
         for index, trial in enumerate(result.trials)
     ]
     title = "Groupings tried before the test window, simplest first"
-    return Table(title, ["Grouping", "Utility per lookup", "Lead ± standard error", ""], rows)
+    in_pool = result.pool and not result.settings.is_stated
+    measure = "Hit rate in the pool" if in_pool else "Utility per lookup"
+    return Table(title, ["Grouping", measure, "Lead ± standard error", ""], rows)
 
 
 def proof(result: "Result") -> list[str]:

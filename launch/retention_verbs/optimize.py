@@ -1,7 +1,8 @@
-"""Fits timeouts to a log, proves them best on it, and replays them on held-out time.
+"""Fits timeouts (TTLs) to a log, proves them best on it, and replays them on held-out time.
 
 With no --grouping, one is chosen on the time before the test window. With --grouping, --policy
-and --timeouts all given, this solves exactly the problem of arXiv 2610.02766.
+and --timeouts all given, this solves exactly the problem of arXiv 2610.02766. With a --capacity
+and no other goal, the timeouts are fitted to a pool of that size.
 """
 
 import dataclasses
@@ -31,10 +32,11 @@ def solve(log: Log, settings: Settings) -> "Result":
 
     trace = log.read()
     with console.progress() as progress:
-        return optimize(trace, progress=progress, **vars(settings))
+        return optimize(trace, progress=progress, settings=settings)
 
 
 def run(options: Options) -> None:
+    options.log.spare(options.output)
     result = solve(options.log, options.settings)
     if options.output:
         result.profile.save(options.output)
@@ -42,11 +44,13 @@ def run(options: Options) -> None:
     if options.json:
         console.print_json(result.to_json())
         return
-    _views.say(_views.about(result.trace))
+    _views.say(_views.about(result.trace, notes=False))
     if result.trials:
         _views.trial_table(result).show()
     _views.timeout_table(result.profile, _views.heading(result)).show()
     for table in _views.result_tables(result):
         table.show()
+    if costs := _views.cost_table(result):
+        costs.show()
     _views.say(_views.proof(result))
     _views.say([*result.advice(), _views.SCOPE])

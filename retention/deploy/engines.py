@@ -7,7 +7,8 @@ source; they have not been compared with a running engine.
 
 import dataclasses
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,19 @@ from retention.assignment import assign
 from retention.deploy.runtime import hint, token_ranges, whole_milliseconds
 from retention.profile import Profile
 from retention.quantities import DAY, SECOND
-from retention.settings import Evaluation
-from retention.simulate import hints
+from retention.settings import EngineName, Evaluation
+from retention.simulate import pins, priorities
 from retention.simulate.evaluation import Lru, capacity_of, check_suits, score
-from retention.simulate.outcome import Outcome
+from retention.simulate.outcome import Gain, Outcome, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import grids
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import Format, provenance
-from specjax.io.errors import UserError, require
+from specjax.io.errors import UserNotice, require
+from specjax.io.files import PathLike
+from specjax.io.keywords import as_keywords, checked
 
-FORMAT = Format("retention export", 1)
+_FORMAT = Format("retention export", 1)
 
 _LONGEST_PIN = DAY // 1000  # Mooncake's default --max_kv_soft_pin_ttl, in milliseconds.
 
@@ -42,30 +45,48 @@ class Export:
     promised: Outcome | None = None  # The settings, under the engine's rules.
     modelled: Outcome | None = None  # The profile, under the optimiser's.
     lru: Lru | None = None  # The same store, with no settings at all.
+    gain: Gain | None = None  # In hits, of the profile's settings over `lru`.
+    withheld: Outcome | None = None  # Hints that did not beat LRU, and so are not in `settings`.
+    notes: tuple[str, ...] = ()  # What the figures rest on.
 
     @property
     def advice(self) -> str:
         if self.promised is None:
             return (
-                "No trace was given, so nothing is promised. Give --trace to replay the settings."
+                "No trace was given, so nothing is promised, and these settings may lose to LRU. "
+                "Give --trace to replay them."
             )
-        promise = f"Under this engine's rules the settings hit {self.promised.hit_rate:.1%}"
-        if self.lru is None:
-            return f"{promise}."
-        versus = (
-            f"{promise} in {self.lru.capacity:,} blocks; "
-            f"LRU alone hits {self.lru.outcome.hit_rate:.1%}."
+        tried = self.withheld or self.promised
+        subject = "the profile's hints would" if self.withheld else "the settings"
+        verdict = f"Under this engine's rules {subject} hit {tried.hit_rate:.1%}"
+        if self.lru is None or self.gain is None:
+            return " ".join([f"{verdict}.", *self.notes])
+        verdict += (
+            f" in {self.lru.capacity:,} blocks; LRU alone hits {self.lru.outcome.hit_rate:.1%}."
         )
-        return versus + (" Keep LRU." if self.lru.outcome.reward >= self.promised.reward else "")
+        if self.withheld and self.gain.clear:
+            verdict += " But once the pool is warm, they lose (--warm)."
+        elif self.gain.mean > 0 and not self.gain.clear:
+            verdict += " That lead is inside its 95% interval."
+        if self.withheld:
+            verdict += " Keep LRU. The settings hold no hints."
+        elif not self.gain.clear:
+            verdict += " Keep LRU."
+        return " ".join([verdict, *self.notes])
 
     def to_json(self, block_bytes: int | None = None) -> dict[str, Any]:
-        figures = {"promised": self.promised, "modelled": self.modelled, "lru": self.lru}
+        names = "promised", "modelled", "lru", "withheld"
+        figures = {name: getattr(self, name) for name in names}
         units = self.profile.price, block_bytes
-        return FORMAT.stamp(
+        return _FORMAT.stamp(
             {"engine": self.engine, "settings": self.settings, "rules": self.rules}
             | {name: figure.to_json(*units) for name, figure in figures.items() if figure}
+            | ({"gain": self.gain._asdict()} if self.gain else {})
             | {"advice": self.advice, **provenance()}
         )
+
+    def save(self, path: PathLike, block_bytes: int | None = None) -> None:
+        _FORMAT.write(path, self.to_json(block_bytes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +95,8 @@ class _Engine:
     # From a profile and the traffic before the held-out window, to the settings and the profile
     # that they amount to.
     write: Callable[[Profile, Trace | None], tuple[dict[str, Any], Profile]]
-    hints: hints.Rules | None  # None for a store that deletes at expiry.
+    # Replays a window, timeouts, groups and a capacity. None for a store that deletes at expiry.
+    replay_hints: Callable[[Trace, Sequence[int], np.ndarray, int], Outcome] | None
 
 
 def _in_milliseconds(profile: Profile, longest: float = math.inf) -> Profile:
@@ -86,15 +108,15 @@ def _tensorrt_llm(profile: Profile, past: Trace | None) -> tuple[dict[str, Any],
     profile, grouping, size = _in_milliseconds(profile), profile.grouping, profile.block_size
     settings: dict[str, Any] = {"groups": [{"group": name} | hint(t) for name, t in profile.named]}
     if grouping.kind == "history":
-        settings["per_request"] = "retention.token_ranges(retainer.timeouts(ids), block_size)"
+        timeouts = "retainer.timeouts(ids)" if any(profile.timeouts) else "[0] * len(ids)"
+        settings["per_request"] = f"retention.token_ranges({timeouts}, block_size)"
         return settings, profile
     require(size is not None or not grouping.edges, "Token ranges need the log's --block_size.")
     conditions: list[dict[str, str]] = [{"second_block": str(key)} for key in grouping.families]
     conditions += [{grouping.label: value} for value in grouping.values]
     levels = [grouping.level(depth) for depth in range(1, max(grouping.edges, default=1) + 1)]
-    settings[
-        "requests"
-    ] = [  # The first entry that matches a request applies. The last always does.
+    # The first entry that matches a request applies. The last always does.
+    settings["requests"] = [
         {
             "when": condition,
             "token_range_retention_configs": token_ranges(
@@ -135,41 +157,53 @@ def _lmcache(profile: Profile, past: Trace | None) -> tuple[dict[str, Any], Prof
         seconds = max(
             choices, key=lambda s: simulate(past, [s * SECOND], cache=cache).utility(profile.price)
         )
-    settings = {"extra_config": {"valkey_enable_ttl": True, "valkey_ttl_sec": seconds}}
+    settings = {
+        "l2_adapter": {"type": "valkey", "ttl_seconds": seconds},
+        "extra_config": {"valkey_enable_ttl": True, "valkey_ttl_sec": seconds},
+    }
     return settings, Profile.single(seconds)
 
 
 _ENGINES = {
     "tensorrt_llm": _Engine(
-        "A duration raises a block's priority and restarts at each use. Nothing is deleted until "
-        "the pool is full; then leaves go, lowest priority first.",
+        "A duration raises a block's priority and restarts at each use. When it ends, the block "
+        "joins the back of the LRU queue. A full pool evicts from the lowest priority's queue.",
         _tensorrt_llm,
-        hints.Rules(hits_renew=True, leaves_only=True, zero_is_unwanted=True),
+        priorities.simulate,
     ),
     "mooncake": _Engine(
         "A soft pin runs from the write, and reads do not extend it. Nothing is deleted until the "
         "store is full; then unpinned objects go first.",
         _mooncake,
-        hints.Rules(hits_renew=False, leaves_only=False, zero_is_unwanted=False),
+        pins.simulate,
     ),
     "lmcache": _Engine(
-        "Valkey deletes every key one fixed time after its write, and reads do not extend that.",
+        "Valkey deletes every key one fixed time after its write, and reads do not extend that. "
+        "Give the LMCache server l2_adapter, with your startup_nodes, as --l2-adapter. "
+        "extra_config is for the deprecated in-process mode.",
         _lmcache,
         None,
     ),
 }
 
 
-def export(profile: Profile, engine: str, trace: Trace | None = None, **settings: Any) -> Export:
-    """`profile` as settings for tensorrt_llm, mooncake or lmcache.
+@as_keywords("evaluation")
+@checked
+def export(
+    profile: Profile, engine: EngineName, trace: Trace | None = None, *, evaluation: Evaluation
+) -> Export:
+    """`profile` as settings for tensorrt_llm, mooncake or lmcache, replayed on `trace`.
 
-    `settings` are the fields of `Evaluation`. Where hints need a capacity and none is given, it is
-    the profile's own peak.
+    Where hints need a capacity and none is given, it is the profile's own peak. Hints are withheld
+    unless they clearly beat the engine's plain LRU on the last window, and also hold their own
+    there in a warm pool.
     """
-    if engine not in _ENGINES:
-        raise UserError(f"--engine should be one of {', '.join(_ENGINES)}; got {engine}.")
-    target, evaluation = _ENGINES[engine], Evaluation(**settings)
+    target = _ENGINES[engine]
     if trace is None:
+        given = evaluation.capacity or evaluation.capacity_gib or evaluation.split
+        if given or evaluation.warm:
+            message = "--capacity, --split and --warm shape a replay, which needs --trace."
+            warnings.warn(message, UserNotice, stacklevel=2)
         return Export(engine, profile, target.write(profile, None)[0], target.rules)
 
     check_suits(profile, trace)
@@ -178,11 +212,28 @@ def export(profile: Profile, engine: str, trace: Trace | None = None, **settings
     sized = dataclasses.replace(profile, block_size=profile.block_size or trace.source.block_size)
     written, applied = target.write(sized, trace.window(0, start or end))
     modelled, capacity = score(window, profile), capacity_of(evaluation, trace.source)
-    if target.hints is None:
+    found = Export(
+        engine, profile, written, target.rules, modelled=modelled, notes=trace.source.notes
+    )
+    if target.replay_hints is None:
         promised = score(window, applied, Cache(capacity, hits_renew=False))
-    else:
-        capacity = capacity or max(1, math.ceil(modelled.peak_blocks))
-        groups = assign(applied.grouping, window)
-        promised = hints.simulate(window, applied.microseconds, groups, capacity, target.hints)
-    lru = Lru.of(window, capacity) if capacity else None
-    return Export(engine, profile, written, target.rules, promised, modelled, lru)
+        lru = Lru.of(window, capacity) if capacity else None
+        lead = gain_in_hits(promised, lru.outcome) if lru else None
+        return dataclasses.replace(found, promised=promised, lru=lru, gain=lead)
+
+    replay_hints, pool = target.replay_hints, capacity or max(1, math.ceil(modelled.peak_blocks))
+    no_hints = dataclasses.replace(applied, microseconds=(0,) * len(applied.grouping))
+
+    def with_and_without(view: Trace) -> list[Outcome]:
+        groups = assign(applied.grouping, view)
+        return [replay_hints(view, each.microseconds, groups, pool) for each in (applied, no_hints)]
+
+    hinted, plain = with_and_without(window)
+    lead = gain_in_hits(hinted, plain)
+    found = dataclasses.replace(found, promised=hinted, lru=Lru(pool, plain), gain=lead)
+    if lead.clear:
+        hinted_warm, plain_warm = with_and_without(trace.window(start, end, warm=True))
+        if hinted_warm.reward >= plain_warm.reward:
+            return found
+    written, _ = target.write(no_hints, None)
+    return dataclasses.replace(found, settings=written, promised=plain, withheld=hinted)

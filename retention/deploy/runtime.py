@@ -2,22 +2,26 @@
 
 import collections
 import itertools
+import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from retention.profile import Profile
-from retention.quantities import SECOND
-from retention.traces.cells import label_text
+from retention.quantities import SECOND, microseconds
+from retention.traces.cells import items, label_text
 from retention.traces.ids import block_keys
-from specjax.io.errors import require
+from specjax.io.errors import UserError, require
+from specjax.io.keywords import checked
 
-PROTECTED, UNWANTED = 80, 0  # TensorRT-LLM's priorities run from 0 to 100, and default to 35.
+# TensorRT-LLM's priorities run from 0 to 100. Blocks below the default are recycled ahead of empty
+# ones, which leaves a pool half unused, so no hint goes below it.
+PROTECTED, DEFAULT_PRIORITY = 80, 35
 
 
 class Retainer:
-    """Gives each block of a request its timeout. Safe to share between threads.
+    """Gives each block of a request its timeout (TTL). Safe to share between threads.
 
     Only groups by history need memory: a count for each block named in the profile's last
     `forget_after` seconds, and never for more than `max_blocks` (about 250 bytes each).
@@ -26,6 +30,7 @@ class Retainer:
         content: Whether ids hash their block alone, as those of `hash_tokens` do.
     """
 
+    @checked
     def __init__(self, profile: Profile, *, content: bool = False, max_blocks: int = 10**6) -> None:
         require(max_blocks > 0, "max_blocks should be more than zero.")
         self._grouping, self._timeouts = profile.grouping, profile.timeouts
@@ -41,8 +46,9 @@ class Retainer:
     def tracked_blocks(self) -> int:
         return len(self._seen)
 
+    @checked
     def timeouts(
-        self, ids: Sequence[Any], *, now: float | None = None, label: Any = None, model: str = ""
+        self, ids: Iterable[Any], *, now: float | None = None, label: Any = None, model: str = ""
     ) -> list[float]:
         """Seconds to keep each of a request's full blocks from now on. Zero means "delete it".
 
@@ -54,7 +60,12 @@ class Retainer:
             model: The model's name, if the log was read with `mixed_models`.
         """
         grouping = self._grouping
-        keys = block_keys(ids, content=self._content, scope=model)
+        require(now is None or math.isfinite(now), f"now is {now}, but must be a time in seconds.")
+        try:
+            listed = items(ids, "ids") if isinstance(ids, str) else ids
+            keys = block_keys(listed, content=self._content, scope=model)
+        except ValueError as error:
+            raise UserError(f"In ids, {error}.") from None
         name = label_text(label) if grouping.values else keys[1] if len(keys) > 1 else -1
         row = self._rows.get(name, len(self._rows))
         if grouping.kind not in ("history", "label"):
@@ -84,12 +95,14 @@ class Retainer:
         return group
 
 
+@checked
 def token_ranges(timeouts: Sequence[float], block_size: int) -> list[dict[str, Any]]:
     """One request's timeouts, block by block, as TensorRT-LLM's `TokenRangeRetentionConfig`s.
 
-    A duration only works on a priority above the default, and a timeout of zero becomes the lowest
-    priority. The last range runs to the end of the prompt.
+    A timeout becomes a raised priority with that duration, and zero the default priority. The last
+    range runs to the end of the prompt.
     """
+    require(block_size > 0, "block_size should be more than zero.")
     ranges, start = [], 0
     for timeout, run in itertools.groupby(timeouts):
         end = start + block_size * len(list(run))
@@ -101,10 +114,10 @@ def token_ranges(timeouts: Sequence[float], block_size: int) -> list[dict[str, A
 
 def hint(timeout: float) -> dict[str, Any]:
     if not timeout:
-        return {"priority": UNWANTED, "duration_ms": None}
+        return {"priority": DEFAULT_PRIORITY, "duration_ms": None}
     return {"priority": PROTECTED, "duration_ms": whole_milliseconds(timeout)}
 
 
 def whole_milliseconds(seconds: float) -> int:
     """Rounded up, so that no hit is lost."""
-    return -(-round(seconds * SECOND) // 1000)
+    return math.ceil(microseconds(seconds, "A timeout") / 1000)

@@ -4,44 +4,98 @@ import bisect
 import dataclasses
 import math
 import warnings
-from typing import Any, Literal
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from retention.assignment import assign, warn_of_strangers
 from retention.profile import Profile
-from retention.quantities import Number
-from retention.settings import Evaluation
+from retention.quantities import Number, exact
+from retention.settings import DEFAULT_PRICE, Evaluation, Eviction, ReplaySettings, as_json
 from retention.simulate import simulator
 from retention.simulate.outcome import STORED, Outcome, stretch_of
 from retention.simulate.simulator import Cache, simulate
-from retention.traces.trace import Source, Trace
+from retention.traces.trace import Source, Trace, spans
+from specjax.io.documents import Format, provenance
 from specjax.io.errors import UserNotice, require
+from specjax.io.keywords import as_keywords, checked
+
+_FORMAT = Format("retention replay", 1)
 
 
+@checked
 def replay(
     trace: Trace,
     profile: Profile | Number | None = None,
     *,
     capacity: int | None = None,
-    eviction: Literal["lru", "fifo"] = "lru",
+    eviction: Eviction = "lru",
     tails_first: bool = True,
 ) -> Outcome:
     """Replays `trace` from an empty cache.
 
     Args:
-        profile: A profile, one timeout in seconds, or `None` for no timeout.
+        profile: A profile, one timeout (TTL) in seconds, or `None` for no timeout.
         capacity: The most blocks that the cache holds. Past it, `eviction` makes room.
         tails_first: Whether a request's last blocks are evicted first, as engines do it.
     """
     require(capacity is None or capacity > 0, "--capacity should be more than zero.")
-    require(eviction in ("lru", "fifo"), "--eviction should be lru or fifo.")
     cache = Cache(capacity, eviction, tails_first)
     if profile is None:
         return simulate(trace, cache=cache)
     profile = profile if isinstance(profile, Profile) else Profile.single(profile)
     check_suits(profile, trace)
     return score(trace, profile, cache)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replays:
+    trace: Trace
+    settings: ReplaySettings
+    profile: Profile | None
+    price: Fraction
+    capacity: int | None
+    windows: dict[str, Outcome]  # An unsplit log is one window, "all".
+
+    def to_json(self) -> dict[str, Any]:
+        units = self.price, self.trace.source.block_bytes
+        return _FORMAT.stamp(
+            {
+                "timeouts": self.profile and self.profile.timeouts,
+                "price": float(self.price),
+                **{name: outcome.to_json(*units) for name, outcome in self.windows.items()},
+                "trace": self.trace.to_json(),
+                "settings": as_json(self.settings) | {"capacity": self.capacity},
+                **provenance(),
+            }
+        )
+
+
+@as_keywords("settings")
+@checked
+def replay_windows(
+    trace: Trace, profile: Profile | None = None, *, settings: ReplaySettings
+) -> Replays:
+    """Replays each window of `trace`. Unless `split` is given, the whole log is one window."""
+    if settings.timeout is not None:
+        require(profile is None, "Give --profile or --timeout, not both.")
+        profile = Profile.single(settings.timeout)
+    price = profile.price if profile else DEFAULT_PRICE
+    if settings.price is not None:
+        price = exact(settings.price, "--price")
+    capacity, cuts = capacity_of(settings, trace.source), spans(trace, settings.split or "none")
+    windows = {
+        name if len(cuts) > 1 else "all": replay(
+            trace.window(*span, warm=settings.warm),
+            profile,
+            capacity=capacity,
+            eviction=settings.eviction or "lru",
+            tails_first=settings.tails_first,
+        )
+        for name, span in cuts.items()
+    }
+    return Replays(trace, settings, profile, price, capacity, windows)
 
 
 def check_suits(profile: Profile, trace: Trace) -> None:

@@ -62,6 +62,13 @@ class Outcome:
         return figures
 
 
+def all_rewards(window: Trace) -> Fraction:
+    """What hitting every lookup that counts would earn."""
+    rewards, counted = window.rewards, window.blocks[window.offsets[window.first] :]
+    total = rewards.per_block[counted].sum() if len(rewards.per_block) else len(counted)
+    return Fraction(int(total), rewards.unit)
+
+
 def stretch_of(window: Trace) -> int:
     """A minute, as in the paper, unless that makes fewer than 6 stretches or more than 120."""
     return max(min(MINUTE, window.horizon // 6), -(-window.horizon // 120), 1)
@@ -100,6 +107,16 @@ def summarise(window: Trace, tally: np.ndarray, ledger: np.ndarray, stretch: int
     )
 
 
+def summarise_arrivals(window: Trace, tally: np.ndarray) -> Outcome:
+    """The same, for a cache whose storage changes only when a request arrives."""
+    stretch = stretch_of(window)
+    times, changes = np.maximum(window.times, 0), np.diff(tally[:, STORED], prepend=0)
+    ledger = new_ledger(window, stretch)
+    rows = np.minimum(times // stretch, len(ledger) - 1)
+    np.add.at(ledger, rows, np.column_stack([changes, changes * (times - rows * stretch)]))
+    return summarise(window, tally, ledger, stretch)
+
+
 class Gain(NamedTuple):
     """A difference in utility per lookup, with a 95% bootstrap interval over stretches of time."""
 
@@ -108,8 +125,13 @@ class Gain(NamedTuple):
     high: float
     error: float  # The standard error.
 
+    @property
+    def clear(self) -> bool:
+        """A gain inside its interval is no gain."""
+        return self.low > 0
 
-def gain(ours: list[Outcome], theirs: list[Outcome], price: Fraction, seed: int) -> Gain:
+
+def gain(ours: list[Outcome], theirs: list[Outcome], price: Fraction, seed: int | None) -> Gain:
     """Pairs two policies' replays of the same windows, stretch by stretch (section 10).
 
     Neighbouring stretches are not independent, so the interval is descriptive.
@@ -117,9 +139,27 @@ def gain(ours: list[Outcome], theirs: list[Outcome], price: Fraction, seed: int)
     mine, other = (np.hstack([outcome.timeline for outcome in side]) for side in (ours, theirs))
     lookups = mine[0]
     lead = (mine[1] - other[1]) - float(price) * (mine[2] - other[2])
-    draws = np.random.default_rng(seed).integers(0, len(lead), (_RESAMPLES, len(lead)))
-    resampled = lead[draws].sum(axis=1) / np.maximum(lookups[draws].sum(axis=1), 1)
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return Gain(
-        float(lead.sum() / max(lookups.sum(), 1)), float(low), float(high), float(resampled.std())
+
+    def per_lookup(lead: np.ndarray, lookups: np.ndarray, axis: int = -1) -> np.ndarray:
+        return lead.sum(axis) / np.maximum(lookups.sum(axis), 1)
+
+    mean = float(per_lookup(lead, lookups))
+    if len(lead) < 2 or not lead.any():
+        return Gain(mean, mean, mean, 0.0)
+    from scipy import stats  # Slow to import, and a plain replay has no need of it.
+
+    resampled = stats.bootstrap(
+        (lead, lookups),
+        per_lookup,
+        paired=True,
+        n_resamples=_RESAMPLES,
+        method="percentile",
+        rng=np.random.default_rng(seed),
     )
+    low, high = map(float, resampled.confidence_interval)
+    return Gain(mean, low, high, float(resampled.bootstrap_distribution.std()))
+
+
+def gain_in_hits(ours: Outcome, theirs: Outcome, seed: int | None = 0) -> Gain:
+    """For caches whose memory costs the same, so that only hits count."""
+    return gain([ours], [theirs], Fraction(0), seed)

@@ -26,7 +26,7 @@ from retention.simulate.outcome import (
 from retention.traces.trace import Trace
 
 NEVER = 2 * LONGEST  # A timeout that no trace outlasts.
-_BEFORE, _AFTER = 0, 1
+BEFORE, AFTER = 0, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,8 @@ def run(
         NEVER if cache.capacity is None else min(cache.capacity * window.sizes.unit, NEVER),
         (cache.eviction == "lru", cache.tails_first, cache.hits_renew),
         (np.zeros(count, np.bool_), np.empty(count, np.int64), np.empty(count, np.uint16)),
-        _lists(count, len(lifetimes)),
-        _lists(0 if cache.capacity is None else count, 1),
+        empty_lists(count, len(lifetimes)),
+        empty_lists(0 if cache.capacity is None else count, 1),
         (window.horizon, stretch),
         tally,
         ledger,
@@ -77,7 +77,7 @@ def run(
     return tally, ledger
 
 
-def _lists(members: int, lists: int) -> np.ndarray:
+def empty_lists(members: int, lists: int) -> np.ndarray:
     """Links [members + lists, 2] of empty circular lists, whose heads are the last rows."""
     links = np.empty((members + lists, 2), np.int32)
     links[members:] = np.arange(members, members + lists)[:, None]
@@ -85,16 +85,16 @@ def _lists(members: int, lists: int) -> np.ndarray:
 
 
 @compiled_in_place
-def _unlink(links: np.ndarray, member: int) -> None:
-    before, after = links[member, _BEFORE], links[member, _AFTER]
-    links[before, _AFTER], links[after, _BEFORE] = after, before
+def unlink(links: np.ndarray, member: int) -> None:
+    before, after = links[member, BEFORE], links[member, AFTER]
+    links[before, AFTER], links[after, BEFORE] = after, before
 
 
 @compiled_in_place
-def _append(links: np.ndarray, head: int, member: int) -> None:
-    last = links[head, _BEFORE]
-    links[member, _BEFORE], links[member, _AFTER] = last, head
-    links[last, _AFTER] = links[head, _BEFORE] = member
+def append(links: np.ndarray, head: int, member: int) -> None:
+    last = links[head, BEFORE]
+    links[member, BEFORE], links[member, AFTER] = last, head
+    links[last, AFTER] = links[head, BEFORE] = member
 
 
 @compiled_in_place
@@ -148,14 +148,14 @@ def _run(
                 wanted[blocks[lookup]] = min(wanted[blocks[lookup]], groups[lookup])
 
         for head in range(count, len(by_expiry)):
-            while by_expiry[head, _AFTER] != head and expiry[by_expiry[head, _AFTER]] <= now:
-                block = by_expiry[head, _AFTER]
+            while by_expiry[head, AFTER] != head and expiry[by_expiry[head, AFTER]] <= now:
+                block = by_expiry[head, AFTER]
                 size = sizes[block] if len(sizes) else 1
                 book(ledger, horizon, stretch, expiry[block], -size)
                 present[block], stored = False, stored - size
-                _unlink(by_expiry, block)
+                unlink(by_expiry, block)
                 if bounded:
-                    _unlink(by_use, block)
+                    unlink(by_use, block)
         if start == end:
             break
 
@@ -168,23 +168,23 @@ def _run(
                 queue, was_present = queues[wanted[block]], present[block]
                 if hits_renew or depth >= tally[request, HITS]:
                     if was_present:
-                        _unlink(by_expiry, block)
+                        unlink(by_expiry, block)
                     present[block], expiry[block] = lifetimes[queue] > 0, now + lifetimes[queue]
                     if present[block]:
-                        _append(by_expiry, count + queue, block)
+                        append(by_expiry, count + queue, block)
                     stored += (present[block] - was_present) * (sizes[block] if len(sizes) else 1)
                 if not bounded:
                     continue
                 if was_present and (lru or not present[block]):
-                    _unlink(by_use, block)
+                    unlink(by_use, block)
                 if present[block] and (lru or not was_present):
-                    _append(by_use, count, block)
+                    append(by_use, count, block)
                 while stored > capacity and (hits_renew or step == length - 1):
-                    victim = by_use[count, _AFTER]
+                    victim = by_use[count, AFTER]
                     present[victim] = False
                     stored -= sizes[victim] if len(sizes) else 1
-                    _unlink(by_use, victim)
-                    _unlink(by_expiry, victim)
+                    unlink(by_use, victim)
+                    unlink(by_expiry, victim)
         book(ledger, horizon, stretch, now, stored - before)
         for request in range(start, end):
             tally[request, STORED] = stored

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from retention.assignment import assign
-from retention.simulate.evaluation import Lru
+from retention.simulate.evaluation import Lru, score
 from retention.simulate.outcome import Outcome
-from retention.simulate.simulator import simulate
+from retention.simulate.simulator import Cache, simulate
 from retention.solve.envelope import trace_out
 from retention.solve.recipes import Recipe
 from retention.solve.result import Result
@@ -23,9 +23,19 @@ def replayed_frontier(recipe: Recipe, seen: Trace, held: Trace) -> list[Outcome]
     return [simulate(held, point.timeouts, groups) for point in front.sample(_POINTS)]
 
 
+def pool_curves(result: Result, capacity: int) -> dict[str, dict[int, Outcome]]:
+    """The profile and LRU alone, by the size of the pool, from a quarter of `capacity` to 4×."""
+    sizes = sorted({math.ceil(capacity * 2 ** (step / 2)) for step in range(-4, 5)})
+    held = result.judged
+    return {
+        "These timeouts": {size: score(held, result.profile, Cache(size)) for size in sizes},
+        "LRU": {size: Lru.of(held, size).outcome for size in sizes},
+    }
+
+
 def held_out_curves(result: Result) -> dict[str, list[Outcome]]:
     seen = result.trace.window(0, result.fitted_until)
-    held = result.trace.window(*result.spans[result.judged_on], warm=result.settings.warm)
+    held = result.judged
     alone = Recipe("global").problem(seen)
     ages = alone.reuse.ages[alone.reuse.repeats]
     grid = alone.tables("ordered").times

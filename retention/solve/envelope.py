@@ -10,16 +10,18 @@ import bisect
 import dataclasses
 import itertools
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from retention.groupings import Grouping
+from retention.quantities import Number, exact
 from retention.settings import Family, Policy
 from retention.solve import mincut
 from retention.solve.problem import Point, Problem
 from retention.solve.recipes import Recipe
 from retention.traces.trace import Trace
+from specjax.io.keywords import as_keywords, checked
 
 
 class Mixture(NamedTuple):
@@ -52,9 +54,10 @@ class Frontier:
         slopes = [(b.reward - a.reward) / (b.block_seconds - a.block_seconds) for a, b in pairs]
         return [*slopes, Fraction(0)]
 
-    def at(self, price: Fraction) -> Point:
+    def at(self, price: Number) -> Point:
+        asked = exact(price, "price")
         return next(
-            point for point, low in zip(self.points, self.prices, strict=True) if low <= price
+            point for point, low in zip(self.points, self.prices, strict=True) if low <= asked
         )
 
     def within(self, block_seconds: Fraction) -> Mixture:
@@ -95,8 +98,9 @@ def trace_out(problem: Problem, policy: Policy) -> Frontier:
     return Frontier(problem.grouping, tuple(points))
 
 
-def frontier(trace: Trace, **settings: Any) -> Frontier:
-    """Every optimum for all of `trace`, over all prices. `settings` are the fields of `Family`."""
-    family = Family(**settings)
+@as_keywords("family")
+@checked
+def frontier(trace: Trace, *, family: Family) -> Frontier:
+    """Every optimum for all of `trace`, over all prices."""
     recipe = Recipe.of(family, family.grouping or "history")
     return trace_out(recipe.problem(trace), recipe.policy)

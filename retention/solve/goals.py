@@ -1,20 +1,26 @@
 """Turns what an operator asks for into a price and the best single profile for it."""
 
 import dataclasses
+import itertools
 import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from retention.quantities import GIB, SECOND, exact
 from retention.settings import DEFAULT_PRICE, Goal, Policy
+from retention.simulate.outcome import Outcome, all_rewards
+from retention.simulate.simulator import Cache, simulate
 from retention.solve.closure import SolverError
 from retention.solve.envelope import Mixture, trace_out
 from retention.solve.problem import Point, Problem
+from retention.solve.recipes import Recipe
 from retention.traces.trace import Source, Trace
 from specjax.io.errors import UserError, require
 
 if TYPE_CHECKING:
     from retention.solve.programs import Constraints, Programme
+
+_POOL_SHARES = (Fraction(1, 2), Fraction(3, 4), 1, Fraction(3, 2), 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +61,45 @@ def mixture_for(goal: Goal, problem: Problem, policy: Policy) -> Mixture:
     front = trace_out(problem, policy)
     if goal.hit_rate is None:
         return front.within(_budget(goal, problem.window))
-    most = front.points[-1].reward / problem.all_rewards
+    most = front.points[-1].reward / all_rewards(problem.window)
     require(
         exact(goal.hit_rate, "") <= most,
         f"--hit_rate={goal.hit_rate} cannot be met: on the time that is fitted, these timeouts "
         f"reach at most {math.floor(most * 10**4) / 10**4}, with "
         f"{_memory(front.points[-1], problem.window)}.",
     )
-    return front.reaching(exact(goal.hit_rate, "") * problem.all_rewards)
+    return front.reaching(exact(goal.hit_rate, "") * all_rewards(problem.window))
+
+
+def price_for_pool(recipe: Recipe, problem: Problem, capacity: int) -> Fraction:
+    """The price whose timeouts hit most in a fixed pool, which evicts by LRU when it is full.
+
+    It tries the optima whose mean memory is near the pool's size, and the price of zero, at which
+    the timeouts are long enough to leave LRU alone. A tie goes to the longer timeouts.
+    """
+    front, window = trace_out(problem, recipe.policy), problem.window
+    # The middle of each point's range of prices: at an edge, other traffic would tip the choice.
+    edges = itertools.pairwise([2 * front.prices[0], *front.prices])
+    price_of = {
+        point: (high + low) / 2 for point, (high, low) in zip(front.points, edges, strict=True)
+    }
+    whole = Fraction(capacity * window.horizon, SECOND)
+    near = [front.within(whole * share) for share in _POOL_SHARES]
+    prices = {price_of[point] for mixture in near for point in (mixture.low, mixture.high)}
+
+    def hits(price: Fraction) -> Fraction:
+        timeouts = recipe.fit(problem, price).microseconds
+        return simulate(window, timeouts, problem.groups, Cache(capacity)).reward
+
+    return max(sorted(prices | {Fraction(0)}), key=hits)
+
+
+def is_met(goal: Goal, window: Trace, outcome: Outcome) -> bool:
+    """Whether a replay of `window` keeps to the goal's budget or hit rate, if it has one."""
+    if goal.hit_rate is not None:
+        return outcome.reward >= exact(goal.hit_rate, "--hit_rate") * all_rewards(window)
+    has_budget = goal.memory_gib is not None or goal.mean_blocks is not None
+    return not has_budget or outcome.block_seconds <= _budget(goal, window)
 
 
 def meet(
@@ -117,13 +154,15 @@ def meet(
     return Answer(point, mixture.price, mixture, gap)
 
 
+def budget_blocks(goal: Goal, source: Source) -> Fraction:
+    if goal.memory_gib is not None:
+        return source.blocks_in(goal.memory_gib, "--memory_gib")
+    return exact(goal.mean_blocks or 0, "--mean_blocks")
+
+
 def _budget(goal: Goal, window: Trace) -> Fraction:
     """In block-seconds."""
-    if goal.memory_gib is not None:
-        blocks = window.source.blocks_in(goal.memory_gib, "--memory_gib")
-    else:
-        blocks = exact(goal.mean_blocks or 0, "--mean_blocks")
-    return blocks * window.horizon / SECOND
+    return budget_blocks(goal, window.source) * window.horizon / SECOND
 
 
 def _memory(point: Point, window: Trace) -> str:

@@ -12,7 +12,7 @@ from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
 from retention.settings import Settings, as_json
 from retention.simulate.evaluation import Lru, capacity_of, lru_rivals, score
-from retention.simulate.outcome import Outcome, gain
+from retention.simulate.outcome import Outcome, gain, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import goals, selection
 from retention.solve.closure import SolverError
@@ -22,6 +22,7 @@ from retention.solve.result import Certificate, Result
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import provenance
 from specjax.io.errors import require
+from specjax.io.keywords import as_keywords, checked
 from specjax.io.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -30,21 +31,25 @@ if TYPE_CHECKING:
 _MOST_REFITS = 500
 
 
+@as_keywords("settings")
+@checked
 def optimize(
     trace: Trace,
     *,
+    settings: Settings,
     constraints: "Constraints | None" = None,
     progress: Progress = silent,
-    **settings: Any,
 ) -> Result:
-    """Fits timeouts on the start of `trace` and replays them on the rest.
+    """Fits timeouts (TTLs) on the start of `trace` and replays them on the rest.
+
+    With a capacity and no other goal, they are fitted to a pool of that size.
 
     Args:
         constraints: A function from a `Programme` to further CVXPY constraints, such as
             `lambda p: [p.timeouts <= 300]`. HiGHS then solves an integer programme.
-        settings: The fields of `Settings`, which are the flags of `retention optimize`.
     """
-    asked, started = Settings(**settings), time.perf_counter()
+    require(constraints is None or callable(constraints), "constraints should be a function.")
+    asked, started = settings, time.perf_counter()
     cuts = spans(trace, asked.split, whole_days=not asked.is_papers)
     capacity = capacity_of(asked, trace.source)
     before_test = cuts["test"][0] if "test" in cuts else trace.horizon
@@ -53,15 +58,15 @@ def optimize(
     past, seen = trace.window(0, before_test), trace.window(0, fitted_until)
 
     recipes = selection.candidates(asked, past)
-    price = goals.stated_price(asked, trace.source)
+    pool = None if asked.is_stated else capacity
     recipe, trials = recipes[0], list[selection.Trial]()
     if len(recipes) > 1:
-        guide = price if price is not None else _guide_price(asked, recipes[1], seen)
-        recipe, trials = selection.choose(recipes, past, guide, asked.seed, progress)
+        guide = _guide_price(asked, recipes[1], seen, pool)
+        recipe, trials = selection.choose(recipes, past, guide, asked.seed, progress, pool)
     chosen = time.perf_counter()
 
     progress("Fitting and replaying", 0, 3)
-    answer, profile, certificate, fitted = _fit(asked, recipe, seen, price, constraints)
+    answer, profile, certificate, fitted = _fit(asked, recipe, seen, pool, constraints)
     profile = dataclasses.replace(profile, fitted=_origin(asked, recipe, seen))
     alone = Recipe("global", grid=recipe.grid)
     single = alone.fit(alone.problem(seen), answer.price)
@@ -76,9 +81,21 @@ def optimize(
     progress("Fitting and replaying", 2, 3)
     last = list(cuts)[-1]
     judged, single_outcome = views[last], score(views[last], single)
-    lru = lru_rivals(judged, windows[last])
+    lru, capped = lru_rivals(judged, windows[last]), None
     if capacity:
-        lru["capacity"] = Lru.of(judged, capacity)
+        lru["capacity"], capped = Lru.of(judged, capacity), score(judged, profile, Cache(capacity))
+    ours, rival = capped or windows[last], lru.get("capacity" if capacity else "equal_mean")
+    lead = gain([windows[last]], [single_outcome], answer.price, asked.seed)
+    if capacity:
+        needs_groups = _needs_groups_in_pool(judged, single, ours, lru["capacity"], asked.seed)
+    else:
+        needs_groups = lead.clear or not _beats_lru(judged, single_outcome, asked.seed)
+    if answer.gap is not None:  # One timeout at the same price may break a constraint or the goal.
+        needs_groups |= bool(constraints) or not goals.is_met(asked, seen, score(seen, single))
+    # With nothing before the window to warm the cache, its first half does that.
+    start, end = cuts[last]
+    warmed = trace.window(start or end // 2, end, warm=True)
+    running = windows[last] if asked.warm and start else score(warmed, profile)
     rolling = None
     if asked.refit_every:
         require(last != "train", "--refit_every needs held-out time. Change --split.")
@@ -97,9 +114,13 @@ def optimize(
         windows=windows,
         single=single,
         single_outcome=single_outcome,
-        gain=gain([windows[last]], [single_outcome], answer.price, asked.seed),
+        gain=lead,
         lru=lru,
-        capped=score(judged, profile, Cache(capacity)) if capacity else None,
+        capped=capped,
+        gain_over_lru=gain_in_hits(ours, rival.outcome, asked.seed) if rival else None,
+        needs_groups=needs_groups,
+        running=running,
+        warmed=warmed,
         rolling=rolling,
         timings={
             "choose": chosen - started,
@@ -109,19 +130,40 @@ def optimize(
     )
 
 
-def _guide_price(asked: Settings, recipe: Recipe, seen: Trace) -> Fraction:
+def _guide_price(asked: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:
     """Candidates are compared at one price: the goal's, on the frontier of `recipe`."""
-    return goals.mixture_for(asked, recipe.problem(seen), recipe.policy).price
+    if pool:
+        return goals.price_for_pool(recipe, recipe.problem(seen), pool)
+    price = goals.stated_price(asked, seen.source)
+    if price is None:
+        return goals.mixture_for(asked, recipe.problem(seen), recipe.policy).price
+    return price
+
+
+def _needs_groups_in_pool(
+    judged: Trace, single: Profile, ours: Outcome, lru: Lru, seed: int | None
+) -> bool:
+    alone = score(judged, single, Cache(lru.capacity))
+    return gain_in_hits(ours, alone, seed).clear or not gain_in_hits(alone, lru.outcome, seed).clear
+
+
+def _beats_lru(judged: Trace, outcome: Outcome, seed: int | None) -> bool:
+    """At equal mean memory. Keeping nothing has no rival."""
+    rival = lru_rivals(judged, outcome).get("equal_mean")
+    return rival is None or gain_in_hits(outcome, rival.outcome, seed).clear
 
 
 def _fit(
     asked: Settings,
     recipe: Recipe,
     seen: Trace,
-    price: Fraction | None,
+    pool: int | None,
     constraints: "Constraints | None",
 ) -> tuple[goals.Answer, Profile, Certificate, Outcome]:
-    problem = recipe.problem(seen)
+    problem, price = recipe.problem(seen), goals.stated_price(asked, seen.source)
+    if pool:
+        price = goals.price_for_pool(recipe, problem, pool)
+        asked = dataclasses.replace(asked, price=price)
     if price is None or constraints:
         answer = goals.meet(asked, problem, recipe.policy, constraints)
     else:

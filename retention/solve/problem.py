@@ -63,11 +63,6 @@ class Problem:
         self.reuse = measure(window, self.groups)
         self._ready: dict[Policy, tuple[Tables, Closure]] = {}
 
-    @property
-    def all_rewards(self) -> Fraction:
-        """What hitting every lookup would earn."""
-        return Fraction(int(self.reuse.rewards.sum()), self.window.rewards.unit)
-
     def tables(self, policy: Policy) -> Tables:
         return self._prepared(policy)[0]
 

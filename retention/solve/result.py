@@ -1,14 +1,16 @@
-"""What `optimize` found, as records, as JSON and as plain advice."""
+"""What `optimize` found, as records and as JSON."""
 
 import dataclasses
 from fractions import Fraction
 from typing import Any, Literal
 
 from retention.profile import Profile
-from retention.quantities import SECOND, duration
+from retention.quantities import SECOND
 from retention.settings import Settings, as_json
 from retention.simulate.evaluation import Lru
 from retention.simulate.outcome import Gain, Outcome
+from retention.solve import advice
+from retention.solve.costs import Cost, hourly_costs
 from retention.solve.goals import Answer
 from retention.solve.problem import Bounds
 from retention.solve.recipes import Recipe
@@ -66,6 +68,10 @@ class Result:
     gain: Gain  # Over `single`.
     lru: dict[str, Lru]  # At equal mean memory, equal peak memory and the stated capacity.
     capped: Outcome | None  # The profile with LRU eviction, under the stated capacity.
+    gain_over_lru: Gain | None  # In hits: at the stated capacity, or else at equal mean memory.
+    needs_groups: bool  # Whether `single` is no fair substitute for the profile.
+    running: Outcome  # The profile in a cache that earlier traffic has filled, with no size limit.
+    warmed: Trace  # The window of `running`.
     rolling: Outcome | None
     timings: dict[str, float]
 
@@ -90,70 +96,33 @@ class Result:
         return [name for name, (_, end) in self.spans.items() if end <= self.fitted_until]
 
     @property
+    def judged(self) -> Trace:
+        return self.trace.window(*self.spans[self.judged_on], warm=self.settings.warm)
+
+    @property
+    def pool(self) -> Lru | None:
+        """LRU alone at the stated capacity."""
+        return self.lru.get("capacity")
+
+    @property
     def recommendation(self) -> Recommendation:
-        ours = self.capped or self.windows[self.judged_on]
-        rival = self.lru.get("capacity" if self.capped else "equal_mean")
-        if not any(self.timeouts) or rival is None:
+        if self.gain_over_lru is None or not (any(self.timeouts) or self.pool):
             return "nothing"
-        # Under a hard size the memory is paid for either way, so only hits count. The same holds
-        # at equal mean memory.
-        if rival.outcome.reward >= ours.reward:
+        if not self.gain_over_lru.clear:
             return "lru"
-        beyond_noise = self.gain.low > 0 or self.answer.gap is not None
-        return "timeouts" if len(set(self.timeouts)) > 1 and beyond_noise else "one_timeout"
+        return "timeouts" if len(set(self.timeouts)) > 1 and self.needs_groups else "one_timeout"
 
     def advice(self) -> list[str]:
-        """The recommendation, and then the evidence, in sentences."""
-        ours, single = self.windows[self.judged_on], duration(self.single.timeouts[0])
-        headline = {
-            "timeouts": f"Use the timeouts by {self.profile.grouping.title}.",
-            "one_timeout": f"Use one timeout of {duration(self._one_timeout())}.",
-            "lru": "Keep LRU: with the same memory, it hits at least as often as these timeouts.",
-            "nothing": "At this price, no block is worth keeping.",
-        }[self.recommendation]
-        if self.recommendation == "one_timeout" and not self._one_timeout():
-            headline = "At this price, caching shows no clear gain over keeping nothing."
-        where = (
-            f"On the held-out {self.judged_on} window" if self.held_out else "On the fitted time"
-        )
-        mean, low, high, _ = self.gain
-        lead = f"{mean:+.4f} per lookup (95% interval {low:+.4f} to {high:+.4f})"
-        if set(self.timeouts) == set(self.single.timeouts):
-            evidence = (
-                f"There is no gain over one timeout: the profile is one timeout, of {single}."
-            )
-        elif low > 0:
-            evidence = f"{where} the profile beats the best one timeout, {single}, by {lead}."
-        elif high < 0:
-            evidence = f"{where} the profile loses to the best one timeout, {single}: {lead}."
-        else:
-            evidence = (
-                f"{where} there is no clear gain over the best one timeout, {single}: {lead}."
-            )
-        sentences = [headline, evidence]
-        if self.recommendation == "one_timeout" and len(set(self.timeouts)) > 1:
-            sentences.append("Give --grouping=global to save a profile with one timeout.")
-        peak = self.lru.get("equal_peak")
-        if peak and self.recommendation != "lru" and peak.outcome.reward >= ours.reward:
-            sentences.append(
-                f"If you pay for peak memory, as in a fixed pool of {peak.capacity:,} blocks, keep "
-                f"LRU: it hits {peak.outcome.hit_rate:.1%} there, against {ours.hit_rate:.1%}."
-            )
-        if not self.settings.warm and 10 * max(self.timeouts) > ours.seconds:
-            sentences.append(
-                "The window starts cold and is short beside these timeouts, so a running cache "
-                "will hold and hit more (--warm)."
-            )
-        if not self.held_out:
-            sentences.append("No time was held out, so nothing here predicts later traffic.")
-        return sentences
+        """The recommendation, the evidence and what it rests on, in sentences."""
+        return advice.sentences(self)
 
-    def _one_timeout(self) -> float:
-        return (self.timeouts if len(set(self.timeouts)) == 1 else self.single.timeouts)[0]
+    def costs(self) -> dict[str, Cost]:
+        """What each option costs for an hour. Empty unless both prices were given."""
+        return hourly_costs(self)
 
     def to_json(self) -> dict[str, Any]:
         units = self.price, self.trace.source.block_bytes
-        extras = {"capped": self.capped, "rolling": self.rolling}
+        extras = {"capped": self.capped, "rolling": self.rolling, "running": self.running}
         return _FORMAT.stamp(
             {
                 "timeouts": self.timeouts,
@@ -169,6 +138,8 @@ class Result:
                 "one_timeout": {"timeout": self.single.timeouts[0]}
                 | self.single_outcome.to_json(*units),
                 "gain": self.gain._asdict(),
+                "gain_over_lru": self.gain_over_lru and self.gain_over_lru._asdict(),
+                "costs": {name: cost.to_json() for name, cost in self.costs().items()},
                 "lru": {name: lru.to_json(*units) for name, lru in self.lru.items()},
                 **{name: outcome.to_json(*units) for name, outcome in extras.items() if outcome},
                 "recommendation": self.recommendation,

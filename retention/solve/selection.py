@@ -15,6 +15,7 @@ from retention.quantities import exact
 from retention.settings import Kind, Settings
 from retention.simulate.evaluation import score
 from retention.simulate.outcome import Gain, Outcome, gain
+from retention.simulate.simulator import Cache
 from retention.solve.recipes import Recipe
 from retention.traces.trace import Trace
 from specjax.io.progress import Progress, silent
@@ -69,11 +70,18 @@ def candidates(settings: Settings, past: Trace) -> list[Recipe]:
 
 
 def choose(
-    recipes: Sequence[Recipe], past: Trace, price: Fraction, seed: int, progress: Progress = silent
+    recipes: Sequence[Recipe],
+    past: Trace,
+    price: Fraction,
+    seed: int | None,
+    progress: Progress = silent,
+    pool: int | None = None,
 ) -> tuple[Recipe, list[Trial]]:
+    """In a `pool` of so many blocks, candidates are replayed warm, and only their hits count."""
+    charged = Fraction(0) if pool else price
     cuts = [past.horizon * fold // _FOLDS for fold in range(1, _FOLDS + 1)]
     folds = [
-        (past.window(0, start), past.window(start, end))
+        (past.window(0, start), past.window(start, end, warm=bool(pool)))
         for start, end in itertools.pairwise(cuts)
         if 0 < start < end
     ]
@@ -82,12 +90,15 @@ def choose(
     best, record, trials = recipes[0], list[Outcome](), []
     for done, recipe in enumerate(recipes):
         progress("Choosing a grouping", done, len(recipes))
-        outcomes = [score(held, recipe.fit(recipe.problem(seen), price)) for seen, held in folds]
-        lead = gain(outcomes, record or outcomes, price, seed)
+        outcomes = [
+            score(held, recipe.fit(recipe.problem(seen), price), Cache(pool))
+            for seen, held in folds
+        ]
+        lead = gain(outcomes, record or outcomes, charged, seed)
         # History is the one expected to win, so it needs one standard error. The others are many
         # tries at the same data, and need two.
         won = not record or lead.mean > (1 if recipe.kind == "history" else 2) * lead.error + 1e-12
-        utility = sum(outcome.utility(price) for outcome in outcomes)
+        utility = sum(outcome.utility(charged) for outcome in outcomes)
         lookups = max(1, sum(outcome.lookups for outcome in outcomes))
         trials.append(Trial(recipe, float(utility / lookups), best.title, lead, won))
         if won:

@@ -129,27 +129,52 @@ def replay(case, timeouts, capacity=None, lru=True, tails_first=True, hits_renew
     return Counts(hits, raw_hits, cost, peak)
 
 
-def hinted_hits(case, timeouts, capacity, rules):
-    """Hits in a full cache where a timeout protects a block, and deletes nothing."""
-    stored, clock, hits = {}, itertools.count(), 0  # Block → its latest use and protection.
+def pinned_hits(case, timeouts, capacity):
+    """Hits in a full store where a write pins a block, and nothing is deleted."""
+    stored, clock, hits = {}, itertools.count(), 0  # Block → its latest use and its pin's end.
     for now, requests, written in case.batches():
-
-        def rank(block, now=now):
-            use, until = stored[block]
-            return (0 if until is None else 2 if until > now else 1), use
-
         runs = [usable(ids, stored) for ids in requests]
         hits += sum(runs)
         for ids, run in zip(requests, runs, strict=True):
             for block in reversed(ids):
-                timeout = timeouts[written[block]]
-                until = None if rules.zero_is_unwanted and not timeout else now + timeout
-                if block in stored and block in ids[:run] and not rules.hits_renew:
-                    until = stored[block][1]
+                is_hit = block in stored and block in ids[:run]
+                until = stored[block][1] if is_hit else now + timeouts[written[block]]
                 stored[block] = next(clock), until
             while len(stored) > capacity:
-                parents = {block // 10 for block in stored} if rules.leaves_only else ()
-                del stored[min((block for block in stored if block not in parents), key=rank)]
+                del stored[min(stored, key=lambda b: (stored[b][1] > now, stored[b][0]))]
+    return hits
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    block: int | None = None
+    until: int = 0
+
+
+def prioritised_hits(case, timeouts, capacity):
+    """Hits under TensorRT-LLM's queues, with the empty slots in them and an explicit tree."""
+    default, protected, tree, hits = [Slot() for _ in range(capacity)], [], {}, 0
+    pairs = zip(case.requests, case.asked_groups(), strict=True)
+    for now, batch in itertools.groupby(pairs, key=lambda pair: pair[0][0]):
+        requests = [(ids[:capacity], groups) for (_, ids), groups in batch]
+        for slot in sorted(protected, key=lambda slot: slot.until):
+            if slot.until <= now:
+                protected.remove(slot)
+                default.append(slot)
+        hits += sum(usable(ids, tree) for ids, _ in requests)
+        for ids, groups in requests:
+            for block in ids:
+                if block in tree:
+                    (default if tree[block] in default else protected).remove(tree[block])
+                    continue
+                slot = (default or protected).pop(0)
+                if tree.get(slot.block) is slot:  # Its successors leave the tree with it.
+                    gone = str(slot.block)
+                    tree = {b: s for b, s in tree.items() if not str(b).startswith(gone)}
+                tree[block], slot.block = slot, block
+            for block, group in reversed(list(zip(ids, groups, strict=False))):
+                tree[block].until = now + timeouts[group]
+                (protected if timeouts[group] else default).append(tree[block])
     return hits
 
 

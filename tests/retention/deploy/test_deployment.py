@@ -22,7 +22,7 @@ def test_tensorrt_ranges_cover_each_band():
     assert [tuple(entry.values()) for entry in request["token_range_retention_configs"]] == [
         (0, 16, 80, 60_000),
         (16, 64, 80, 1501),
-        (64, None, 0, None),
+        (64, None, 35, None),
     ]
 
 
@@ -41,6 +41,7 @@ def test_lmcache_gets_the_timeout_that_is_best_without_renewal():
     """Three seconds hit every time in the model, but only every other time if hits do not renew."""
     export = retention.export(retention.Profile.single(3), "lmcache", STEADY)
     assert export.settings["extra_config"] == {"valkey_enable_ttl": True, "valkey_ttl_sec": 60}
+    assert export.settings["l2_adapter"] == {"type": "valkey", "ttl_seconds": 60}
     assert export.promised.hits == export.modelled.hits == 20
 
 
@@ -58,6 +59,36 @@ def test_hints_do_not_delete_and_pins_do_not_renew():
     assert hits("tensorrt_llm", 2) == (10, 0)
     assert hits("mooncake", 2) == (5, 0)
     assert hits("tensorrt_llm", 99, retention.Profile.single(1)) == (10, 10)
+
+
+def durations(export):
+    return [g.get("duration_ms") or g.get("soft_pin_ttl_ms") for g in export.settings["groups"]]
+
+
+@pytest.mark.parametrize("engine", ["tensorrt_llm", "mooncake"])
+def test_hints_that_lose_to_lru_are_not_written(engine):
+    """The profile protects the tenant that never returns, at the cost of the one that does."""
+    requests = [(time, [time if time % 2 else -1]) for time in range(200)]
+    trace = retention.make_trace(requests, labels={"tenant": ["back", "once"] * 100})
+    wrong = retention.Profile(Grouping("label", label="tenant", values=("once",)), (9 * SECOND, 0))
+    export = retention.export(wrong, engine, trace, capacity=2)
+    assert export.withheld.hits < export.promised.hits == export.lru.outcome.hits == 39
+    assert durations(export) == [None, None]
+    assert "Keep LRU. The settings hold no hints." in export.advice
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("capacity", [200, 800, 3000, 10**12])
+@pytest.mark.parametrize("engine", ["tensorrt_llm", "mooncake"])
+def test_hints_are_written_only_for_a_clear_gain(traffic, engine, capacity, warm):
+    grouping = Grouping("history", (1,), forget_after=3600 * SECOND)
+    profile = retention.Profile(grouping, (0, 60 * SECOND))
+    export = retention.export(profile, engine, traffic, capacity=capacity, warm=warm)
+    if any(durations(export)):
+        assert export.gain.low > 0 and export.promised.hits > export.lru.outcome.hits
+    else:
+        assert export.promised.hits == export.lru.outcome.hits
+        assert "retainer" not in export.settings.get("per_request", "")
 
 
 @pytest.mark.parametrize("engine", ["tensorrt_llm", "mooncake", "lmcache"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import retention
 from retention.quantities import SECOND
-from retention.simulate import hints
+from retention.simulate import pins, priorities
 from retention.simulate.evaluation import lru_rivals
 from retention.simulate.simulator import Cache, simulate
 from tests.retention import oracle
@@ -44,11 +44,21 @@ def test_simulator_matches_a_slow_cache(case, timeouts, capacity, rules):
 
 
 @settings(max_examples=300)
-@given(oracle.cases(), profiles, st.integers(1, 5), st.builds(hints.Rules, *[st.booleans()] * 3))
-def test_hints_match_a_slow_cache(case, timeouts, capacity, rules):
-    outcome = hints.simulate(case.trace, in_microseconds(timeouts), case.groups, capacity, rules)
-    assert outcome.hits == oracle.hinted_hits(case, timeouts, capacity, rules)
+@given(oracle.cases(), profiles, st.integers(1, 5))
+def test_pins_match_a_slow_cache(case, timeouts, capacity):
+    outcome = pins.simulate(case.trace, in_microseconds(timeouts), case.groups, capacity)
+    assert outcome.hits == oracle.pinned_hits(case, timeouts, capacity)
     assert outcome.block_seconds == simulate(case.trace, cache=Cache(capacity)).block_seconds
+
+
+@settings(max_examples=300)
+@given(oracle.cases(), profiles, st.integers(1, 7))
+def test_priorities_match_slow_queues_and_are_lru_without_hints(case, timeouts, capacity):
+    outcome = priorities.simulate(case.trace, in_microseconds(timeouts), case.groups, capacity)
+    assert outcome.hits == oracle.prioritised_hits(case, timeouts, capacity)
+    plain = priorities.simulate(case.trace, [0, 0, 0], case.groups, capacity)
+    lru = simulate(case.trace, cache=Cache(capacity))
+    assert oracle.counts_of(plain) == oracle.counts_of(lru)
 
 
 @given(oracle.cases(kinds=["depth", "group", "history"]), profiles)

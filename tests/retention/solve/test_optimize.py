@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import retention
-from retention.memory import token_bytes
 from retention.quantities import DAY, SECOND
 from retention.traces.trace import spans
 from specjax.io.errors import UserError, UserNotice
@@ -113,28 +112,6 @@ def test_goals_in_the_operators_units(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 12 * 2 * 768 * 2),
-        ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 61 * 576 * 2),
-        (
-            {
-                "text_config": {
-                    "layer_types": ["linear_attention", "full_attention"] * 2,
-                    "head_dim": 256,
-                }
-            }
-            | {"num_attention_heads": 16, "num_key_value_heads": 2},
-            2 * 2 * 2 * 256 * 2,
-        ),
-    ],
-)
-def test_bytes_in_a_token(tmp_path, config, expected):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert token_bytes(str(tmp_path)) == 2 * token_bytes(str(tmp_path), bits=8) == expected
-
-
-@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--price=nan"], "--price should be a finite number"),
@@ -150,7 +127,7 @@ def test_bytes_in_a_token(tmp_path, config, expected):
         (["--split=50,0.00001,49.99999"], "validation window"),
         (
             ["--grouping=label", "--trace=absent.jsonl"],
-            "absent.jsonl cannot be opened: no such file",
+            "absent.jsonl: no such file",
         ),
     ],
 )
@@ -186,7 +163,7 @@ def test_first_format_of_profile_still_opens():
         ({"version": 2}, "Upgrade"),
         ({"timeouts": [1, 2]}, "3 groups, but it lists 2"),
         ({"timeouts": [1, 2, -3]}, "zero or more"),
-        ({"grouping": {}}, "it has no kind"),
+        ({"grouping": {}}, "lacks the key grouping.kind"),
     ],
 )
 def test_a_damaged_profile_is_refused(tmp_path, change, message):

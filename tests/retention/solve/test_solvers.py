@@ -53,7 +53,7 @@ def test_bounds_hold(case, price):
 
 
 def test_order_can_lose():
-    requests = [(0, "AB"), *((time, "A") for time in range(1, 10)), (10, "AB")]
+    requests = [(0, ["A", "B"]), *((time, ["A"]) for time in range(1, 10)), (10, ["A", "B"])]
     trace, price = retention.make_trace(requests, horizon=20), Fraction("0.04")
     problem = Problem(trace, Grouping("depth", (2,)), grids.listed([0, 1, 10]))
     for solver in ("mincut", "highs"):

@@ -1,12 +1,11 @@
-"""Replays a cache of fixed size in which a timeout is a hint: it protects, and never deletes.
+"""Replays a store of fixed size under Mooncake's soft pins, which protect and never delete.
 
-When room is needed, the block of the lowest tier goes, and within a tier the least recently used.
-A block is protected until its duration runs out, and ordinary after that.
+When room is needed, the least recently used block goes, unpinned ones first. A pin runs from the
+block's write, and hits do not renew it.
 """
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -18,31 +17,20 @@ from retention.simulate.outcome import (
     REWARD,
     STORED,
     Outcome,
-    new_ledger,
-    stretch_of,
-    summarise,
+    summarise_arrivals,
 )
 from retention.traces.trace import Trace
 
-_UNWANTED, _ORDINARY, _PROTECTED = (tier << 56 for tier in range(3))  # A rank's leading bits.
+_ORDINARY, _PINNED = 0, 1 << 56  # A rank's leading bits.
 _RECENCY = (1 << 56) - 1
 _UNLISTED = 2**63 - 1
 
 # The columns of a block's state. A rank of 0 means that the block is not stored.
-_RANK, _UNTIL, _LISTED_RANK, _LISTED_UNTIL, _PARENT, _CHILDREN, _GROUP = range(7)
+_RANK, _UNTIL, _LISTED_RANK, _LISTED_UNTIL, _GROUP = range(5)
 
 
-class Rules(NamedTuple):
-    hits_renew: bool  # If not, only the blocks that a request had to compute get a new duration.
-    leaves_only: bool  # Whether a block must wait until its successors have gone.
-    zero_is_unwanted: bool  # Whether a timeout of zero ranks below an ordinary block.
-
-
-def simulate(
-    window: Trace, timeouts: Sequence[int], groups: np.ndarray, capacity: int, rules: Rules
-) -> Outcome:
-    stretch = stretch_of(window)
-    state = np.zeros((len(window.keys), 7), np.int64)
+def simulate(window: Trace, timeouts: Sequence[int], groups: np.ndarray, capacity: int) -> Outcome:
+    state = np.zeros((len(window.keys), 5), np.int64)
     state[:, [_LISTED_RANK, _LISTED_UNTIL]] = _UNLISTED
     tally = np.zeros((len(window.times), 4), np.int64)
     _run(
@@ -51,16 +39,10 @@ def simulate(
         (window.rewards.per_block, window.sizes.per_block),
         np.array(timeouts, np.int64),
         min(capacity * window.sizes.unit, _UNLISTED),
-        tuple(rules),
         state,
         tally,
     )
-    # Storage changes only when a request arrives.
-    times, changes = np.maximum(window.times, 0), np.diff(tally[:, STORED], prepend=0)
-    ledger = new_ledger(window, stretch)
-    rows = np.minimum(times // stretch, len(ledger) - 1)
-    np.add.at(ledger, rows, np.column_stack([changes, changes * (times - rows * stretch)]))
-    return summarise(window, tally, ledger, stretch)
+    return summarise_arrivals(window, tally)
 
 
 @compiled
@@ -95,12 +77,10 @@ def _run(
     weights: tuple[np.ndarray, np.ndarray],
     timeouts: np.ndarray,
     capacity: int,
-    rules: tuple[bool, ...],
     state: np.ndarray,
     tally: np.ndarray,
 ) -> None:
     (times, offsets, blocks), (rewards, sizes) = trace, weights
-    hits_renew, leaves_only, zero_is_unwanted = rules
     by_rank, by_expiry = [(0, 0)][:0], [(0, 0)][:0]
     stored = uses = end = 0
     while end < len(times):
@@ -119,7 +99,6 @@ def _run(
             for lookup in range(offsets[request], offsets[request + 1]):
                 block = numba.int64(blocks[lookup])
                 state[block, _GROUP] = groups[lookup]
-                state[block, _PARENT] = blocks[lookup - 1] if lookup > offsets[request] else -1
                 usable &= state[block, _RANK] > 0
                 tally[request, RAW_HITS] += state[block, _RANK] > 0
                 tally[request, HITS] += usable
@@ -134,23 +113,16 @@ def _run(
                 absent = state[block, _RANK] == 0
                 if absent:
                     stored += sizes[block] if len(sizes) else 1
-                    if state[block, _PARENT] >= 0:
-                        state[state[block, _PARENT], _CHILDREN] += 1
-                if absent or hits_renew or lookup - offsets[request] >= tally[request, HITS]:
-                    tier = _PROTECTED if timeout else _UNWANTED if zero_is_unwanted else _ORDINARY
+                if absent or lookup - offsets[request] >= tally[request, HITS]:
+                    tier = _PINNED if timeout else _ORDINARY
                     state[block, _UNTIL] = now + timeout if timeout else _UNLISTED
                     _offer(by_expiry, state, _UNTIL, block)
                 state[block, _RANK] = tier | uses
                 _offer(by_rank, state, _RANK, block)
             while stored > capacity:
                 block = _take(by_rank, state, _RANK)
-                if block < 0 or (leaves_only and state[block, _CHILDREN]):
-                    continue  # It is listed again when a successor goes.
-                state[block, _RANK], parent = 0, state[block, _PARENT]
-                stored -= sizes[block] if len(sizes) else 1
-                if parent >= 0:
-                    state[parent, _CHILDREN] -= 1
-                    if state[parent, _RANK]:
-                        _offer(by_rank, state, _RANK, parent)
+                if block >= 0:
+                    state[block, _RANK] = 0
+                    stored -= sizes[block] if len(sizes) else 1
         for request in range(start, end):
             tally[request, STORED] = stored
