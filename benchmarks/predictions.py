@@ -14,22 +14,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from specjax_launch import console, flags, specjax_verbs
-from specjax_launch.specjax_verbs.plan import Question
+from specjax_launch import console, flags
 
 import specjax
 from specjax.data.settings import PromptSource
-from specjax.decode.engine import Answer, Engine, Request
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import numbered, to_tokens
+from specjax.decode.scheduler import Scheduler
 from specjax.io.documents import Format, Json
 from specjax.io.options import option, required
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.profiling import Profiler
-from specjax.perf.timing import Lap, answer_in_steps, interleave
+from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave
 from specjax.plan.planner import Planner
 from specjax.settings import DEFAULT_TARGET, Decoding
 from specjax.study import protocol
-from specjax.study.cells import Cell, Store
+from specjax.study.cells import Cell, CellStore
+from specjax.study.run import run_study
 from specjax.target.loading import Target
 
 SOURCE = PromptSource("gsm8k,mbpp,mt-bench", limit=16)
@@ -44,12 +44,12 @@ class Options:
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 
-def race(engines: Sequence[Engine], prompts: Prompts) -> list[Lap[list[Answer]]]:
-    for engine in engines:
-        engine.warm_up()
-    runners = [functools.partial(answer_in_steps, engine) for engine in engines]
-    requests = [*map(Request, range(len(prompts)), prompts)]
-    laps: list[list[Lap[list[Answer]]]] = interleave(runners, [requests])
+def race(schedulers: Sequence[Scheduler], prompts: Prompts) -> list[Lap[list[TimedAnswer]]]:
+    for scheduler in schedulers:
+        scheduler.warm_up()
+    runners = [functools.partial(answer_in_steps, scheduler) for scheduler in schedulers]
+    requests = numbered(prompts)
+    laps: list[list[Lap[list[TimedAnswer]]]] = interleave(runners, [requests])
     return [lap for (lap,) in laps]
 
 
@@ -70,11 +70,11 @@ def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
 def plain_scaling(target: Target, prompts: Prompts, _: Path) -> Json:
     """The same prompts and up to 160 new tokens, one at a time and 16 at a time."""
     drafter, longest = specjax.load_drafter("none", target), max(map(len, prompts))
-    engines = [
-        Engine(target, drafter, Decoding(160), longest_prompt=longest, concurrency=load)
+    schedulers = [
+        Scheduler(target, drafter, Decoding(160), longest_prompt=longest, concurrency=load)
         for load in (1, 16)
     ]
-    one, many = race(engines, prompts[:32])
+    one, many = race(schedulers, prompts[:32])
     return {"sixteen_over_one": one.seconds / many.seconds}
 
 
@@ -83,15 +83,16 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
 
     They answer the prompts that were planned for, so the plan's own predictions are tested too.
     """
-    keys = (candidate[:2] for candidate in planner.candidates)
-    speeds = dict(zip(keys, planner.speeds["all"][:, load - 1], strict=True))
+    keys = ((candidate.drafter, candidate.budget) for candidate in planner.candidates)
+    speeds = dict(zip(keys, planner.forecasts["all"].tokens_per_second[:, load - 1], strict=True))
     ranked = sorted(speeds, key=speeds.__getitem__)
-    chosen = next(r[2:] for r in planner.schedule("all") if r.first <= load <= r.last)
+    best = planner.best("all", load)
+    chosen = best.drafter, best.budget
     best_budgets = dict(ranked)  # A later, faster one replaces the one before.
     rivals = {key: speeds[key] for key in (*best_budgets.items(), *ranked[-3:], chosen)}
     decoding, longest = Decoding(TOKENS, min_confidence=0), max(map(len, prompts))
-    engines = [
-        Engine(
+    schedulers = [
+        Scheduler(
             target,
             specjax.load_drafter(name, target),
             decoding,
@@ -101,7 +102,7 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
         )
         for name, budget in rivals
     ]
-    laps = race(engines, prompts)
+    laps = race(schedulers, prompts)
     tokens = sum(len(answer.token_ids) for answer in laps[0].result)
     measured = {key: tokens / lap.seconds for key, lap in zip(rivals, laps, strict=True)}
     return {
@@ -114,8 +115,8 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
 
 
 def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
-    plain, *engines = (
-        Engine(
+    plain, *schedulers = (
+        Scheduler(
             target,
             specjax.load_drafter(name, target),
             Decoding(TOKENS, min_confidence=0),
@@ -123,7 +124,9 @@ def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
         )
         for name in ("none", *names)
     )
-    profile = Profiler(plain, engines[0].budget, [128]).profile([*zip(names, engines, strict=True)])
+    profile = Profiler(plain, schedulers[0].budget, [128]).profile(
+        [*zip(names, schedulers, strict=True)]
+    )
     ms = np.array([[step.draft_ms for step in profile.finish().steps] for _ in range(15)])
     ratios = np.quantile(ms[:, 1] / ms[:, 0], [0.25, 0.5, 0.75]).tolist()
     medians = dict(zip((Path(name).name for name in names), np.median(ms, 0).tolist(), strict=True))
@@ -131,17 +134,21 @@ def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
 
 
 def main(options: Options) -> None:
-    asked = {
-        "output": options.folder, "prompts": SOURCE.prompts, "limit": SOURCE.limit, "budgets": 8,
-        "drafters": ",".join(DRAFTERS), "temperatures": "0/0", "max_new_tokens": TOKENS,
-    }  # fmt: skip
-    if specjax_verbs.main(["study", *(f"--{name}={value}" for name, value in asked.items())]):
-        sys.exit(1)
-    *_, planner = Question(options.folder).answer()
     target = specjax.load_target(DEFAULT_TARGET)
+    planner = run_study(
+        target=target,
+        source=SOURCE,
+        drafters=DRAFTERS,
+        budgets=8,
+        temperatures="0/0",
+        max_new_tokens=TOKENS,
+        output=options.folder,
+        announce=console.note,
+    ).plan.planner
     mix = protocol.specmix(protocol.by_task(SOURCE.read(), None))
-    prompts, schedule = [to_tokens(p.messages, target, False) for p in mix], planner.schedule("all")
-    sides = {load for entry in schedule[1:] for load in (entry.first - 1, entry.first)}
+    prompts, ranges = [to_tokens(p.messages, target, False) for p in mix], planner.schedule("all")
+    schedule = [dataclasses.astuple(entry) for entry in ranges]
+    sides = {load for entry in ranges[1:] for load in (entry.first - 1, entry.first)}
     parts = {
         **{f"eval at {n}": functools.partial(predictions, target, prompts, n) for n in LOADS},
         "plain decoding": functools.partial(plain_scaling, target, prompts),
@@ -158,10 +165,10 @@ def main(options: Options) -> None:
         )
         for name, work in parts.items()
     ]
-    store = Store(Path(options.folder))
+    store = CellStore(Path(options.folder), refreshed=["benchmark"])
     if store.run(cells, ["benchmark"], console.note):
         sys.exit(1)
-    result = {"schedule": schedule, **{cell.label: store.result(cell) for cell in cells}}
+    result = {"schedule": schedule, **{cell.label: store.result(cell, Json) for cell in cells}}
     print(json.dumps(result, indent=1))
     if options.output:
         Format("specjax-predictions", 1).write(options.output, result | target.provenance())

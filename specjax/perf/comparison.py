@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from specjax.checks.ties import first_difference
-from specjax.decode.engine import Answer, Engine, Request, choose_budget
-from specjax.decode.generation import acceptance_length
+from specjax.decode.batch import min_confidence
+from specjax.decode.requests import Request, acceptance_length
+from specjax.decode.runner import choose_budget
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
@@ -18,19 +20,21 @@ from specjax.perf.contenders import SideBySide
 from specjax.perf.costs import PLAIN, CostModel, RequestRounds, Step, Timings, join
 from specjax.perf.results import Evaluation, EvaluationRow, provenance_of
 from specjax.perf.settings import ADAPTIVE
-from specjax.perf.timing import Lap, answer_in_steps, interleave, speedup
+from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave, speedup
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
-Laps = list[Lap[list[Answer]]]
-_REFILLS = 4  # A lap has this many prompts for each slot, so that slots are mostly full.
+Laps = list[Lap[list[TimedAnswer]]]
+_REFILLS = 4  # A lap has this many prompts for each row of the batch, so that it is mostly full.
 
 
-def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: CostModel) -> Step:
+def _typical_step(
+    name: str, scheduler: Scheduler, answers: Sequence[TimedAnswer], model: CostModel
+) -> Step:
     """For an adaptive budget, at the size that it chose most."""
-    rows, budget = engine.concurrency, engine.budget
-    if engine.controller and engine.controller.rounds:
-        budget = engine.controller.rounds.most_common(1)[0][0]
+    rows, budget = scheduler.concurrency, scheduler.budget
+    if scheduler.controller and scheduler.controller.rounds:
+        budget = scheduler.controller.rounds.most_common(1)[0][0]
     widths = [width for answer in answers for width in answer.round_widths] or [1]
     tokens = rows * (budget if model.timings.padded else float(np.mean(widths)))
     context = float(np.mean([len(a.request.prompt) + len(a.token_ids) / 2 for a in answers]))
@@ -50,25 +54,25 @@ def _typical_step(name: str, engine: Engine, answers: Sequence[Answer], model: C
 
 
 def _row(
-    name: str, prompt_set: str, engine: Engine, laps: Laps, plain: Laps, model: CostModel
+    name: str, prompt_set: str, scheduler: Scheduler, laps: Laps, plain: Laps, model: CostModel
 ) -> tuple[EvaluationRow, Step]:
     def costs(some: Laps) -> np.ndarray:
         return np.array([(sum(len(a.token_ids) for a in lap.result), lap.seconds) for lap in some])
 
     answers, expected = ([a for lap in some for a in lap.result] for some in (laps, plain))
     tokens, seconds = costs(laps).sum(0)
-    greedy = engine.decoding.sampling.greedy
+    greedy = scheduler.decoding.sampling.greedy
     margins = [
-        first_difference(engine.target, a.request.prompt, a.token_ids, b.token_ids)[1]
+        first_difference(scheduler.target, a.request.prompt, a.token_ids, b.token_ids)[1]
         for a, b in zip(answers, expected, strict=True)
         if greedy and a.token_ids != b.token_ids
     ]
-    step = _typical_step(name if engine.budget > 1 else PLAIN, engine, answers, model)
+    step = _typical_step(name if scheduler.budget > 1 else PLAIN, scheduler, answers, model)
     predicted = sum(
         model.seconds(
             step.drafter,
             step.budget,
-            engine.concurrency,
+            scheduler.concurrency,
             [
                 RequestRounds(len(a.request.prompt), a.round_lengths, a.round_widths)
                 for a in lap.result
@@ -77,26 +81,30 @@ def _row(
         for lap in laps
     )
     decoding = sum(answer.seconds - answer.first_token_seconds for answer in answers)
+    later_tokens = tokens - len(answers)
     draft, verify = step.draft_ms or 0.0, step.verify_ms or 0.0
+    gain, interval = speedup(costs(laps), costs(plain))
+    cut = min_confidence(scheduler.decoding, scheduler.target) if scheduler.budget > 1 else 0.0
     row = EvaluationRow(
-        name,
-        prompt_set,
-        ADAPTIVE if engine.controller else engine.budget,
-        engine.concurrency,
-        len(answers),
-        int(tokens),
-        step.acceptance_length or 1.0,
-        float(tokens / seconds),
-        *speedup(costs(laps), costs(plain)),
-        len(answers) - len(margins) if greedy else None,
-        max(margins, default=None),
-        float(tokens / predicted),
-        float(np.mean([answer.first_token_seconds for answer in answers])),
-        float(decoding / (tokens - len(answers))) if tokens > len(answers) else None,
-        draft,
-        verify,
-        max(0.0, step.round_ms - draft - verify),
-        engine.rules.min_confidence if engine.budget > 1 else 0.0,
+        drafter=name,
+        prompt_set=prompt_set,
+        budget=ADAPTIVE if scheduler.controller else scheduler.budget,
+        concurrency=scheduler.concurrency,
+        prompts=len(answers),
+        tokens=int(tokens),
+        acceptance_length=step.acceptance_length or 1.0,
+        tokens_per_second=float(tokens / seconds),
+        speedup=gain,
+        speedup_interval=interval,
+        same_as_plain=len(answers) - len(margins) if greedy else None,
+        largest_margin=max(margins, default=None),
+        predicted_tokens_per_second=float(tokens / predicted),
+        first_token_seconds=float(np.mean([answer.first_token_seconds for answer in answers])),
+        seconds_per_token=float(decoding / later_tokens) if later_tokens else None,
+        draft_ms=draft,
+        verify_ms=verify,
+        other_ms=max(0.0, step.round_ms - draft - verify),
+        min_confidence=cut,
     )
     return row, step
 
@@ -107,17 +115,17 @@ def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
 
 
 def _race(contenders: SideBySide, laps: list[list[Request]], progress: Progress) -> list[Laps]:
-    """Each engine's laps. The profile is taken among them, off their clock."""
+    """Each scheduler's laps. The profile is taken among them, off their clock."""
     ends = np.cumsum([0, *map(len, laps)])
 
     def between(laps_done: float) -> None:
         done = float(np.interp(laps_done, range(len(ends)), ends))
-        progress(f"Decoding, {contenders.engines[0].concurrency} at a time", done, int(ends[-1]))
+        progress(f"Decoding, {contenders.schedulers[0].concurrency} at a time", done, int(ends[-1]))
         if contenders.profile:
             contenders.profile.advance(done / ends[-1])
 
     between(0)
-    runners = [functools.partial(answer_in_steps, engine) for engine in contenders.engines]
+    runners = [functools.partial(answer_in_steps, scheduler) for scheduler in contenders.schedulers]
     return interleave(runners, laps, between)
 
 
@@ -143,16 +151,16 @@ def compare_drafters(
         name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
     }
     lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
-    entries = list(
+    pairs = list(
         dict.fromkeys(
             (name, _settled(drafter, budget))
             for name, drafter in drafters.items()
             for budget in budgets or [drafter.budget]
         )
     )
-    speculative = [entry for entry in entries if entry[1] != 1]
+    speculative = [pair for pair in pairs if pair[1] != 1]
     if min(map(len, requests.values())) < max(concurrencies):
-        message = f"A set has fewer than {max(concurrencies)} prompts, so some slots stay empty."
+        message = f"A set has fewer than {max(concurrencies)} prompts, so the batch is never full."
         warnings.warn(message, UserNotice, stacklevel=2)
     rows, pooled, profiles = [], [], []
     for concurrency in concurrencies:
@@ -160,21 +168,21 @@ def compare_drafters(
             target, drafters, speculative, decoding, lengths, concurrency, timings, progress
         )
         laps = {name: _laps(own, concurrency) for name, own in requests.items()}
-        engines, names = contenders.engines, [PLAIN, *(name for name, _ in speculative)]
+        schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]
         everything = _race(contenders, [lap for own in laps.values() for lap in own], progress)
         ends = itertools.pairwise(np.cumsum([0, *map(len, laps.values())]))
         timed = {s: [own[a:b] for own in everything] for s, (a, b) in zip(laps, ends, strict=True)}
         model = contenders.model()
         totals = [
-            _row(name, "all", engine, laps, everything[0], model)
-            for name, engine, laps in zip(names, engines, everything, strict=True)
+            _row(name, "all", scheduler, laps, everything[0], model)
+            for name, scheduler, laps in zip(names, schedulers, everything, strict=True)
         ]
         steps = tuple(step for row, step in totals if row.budget != ADAPTIVE)
         profiles.append(dataclasses.replace(model.timings, steps=steps))
-        for entry in entries:
-            index = 1 + speculative.index(entry) if entry in speculative else 0
-            name, engine = entry[0], engines[index]
-            rows += [_row(name, s, engine, t[index], t[0], model)[0] for s, t in timed.items()]
+        for pair in pairs:
+            index = 1 + speculative.index(pair) if pair in speculative else 0
+            name, scheduler = pair[0], schedulers[index]
+            rows += [_row(name, s, scheduler, t[index], t[0], model)[0] for s, t in timed.items()]
             pooled.append(dataclasses.replace(totals[index][0], drafter=name))
     cut = max(row.min_confidence or 0.0 for row in pooled)
     return Evaluation(

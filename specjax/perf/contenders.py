@@ -1,20 +1,21 @@
-"""Engines that are compiled, profiled and, if their budget is adaptive, given their costs."""
+"""Schedulers that are compiled, profiled and, if their budget is adaptive, given their costs."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import scipy.optimize
 
 from specjax.decode import adaptive
 from specjax.decode.adaptive import AdaptiveBudget
-from specjax.decode.engine import Engine
-from specjax.decode.generation import to_decoding
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
+from specjax.formats.drafter import load_drafter
 from specjax.io.errors import require
+from specjax.io.files import PathLike
+from specjax.io.keywords import as_keywords, convert
 from specjax.io.progress import Progress, silent
-from specjax.ops.platform import on_cpu
 from specjax.perf.costs import PLAIN, CostModel, Timings
 from specjax.perf.profiling import Profiler
 from specjax.perf.settings import ADAPTIVE
@@ -34,35 +35,37 @@ def _table(
 
 def _as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
     """vLLM and SGLang verify every draft, so a drafter for them is uncut unless the user says."""
-    if getattr(drafter, "for_engine", False) and decoding.min_confidence is None:
+    if drafter.for_engine and decoding.min_confidence is None:
         return dataclasses.replace(decoding, min_confidence=0.0)
     return decoding
 
 
 class SideBySide:
-    """Engines at one concurrency, and a profile that may be taken while they work."""
+    """Schedulers at one concurrency, and a profile that may be taken while they work."""
 
     def __init__(
         self,
         target: Target,
         drafters: Mapping[str, Drafter],
-        entries: Sequence[tuple[str, int | str]],  # Each drafter's name, with a budget.
+        pairs: Sequence[tuple[str, int | str]],  # Each drafter's name, with a budget.
         decoding: Decoding,
         prompts: Sequence[int],  # Their lengths.
         concurrency: int,
         timings: Timings | None = None,
         progress: Progress = silent,
     ) -> None:
-        def engine(drafter: Drafter, budget: int | AdaptiveBudget) -> Engine:
+        def scheduler(drafter: Drafter, budget: int | AdaptiveBudget) -> Scheduler:
             sizes = {"longest_prompt": max(prompts), "concurrency": concurrency}
-            return Engine(target, drafter, _as_served(decoding, drafter), budget=budget, **sizes)
+            return Scheduler(target, drafter, _as_served(decoding, drafter), budget=budget, **sizes)
 
         def budgets(name: str, budget: int | str) -> list[int]:
             return [budget] if isinstance(budget, int) else adaptive.sizes(drafters[name].budget)
 
-        fixed = [(PLAIN, engine(Drafter(), 1))] + [
-            (name, engine(drafters[name], size))
-            for name, size in dict.fromkeys((e[0], size) for e in entries for size in budgets(*e))
+        fixed = [(PLAIN, scheduler(Drafter(), 1))] + [
+            (name, scheduler(drafters[name], size))
+            for name, size in dict.fromkeys(
+                (name, size) for name, budget in pairs for size in budgets(name, budget)
+            )
         ]
         for index, (_, own) in enumerate(fixed):
             progress("Compiling", index, len(fixed))
@@ -71,20 +74,20 @@ class SideBySide:
         self.profile = (
             None if timings else Profiler(fixed[0][1], max(sizes), prompts).profile(fixed, sizes)
         )
-        if self.profile and not on_cpu():  # An accelerator hardly drifts, and needs the memory.
+        if self.profile and not target.backend.tuning.drifts:  # Then its memory is freed at once.
             self._timings, self.profile = self.profile.finish(), None
         self.tables = {}
-        if adapting := [name for name, budget in entries if budget == ADAPTIVE]:
+        if adapting := [name for name, budget in pairs if budget == ADAPTIVE]:
             model, context = self.model(), float(np.mean(prompts)) + decoding.max_new_tokens / 2
             self.tables = {
                 name: _table(model, name, budgets(name, ADAPTIVE), concurrency, context)
                 for name in adapting
             }
-        self.engines = [fixed[0][1]] + [
-            engine(drafters[name], budget if isinstance(budget, int) else self.tables[name])
-            for name, budget in entries
+        self.schedulers = [fixed[0][1]] + [
+            scheduler(drafters[name], budget if isinstance(budget, int) else self.tables[name])
+            for name, budget in pairs
         ]
-        for own in self.engines:
+        for own in self.schedulers:
             own.warm_up()
         progress("Compiling", len(fixed), len(fixed))
 
@@ -94,21 +97,26 @@ class SideBySide:
         return CostModel(timings)
 
 
+@as_keywords("decoding")
 def adaptive_budget(
     target: Target,
-    drafter: Drafter,
+    drafter: Drafter | PathLike,
     *,
     concurrency: int = 16,
     prompt_tokens: int = 128,
-    **settings: Any,
+    decoding: Decoding,
 ) -> AdaptiveBudget:
     """Times rounds for a few seconds, and returns a `budget` for `generate` and `generate_many`.
 
     It then follows confidence and load, from the drafter's own budget down to plain decoding.
     """
+    concurrency = convert("concurrency", concurrency, int)
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
-    entries, decoding = [("own", ADAPTIVE)], to_decoding(settings)
-    lengths = [max(1, min(prompt_tokens, target.config.context - 1))]
-    return SideBySide(target, {"own": drafter}, entries, decoding, lengths, concurrency).tables[
-        "own"
-    ]
+    require(isinstance(target, Target), "target must be a result of `load_target`.")
+    drafter = load_drafter(drafter, target) if isinstance(drafter, str | os.PathLike) else drafter
+    require(isinstance(drafter, Drafter), "drafter must be a name or a result of `load_drafter`.")
+    length = max(1, min(convert("prompt_tokens", prompt_tokens, int), target.context - 1))
+    timed = SideBySide(
+        target, {"own": drafter}, [("own", ADAPTIVE)], decoding, [length], concurrency
+    )
+    return timed.tables["own"]

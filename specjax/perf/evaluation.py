@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import to_tokens
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import default_drafter, load_drafter
 from specjax.io.errors import require
@@ -45,7 +45,13 @@ def _loaded(name: str, given: Any, target: Target) -> Drafter:
 
 
 def _here(options: EvaluationOptions, progress: Progress) -> Evaluation:
-    spare_inputs(options.output, prompts=options.source.prompts, drafters=options.drafters)
+    spare_inputs(
+        options.output,
+        ours=bool(options.output and FORMAT.wrote(options.output)),
+        prompts=options.source.sources,
+        drafters=options.drafters,
+        target=options.model.target,
+    )
     prompts = options.source.read()
     target, decoding = options.model.load(), options.decoding
     named = _named(options.drafters or (PLAIN, "ngram", default_drafter(target)))

@@ -104,7 +104,7 @@ def _typical(rows: Sequence[Any]) -> Any:
     return dataclasses.replace(rows[0], **means)
 
 
-class Profile:
+class Profiling:
     """Measurements taken in turns. Spread among other work, they share its drift."""
 
     def __init__(self, measurements: Sequence[Measurement], blank: Timings) -> None:
@@ -139,7 +139,7 @@ class Profiler:
 
     def profile(
         self, schedulers: Sequence[tuple[str, Scheduler]], budgets: Sequence[int] = ()
-    ) -> Profile:
+    ) -> Profiling:
         """A step of each named scheduler; with `budgets`, also the target's passes and prefills.
 
         The schedulers have the plain one's concurrency.
@@ -149,7 +149,7 @@ class Profiler:
             functools.partial(self._round, name, _Bench(e.runner)) for name, e in schedulers
         ]
         name = self._plain.runner.target.identity.name
-        return Profile(measurements, Timings(engine=OURS, target=name, padded=self._padded))
+        return Profiling(measurements, Timings(engine=OURS, target=name, padded=self._padded))
 
     def _pass_ms(self, tokens: int, context: int) -> float:
         runner = self._plain.runner
@@ -180,7 +180,10 @@ class Profiler:
         }
         shapes = [(size, self._context) for size in sorted(sizes) if size <= most]
         shapes += [(size, context) for size in {rows, most} for context in self._contexts]
-        lengths = np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])
+        lengths = [*np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])]
+        # Attention makes prefill grow faster than short prompts show, and plans use the mean.
+        if (mean := np.mean(self._prompts)) > _LONGEST_PREFILL:
+            lengths.append(mean)
         return [
             *(functools.partial(self._pass, *shape) for shape in shapes),
             *(functools.partial(self._prefill, size) for size in sorted({*map(int, lengths)})),

@@ -1,5 +1,6 @@
 """Times contenders on the same work in turns, so that a drifting machine treats them alike."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -7,9 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import scipy.stats
 
-from specjax.decode.engine import Answer, Engine, Request
+from specjax.decode.requests import Answer, Request
+from specjax.decode.scheduler import Scheduler
 
-Work = TypeVar("Work")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Steps = Generator[float, None, Result]  # Yields the share of its work that is done.
 _RESAMPLES = 2000
@@ -21,25 +23,38 @@ class Lap(NamedTuple, Generic[Result]):
     seconds: float
 
 
-def answer_in_steps(engine: Engine, requests: Sequence[Request]) -> Steps[list[Answer]]:
-    """`engine.answer`, for `interleave`."""
-    answers: list[Answer] = []
-    for visit in engine.visits(requests, _TURN):
-        answers += visit.finished
-        running = sum(len(new) for _, new in visit.so_far)
-        running -= sum(len(answer.token_ids) for answer in visit.finished)
-        yield (len(answers) + running / engine.decoding.max_new_tokens) / len(requests)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TimedAnswer(Answer):
+    first_token_seconds: float  # TTFT, from when a row of the batch was free for it...
+    seconds: float  # ...and to its last token.
+
+
+def answer_in_steps(scheduler: Scheduler, requests: Sequence[Request]) -> Steps[list[TimedAnswer]]:
+    """`scheduler.answer`, for `interleave`. The answers' clocks stop while others take turns."""
+    answers: list[TimedAnswer] = []
+    first_steps: dict[Request, tuple[float, float]] = {}  # When each one's prefill began and ended.
+    clock, resumed = 0.0, time.perf_counter()
+    for updates in scheduler.steps(requests, _TURN):
+        before, clock = clock, clock + time.perf_counter() - resumed
+        for request, _, answer in updates:
+            began, first_token = first_steps.setdefault(request, (before, clock))
+            if answer:
+                waits = {"first_token_seconds": first_token - began, "seconds": clock - began}
+                answers.append(TimedAnswer(**vars(answer), **waits))
+        running = sum(len(update.token_ids) for update in updates if not update.answer)
+        yield (len(answers) + running / scheduler.decoding.max_new_tokens) / len(requests)
+        resumed = time.perf_counter()
     return sorted(answers, key=lambda answer: answer.request.number)
 
 
-def _steps(contender: Callable[[Work], Result | Steps[Result]], item: Work) -> Steps[Result]:
+def _steps(contender: Callable[[Item], Result | Steps[Result]], item: Item) -> Steps[Result]:
     result = contender(item)
     return (yield from result) if isinstance(result, Generator) else result
 
 
 def interleave(
-    contenders: Sequence[Callable[[Work], Result | Steps[Result]]],
-    work: Sequence[Work],
+    contenders: Sequence[Callable[[Item], Result | Steps[Result]]],
+    work: Sequence[Item],
     between: Callable[[float], None] = lambda _: None,
 ) -> list[list[Lap[Result]]]:
     """For each contender, a lap for each item of work. Who goes first rotates.

@@ -1,23 +1,24 @@
 """A schedule of budgets as vLLM's and SGLang's own settings."""
 
 import contextlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from specjax.drafters.kinds import recipe_of
+from specjax.drafters.settings import Recipe
 from specjax.drafters.tree import default_width
-from specjax.formats.engines import launch_command
-from specjax.formats.layouts import method
-from specjax.formats.released import parse_released
-from specjax.formats.stored import EXPORTED_FOR
+from specjax.formats.engines import ENGINES, algorithm, launch_command, method_of, served_algorithm
+from specjax.formats.stored import read_blueprint
 from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserError
-from specjax.plan.planner import Range
+from specjax.io.files import local_path
+from specjax.perf.costs import Timings
+from specjax.plan.planner import Planner
+from specjax.plan.results import ADAPTIVE_FILE, LoadRange, SglangSettings, VllmSettings
+from specjax.plan.study_results import StudyResults
 
-ADAPTIVE_FILE = "sglang_adaptive.json"
 _LONGEST_MATCH = 8  # Of our lookup, whose acceptance the plan assumes.
 _TREE_DEPTH = 7
-_ANY_DEPTH = 32  # A target's depth only picks default taps.
 
 
 class Offer(NamedTuple):
@@ -28,14 +29,56 @@ class Offer(NamedTuple):
     engines: Sequence[str]  # Those that serve it.
     branches: int = 1  # 0 for a tree whose width follows its budget.
     exported: bool = True  # If not, it is in our own layout.
+    window: int = 0
 
     def model(self, engine: str) -> str:
         return self.path if self.exported else f"{self.path.rstrip('/')}-{engine}"
 
+    def export(self, engine: str) -> list[str] | None:
+        flags = [f"--drafter={self.path}", f"--format={engine}", f"--output={self.model(engine)}"]
+        return None if self.exported else ["specjax", "export", *flags]
 
-def vllm(offer: Offer, schedule: Sequence[Range], sampled: bool) -> Json:
-    """The value of --speculative-config. vLLM counts drafts, without the anchor."""
-    ranges = [[first, last, budget - 1] for first, last, _, budget in schedule]
+
+def served_method(recipe: Recipe, is_exported: bool) -> str:
+    """The engines' name for a drafter's kind. Exporting may make it another."""
+    return method_of(algorithm(recipe) if is_exported else served_algorithm(recipe))
+
+
+def studied(study: StudyResults) -> dict[str, Offer]:
+    return {
+        name: Offer(own.method, path, own.engines, own.branches, own.exported, own.window)
+        for name, own in study.drafters.items()
+        for path in [str(study.folder / own.path) if own.in_study else own.path]
+    }
+
+
+def _named(drafter: str, stated_method: str | None, engines: Sequence[str]) -> Offer:
+    """One that timings name but may not describe: lookup, or a folder on this machine."""
+    path = local_path(drafter) / "config.json"
+    with contextlib.suppress(UserError):  # It may be a language model.
+        if path.is_file():
+            blueprint, is_exported = read_blueprint(drafter), "format" not in read_json(path)
+            recipe, is_chain = recipe_of(blueprint), not (blueprint.lookup or blueprint.branches)
+            return Offer(
+                stated_method or served_method(recipe, is_exported),
+                drafter,
+                [engine for engine in engines if is_chain and not ENGINES[engine].obstacle(recipe)],
+                exported=is_exported,
+                window=max(blueprint.network.decoder.windows),
+            )
+    known = stated_method or (drafter if drafter == "ngram" else None)
+    return Offer(known, drafter, engines if known else [])
+
+
+def timed(timings: Timings) -> dict[str, Offer]:
+    engines = [timings.engine] if timings.engine in ENGINES else [*ENGINES]
+    methods = {step.drafter: step.method for step in timings.steps}
+    return {drafter: _named(drafter, stated, engines) for drafter, stated in methods.items()}
+
+
+def _speculative_config(offer: Offer, schedule: Sequence[LoadRange], sampled: bool) -> Json:
+    """vLLM counts drafts, without the anchor."""
+    ranges = [[entry.first, entry.last, entry.budget - 1] for entry in schedule]
     config: Json = {"method": offer.method}
     if offer.method == "ngram":
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": _LONGEST_MATCH}
@@ -48,14 +91,13 @@ def vllm(offer: Offer, schedule: Sequence[Range], sampled: bool) -> Json:
     return config
 
 
-def sglang(offer: Offer, schedule: Sequence[Range], fixed: int, sampled: bool) -> Json:
-    """Its flags and, for EAGLE-3's chains, which alone can follow a schedule, the adaptive file."""
-    adaptive = offer.method == "eagle3" and offer.branches == 1 and len(schedule) > 1
-    drafts = (max(entry.budget for entry in schedule) if adaptive else fixed) - 1
+def _sglang_flags(offer: Offer, budget: int, sampled: bool) -> list[str]:
+    drafts = budget - 1
     if offer.method == "ngram":
-        words = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", str(fixed)]
+        words = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", str(budget)]
     else:
-        command = launch_command("sglang", str(offer.method), "", offer.model("sglang"), drafts)
+        model, kind = offer.model("sglang"), str(offer.method)
+        command = launch_command("sglang", kind, "", model, drafts, window=offer.window)
         words = command[command.index("--speculative-algorithm") :]
     values = dict(zip(words[::2], words[1::2], strict=True))
     if offer.branches != 1:
@@ -64,20 +106,55 @@ def sglang(offer: Offer, schedule: Sequence[Range], fixed: int, sampled: bool) -
     flags = [f"{name}={value}" for name, value in values.items()]
     if sampled and offer.method != "ngram" and offer.branches == 1:
         flags.append("--speculative-use-rejection-sampling")
-    if not adaptive:
-        return {"flags": flags, "adaptive_config": None}
-    flags += ["--speculative-adaptive", f"--speculative-adaptive-config={ADAPTIVE_FILE}"]
-    tiers = {str(entry.first): {"candidate_steps": [entry.budget - 1]} for entry in schedule}
-    return {"flags": flags, "adaptive_config": tiers}
+    return flags
 
 
-def guess_method(drafter: str) -> str | None:
-    """Of a drafter that timings name but do not describe: lookup, or an export on this machine."""
-    path = Path(drafter).expanduser() / "config.json"
-    if not path.is_file():
-        return drafter if drafter == "ngram" else None
-    document = read_json(path)
-    depth = (document.get(EXPORTED_FOR) or {}).get("layers", _ANY_DEPTH)
-    with contextlib.suppress(UserError):
-        return method(parse_released(document, depth, str(path)).network)
-    return None
+class Deployment:
+    """Each engine's settings, for the best drafter that it serves, if that ever pays."""
+
+    def __init__(
+        self, planner: Planner, task: str, offers: Mapping[str, Offer], sampled: bool
+    ) -> None:
+        self._planner, self._task, self._offers, self._sampled = planner, task, offers, sampled
+        self._paying = [name for name in planner.rank(task) if planner.pays_up_to(task, name)]
+
+    def _drafter(self, engine: str) -> str | None:
+        return next((name for name in self._paying if engine in self._offers[name].engines), None)
+
+    def vllm(self) -> VllmSettings | None:
+        if not (name := self._drafter("vllm")):
+            return None
+        offer, schedule = self._offers[name], self._planner.schedule(self._task, name)
+        config = _speculative_config(offer, schedule, self._sampled)
+        last = self._planner.pays_up_to(self._task, name)
+        return VllmSettings(name, last, offer.export("vllm"), config)
+
+    def _could_adapt(self, name: str) -> bool:
+        """In SGLang only EAGLE-3's chains can follow a schedule."""
+        offer, schedule = self._offers[name], self._planner.schedule(self._task, name)
+        return offer.method == "eagle3" and offer.branches == 1 and len(schedule) > 1
+
+    def sglang(self) -> SglangSettings | None:
+        if not (name := self._drafter("sglang")):
+            return None
+        planner, task, offer = self._planner, self._task, self._offers[name]
+        head = (name, planner.pays_up_to(task, name), offer.export("sglang"))
+        if planner.model.timings.adapter or not self._could_adapt(name):
+            flags = _sglang_flags(offer, planner.fixed_budget(task, name), self._sampled)
+            return SglangSettings(*head, flags, None)
+        schedule = planner.schedule(task, name)
+        flags = _sglang_flags(offer, max(entry.budget for entry in schedule), self._sampled)
+        flags += ["--speculative-adaptive", f"--speculative-adaptive-config={ADAPTIVE_FILE}"]
+        tiers = {str(entry.first): {"candidate_steps": [entry.budget - 1]} for entry in schedule}
+        return SglangSettings(*head, flags, tiers)
+
+    def notes(self, engines: Collection[str]) -> Iterator[str]:
+        name = self._drafter("sglang") if "sglang" in engines else None
+        if name and self._could_adapt(name):
+            refusal = "SGLang does not start with both --enable-lora and --speculative-adaptive"
+            steps = self._planner.fixed_budget(self._task, name) - 1
+            yield (
+                f"{refusal}, so for this adapter it gets one budget."
+                if self._planner.model.timings.adapter
+                else f"{refusal}. If you serve adapters, drop the adaptive flags and draft {steps}."
+            )

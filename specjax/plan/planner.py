@@ -1,128 +1,122 @@
-"""Which drafter and budget are fastest for each task and load, by acceptance and a cost model."""
+"""Which drafter and budget are fastest for each task and load, a load being a concurrency."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from specjax.io.documents import Json
-from specjax.perf.costs import PLAIN, CostModel, Work
+from specjax.perf.costs import PLAIN, CostModel
+from specjax.plan.candidates import Candidate
+from specjax.plan.forecast import forecast
+from specjax.plan.results import BestChoice, BreakEven, LoadRange
 
-# Speeds this close are equal to the model, and the smaller budget is then the safer.
-_EQUAL = 0.01
-
-
-class Candidate(NamedTuple):
-    drafter: str
-    budget: int
-    work: Mapping[str, Work]  # By task.
-
-    def acceptance_length(self, task: str) -> float:
-        """Prefill's token is not part of it, and takes no round."""
-        work = self.work[task]
-        return (work.tokens - 1) / work.rounds if work.rounds else 1.0
-
-
-class Range(NamedTuple):
-    """Loads, both ends included, with one choice."""
-
-    first: int
-    last: int
-    drafter: str
-    budget: int
+EQUAL = 0.01  # Speeds this close are equal, and the smaller budget is then the safer.
 
 
 class Planner:
     def __init__(self, candidates: Sequence[Candidate], model: CostModel, most: int) -> None:
         """Plans for loads from 1 to `most`. The first candidate is plain decoding."""
         self.candidates, self.model, self.loads = candidates, model, np.arange(1, most + 1)
-        timed = {step.concurrency for step in model.timings.steps if step.concurrency <= most}
-        self.marks = sorted({1, *timed, most})  # The loads that tables show.
+        self.timed = {step.concurrency for step in model.timings.steps}
+        self.marks = sorted({1, most, *(n for n in self.timed if n <= most)})  # Those in tables.
         self._budgets = np.array([candidate.budget for candidate in candidates])
-        self.speeds = {  # [candidates,loads] for each task.
-            task: np.array([model.throughput(*c[:2], self.loads, c.work[task]) for c in candidates])
-            for task in candidates[0].work
+        self.forecasts = {
+            task: forecast(candidates, model, task, self.loads) for task in candidates[0].tasks
         }
 
-    def _choose(self, task: str, drafters: Collection[str] | None) -> np.ndarray:
-        """[loads]: the index of the best candidate."""
-        allowed = [drafters is None or c.drafter in (PLAIN, *drafters) for c in self.candidates]
-        speeds = self.speeds[task] * np.array(allowed)[:, None]
-        share = speeds / speeds.max(0)
-        return np.where(share >= 1 - _EQUAL, share - self._budgets[:, None], -np.inf).argmax(0)
+    def choose(self, task: str, drafter: str | None = None) -> np.ndarray:
+        """[L]: the index of the best candidate, of `drafter` or of any.
 
-    def speedups(self, task: str, drafters: Collection[str] | None = None) -> np.ndarray:
-        """[loads], with the best budget of `drafters` at each."""
-        speeds = self.speeds[task]
-        return speeds[self._choose(task, drafters), self.loads - 1] / speeds[0]
+        A gain inside its interval is no gain, so such a candidate never replaces plain decoding.
+        """
+        _, speedups, intervals = self.forecasts[task]
+        allowed = np.array([drafter in (None, c.drafter) for c in self.candidates])
+        pays = allowed[:, None] & (intervals[..., 0] > 1) & (speedups > 1 + EQUAL)
+        gains = np.where(pays, speedups, 0)
+        is_top = pays & (gains >= (1 - EQUAL) * gains.max(0))
+        smallest = np.where(is_top, self._budgets[:, None], np.inf).min(0)
+        return np.where(is_top & (self._budgets[:, None] == smallest), gains, 0).argmax(0)
 
-    def schedule(self, task: str, drafters: Collection[str] | None = None) -> list[Range]:
+    def choice(self, task: str, load: int, index: int) -> BestChoice:
+        """The candidate `index` at one load."""
+        candidate = self.candidates[index]
+        speed, speedup, interval = (values[index, load - 1] for values in self.forecasts[task])
+        length = candidate.tasks[task].acceptance_length
+        figures = (float(speed), float(speedup), interval.tolist())
+        return BestChoice(task, load, candidate.drafter, candidate.budget, length, *figures)
+
+    def best(self, task: str, load: int, drafter: str | None = None) -> BestChoice:
+        return self.choice(task, load, self.choose(task, drafter)[load - 1])
+
+    def choices(self) -> list[BestChoice]:
+        return [self.best(task, load) for task in self.forecasts for load in self.marks]
+
+    def schedule(self, task: str, drafter: str | None = None) -> list[LoadRange]:
         ranges, first = [], 1
-        for index, run in itertools.groupby(self._choose(task, drafters)):
-            last = first + len(list(run)) - 1
-            ranges.append(Range(first, last, *self.candidates[index][:2]))
+        for index, run in itertools.groupby(self.choose(task, drafter)):
+            last, chosen = first + len(list(run)) - 1, self.candidates[index]
+            ranges.append(LoadRange(first, last, chosen.drafter, chosen.budget))
             first = last + 1
         return ranges
 
+    def paying_loads(self, task: str, drafter: str | None = None) -> list[int]:
+        return self.loads[self.choose(task, drafter) > 0].tolist()
+
+    def pays_up_to(self, task: str, drafter: str | None = None) -> int:
+        """The highest load at which speculation wins, or 0."""
+        return max(self.paying_loads(task, drafter), default=0)
+
     def rank(self, task: str) -> dict[str, float]:
-        """A server loads one drafter: each one's mean speed-up over the marks, the best first."""
-        at = np.array(self.marks) - 1
-        means = {
-            name: float(np.exp(np.log(self.speedups(task, [name])[at]).mean()))
-            for name in dict.fromkeys(candidate.drafter for candidate in self.candidates[1:])
-        }
+        """A server loads one drafter: each one's mean speed-up over the marks, the best first.
+
+        Only marks at which some drafter pays count. If none does, the loads between them decide.
+        """
+        paying = self.paying_loads(task)
+        at = np.array([load for load in self.marks if load in paying] or paying or [1]) - 1
+        speedups, means = self.forecasts[task].speedups, {}
+        for name in dict.fromkeys(c.drafter for c in self.candidates if c.drafter != PLAIN):
+            logs = np.log(speedups[self.choose(task, name), self.loads - 1])
+            means[name] = float(np.exp(logs[at].mean()))
         return dict(sorted(means.items(), key=lambda item: -item[1]))
 
-    def fixed_budget(self, task: str, drafter: str, last: int) -> int:
-        """For an engine that takes no schedule: the best single budget for loads up to `last`."""
-        gains = np.log(self.speeds[task][:, :last]).mean(1)
+    def fixed_budget(self, task: str, drafter: str) -> int:
+        """For an engine that takes no schedule: the best single budget for the loads that pay."""
+        at = np.array(self.paying_loads(task, drafter)) - 1
+        gains = np.log(self.forecasts[task].speedups[:, at]).mean(1)
         own = [candidate.drafter == drafter for candidate in self.candidates]
         return int(self._budgets[np.where(own, gains, -np.inf).argmax()])
 
-    def choices(self) -> list[Json]:
-        return [
-            {
-                "task": task,
-                "concurrency": load,
-                "drafter": self.candidates[index].drafter,
-                "budget": self.candidates[index].budget,
-                "acceptance_length": self.candidates[index].acceptance_length(task),
-                "tokens_per_second": float(speeds[index, load - 1]),
-                "speedup": float(speeds[index, load - 1] / speeds[0, load - 1]),
-            }
-            for task, speeds in self.speeds.items()
-            for load in self.marks
-            for index in [self._choose(task, None)[load - 1]]
+    def round_ms(self, task: str, load: int, index: int) -> float:
+        candidate = self.candidates[index]
+        work = candidate.tasks[task].work
+        return float(self.model.mean_round_ms(candidate.drafter, candidate.budget, load, work))
+
+    def break_even(self, task: str) -> list[BreakEven]:
+        """Of each candidate at a budget at which it was timed."""
+        timed = [
+            index
+            for index, candidate in enumerate(self.candidates)
+            if index and candidate.budget in self.model.budgets(candidate.drafter)
         ]
-
-    def pays_up_to(self, task: str, drafters: Collection[str] | None = None) -> int:
-        """The highest load at which speculation wins, or 0."""
-        return max((r.last for r in self.schedule(task, drafters) if r.budget > 1), default=0)
-
-    def break_even(self, task: str) -> list[Json]:
-        """What each timed drafter must accept to match plain decoding, and the quickest drafter."""
-
-        def cost(candidate: Candidate, load: int) -> float:
-            return float(self.model.mean_round_ms(*candidate[:2], load, candidate.work[task]))
-
-        timed = [c for c in self.candidates[1:] if c.budget in self.model.budgets(c.drafter)]
         rows = []
-        for load, candidate in itertools.product(self.marks, timed):
-            peers = (other for other in timed if other.budget == candidate.budget)
-            quickest = min(peers, key=lambda other: cost(other, load))
-            length = candidate.acceptance_length(task)
-            rows.append(
-                {
-                    "drafter": candidate.drafter,
-                    "budget": candidate.budget,
-                    "concurrency": load,
-                    "round_ms": cost(candidate, load),
-                    "acceptance_length": length,
-                    "to_match_plain": cost(candidate, load) / cost(self.candidates[0], load),
-                    "quickest": quickest.drafter,
-                    "gain_needed": cost(candidate, load) / cost(quickest, load) - 1,
-                    "gain": length / quickest.acceptance_length(task) - 1,
-                }
-            )
+        for load in self.marks:
+            ms = {index: self.round_ms(task, load, index) for index in (0, *timed)}
+            for index in timed:
+                peers = (other for other in timed if self._budgets[other] == self._budgets[index])
+                quickest = min(peers, key=ms.__getitem__)
+                own, rival = self.choice(task, load, index), self.choice(task, load, quickest)
+                row = BreakEven(
+                    drafter=own.drafter,
+                    budget=own.budget,
+                    concurrency=load,
+                    round_ms=ms[index],
+                    acceptance_length=own.acceptance_length,
+                    to_match_plain=ms[index] / ms[0],
+                    quickest=rival.drafter,
+                    gain_needed=ms[index] / ms[quickest] - 1,
+                    gain=own.acceptance_length / rival.acceptance_length - 1,
+                    speedup=own.speedup,
+                    speedup_interval=own.speedup_interval,
+                )
+                rows.append(row)
         return rows

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax.io.documents import Json
+from specjax.plan.study_results import Breakdown, ContextBin, OtherDefinitions
 
 _LOOP = 24  # Tokens that must repeat before an answer is said to loop.
 
@@ -17,9 +17,9 @@ _LOOP = 24  # Tokens that must repeat before an answer is said to loop.
 class Scores(NamedTuple):
     """A drafter's replay of N answers, with what is known of the answers themselves."""
 
-    accepted: np.ndarray  # [N,T]: drafts that stand, of a round anchored here.
+    accepted: np.ndarray  # [N,T]: accepted drafts, of a round anchored here.
     drafted: np.ndarray  # [N,T]: drafts that the round verifies.
-    entropy: np.ndarray  # [N,T]: of the law that the token came from.
+    entropy: np.ndarray  # [N,T]: of the distribution that the token came from.
     size: np.ndarray  # [N]: the answer's tokens.
     prompt: np.ndarray  # [N]: the prompt's.
     loops: np.ndarray  # [N]
@@ -63,33 +63,33 @@ def _mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if values.size else None
 
 
-def demand(scores: Scores, budget: int) -> list[float]:
+def demand(scores: Scores, budget: int) -> tuple[float, float, float]:
     """Rounds an answer, and the mean and deviation of the tokens that one verifies."""
     starts = walk(scores, budget) > 0
     widths = np.minimum(scores.drafted + 1, budget)[starts] if starts.any() else np.ones(1)
-    return [float(x) for x in (starts.sum(1).mean(), widths.mean(), widths.std())]
+    return float(starts.sum(1).mean()), float(widths.mean()), float(widths.std())
 
 
-def explain(scores: Scores, budget: int) -> Json:
+def explain(scores: Scores, budget: int) -> Breakdown:
     lengths = walk(scores, budget)
     starts, position = lengths > 0, np.arange(lengths.shape[1])
     rounds, reach = starts.sum(1), _reach(scores, budget)
     inner = (position > 0) & (reach > 0)  # The last token ends its round whatever was drafted.
     context = scores.prompt[:, None] + position
     octave = np.exp2(np.ceil(np.log2(context.clip(64)))).astype(int)
-    return {
-        "definitions": {
-            "with_prefill_token": float(scores.size.sum() / max(rounds.sum(), 1)),
-            "mean_of_answers": _mean((scores.size - 1)[rounds > 0] / rounds[rounds > 0]),
-            "at_every_anchor": _mean(reach[reach > 0]),
-        },
-        "without_loops": _mean(lengths[starts & ~scores.loops[:, None]]),
-        "survival": [_mean(lengths[starts] > k) for k in range(1, budget)],
-        "entropy_accepted": _mean(scores.entropy[inner & ~starts]),
-        "entropy_ending": _mean(scores.entropy[inner & starts]),
-        "by_context": [
-            {"up_to": int(edge), "rounds": own.size, "acceptance_length": _mean(own)}
+    return Breakdown(
+        definitions=OtherDefinitions(
+            with_prefill_token=float(scores.size.sum() / max(rounds.sum(), 1)),
+            mean_of_answers=_mean((scores.size - 1)[rounds > 0] / rounds[rounds > 0]),
+            at_every_anchor=_mean(reach[reach > 0]),
+        ),
+        without_loops=_mean(lengths[starts & ~scores.loops[:, None]]),
+        survival=[_mean(lengths[starts] > k) for k in range(1, budget)],
+        entropy_accepted=_mean(scores.entropy[inner & ~starts]),
+        entropy_ending=_mean(scores.entropy[inner & starts]),
+        by_context=[
+            ContextBin(int(edge), own.size, float(own.mean()))
             for edge in np.unique(octave[starts])
             for own in [lengths[starts & (octave == edge)]]
         ],
-    }
+    )

@@ -1,7 +1,10 @@
-"""Work in cells, each stored under a digest of all that it depends on.
+"""Work in cells, each stored under digests of all that it depends on: KIND-SETTINGS-INPUTS-CODE.
 
 A finished cell is never computed again, and a changed setting gives new keys to just the cells
 that it reaches. Jobs that share the folder take whichever cells are free.
+
+A cell that other code computed is stale. It is never changed or deleted: either it is used and
+named, or a new one is computed beside it. The first release's folders are named KIND-SETTINGS.
 """
 
 import dataclasses
@@ -9,17 +12,20 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
-from specjax.io.documents import Format, Json
+from specjax.io.documents import Format, Json, as_json, provenance, validated
 from specjax.io.errors import UserError
+from specjax.study.revisions import revision
 
 FORMAT = Format("specjax-cell", 1)
+_FILE = "cell.json"
 _POLL_SECONDS = 2
+Result = TypeVar("Result")
 
 
 def digest(value: Any) -> str:
@@ -30,9 +36,10 @@ def digest(value: Any) -> str:
 class Cell:
     kind: str
     label: str
-    settings: Json  # With the keys of `needs`, all that decides the result.
+    settings: Json  # With the keys of `needs` and the code, all that decides the result.
     needs: tuple["Cell", ...]
-    work: Callable[[Path], Json]  # Given the cell's folder, which may hold an earlier attempt.
+    # Given the cell's folder, which may hold an earlier attempt, it returns a record to store.
+    work: Callable[[Path], object]
     flops: float = 0  # Estimates, for a dry run.
     disk: float = 0
 
@@ -56,28 +63,63 @@ def in_order(cells: Iterable[Cell]) -> list[Cell]:
     return list(ordered.values())
 
 
-class Store:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / "cells"
+class CellStore:
+    def __init__(
+        self, folder: Path, renewed: Collection[str] = (), refreshed: Collection[str] = ()
+    ) -> None:
+        """Stale cells are used, but for those of the kinds `refreshed` or `renewed`.
+
+        The latter spares the first release's, which do not say what code computed them.
+        """
+        self._folder, self._renewed, self._refreshed = folder / "cells", renewed, refreshed
+        self._homes: dict[str, Path] = {}
+
+    def _find(self, cell: Cell) -> Path:
+        inputs = [self.home(need).name for need in cell.needs]
+        stem = f"{cell.name}-{digest(inputs)[:6]}"
+        current = self._folder / f"{stem}-{revision(cell.kind)}"
+        if current.exists() or cell.kind in self._refreshed:
+            return current
+        if earlier := list(self._folder.glob(f"{stem}-*")):
+            newest = max(earlier, key=lambda home: ((home / _FILE).exists(), home.stat().st_mtime))
+            return current if cell.kind in self._renewed else newest
+        unstamped = self._folder / cell.name
+        has_its_inputs = inputs == [need.name for need in cell.needs]
+        return unstamped if has_its_inputs and unstamped.exists() else current
 
     def home(self, cell: Cell) -> Path:
-        return self._folder / cell.name
+        if cell.name not in self._homes:
+            self._homes[cell.name] = self._find(cell)
+        return self._homes[cell.name]
 
     def is_done(self, cell: Cell) -> bool:
-        return (self.home(cell) / "cell.json").exists()
+        return (self.home(cell) / _FILE).exists()
 
-    def result(self, cell: Cell) -> Json:
-        return FORMAT.read(self.home(cell) / "cell.json")["result"]
+    def is_stale(self, cell: Cell) -> bool:
+        """Whether other code computed it, or began to."""
+        return self.is_done(cell) and not self.home(cell).name.endswith(f"-{revision(cell.kind)}")
+
+    def result(self, cell: Cell, kind: type[Result]) -> Result:
+        path = self.home(cell) / _FILE
+        return validated(kind, FORMAT.read(path).get("result"), path)
 
     def _compute(self, cell: Cell, announce: Callable[[str], None]) -> None:
         home = self.home(cell)
         home.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home / ".cell.lock", timeout=0):
-            if not self.is_done(cell):  # Another job may just have finished it.
-                announce(f"{cell.kind}: {cell.label}")
-                began = time.monotonic()
-                body = {"label": cell.label, "settings": cell.settings, "result": cell.work(home)}
-                FORMAT.write(home / "cell.json", body | {"seconds": time.monotonic() - began})
+            if self.is_done(cell):  # Another job may just have finished it.
+                return
+            announce(f"{cell.kind}: {cell.label}")
+            began, result = time.monotonic(), cell.work(home)
+            body = {
+                "label": cell.label,
+                "settings": cell.settings,
+                "result": result if isinstance(result, Mapping) else as_json(result),
+                "seconds": time.monotonic() - began,
+                "code": revision(cell.kind),
+                "versions": provenance("jax")["versions"],
+            }
+            FORMAT.write(home / _FILE, body)
 
     def run(
         self, cells: Iterable[Cell], kinds: Collection[str], announce: Callable[[str], None]

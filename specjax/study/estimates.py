@@ -1,55 +1,73 @@
-"""Rough arithmetic and disk use of a study's cells, from shapes alone."""
+"""Rough arithmetic and disk use of a study's cells, from shapes alone.
 
+What training leaves to defaults is settled by the code that trains.
+"""
+
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+from specjax.decode.settings import Model
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.kinds import recipe_taps
 from specjax.drafters.settings import Training
-from specjax.ops import platform
-from specjax.target.card import open_card
+from specjax.ops.rotary import Rotary
+from specjax.ops.tuning import Tuning
 from specjax.target.config import DecoderConfig
+from specjax.train.design import Outline, outline
 
 # Decoding waits for memory, and reaches about this share of what training does.
 _DECODING_EFFICIENCY = 0.2
 _ANSWER_TOKENS = 800  # Assumed, where the cap allows.
-_TAPS = 11  # Of all recipes together.
+TYPICAL = Training(recipe="dflash")  # Stands for a ready-made drafter, whose files may be far away.
 
 
-class Shape(NamedTuple):
-    vocabulary: int
-    width: int
-    layers: int
-    mlp_width: int
-    attention_width: int  # Of the queries and keys together.
-
-    def layer(self, mlp_width: int | None = None) -> int:
-        """Parameters in one."""
-        return self.width * (3 * (mlp_width or self.mlp_width) + 2 * self.attention_width)
+def _qwen3(width: int, mlp_width: int) -> DecoderConfig:
+    return DecoderConfig(
+        vocabulary=151936, width=width, mlp_width=mlp_width, heads=32, kv_heads=8, head_dim=128,
+        windows=(0,) * 36, context=40960, epsilon=1e-6, rotary=Rotary(1e6), head_norms=True,
+    )  # fmt: skip
 
 
-_KNOWN = {  # The paper's, so that its dry run needs no network.
-    "Qwen/Qwen3-4B": Shape(151936, 2560, 36, 9728, 40 * 128),
-    "Qwen/Qwen3-8B": Shape(151936, 4096, 36, 12288, 40 * 128),
-}
+# The paper's, so that its dry run needs no network.
+_KNOWN = {"Qwen/Qwen3-4B": _qwen3(2560, 9728), "Qwen/Qwen3-8B": _qwen3(4096, 12288)}
 
 
-def find_shape(target: str) -> Shape:
-    if target in _KNOWN and not Path(target).is_dir():
-        return _KNOWN[target]
-    return shape_of(open_card(target).config)
+def find_config(model: Model) -> DecoderConfig:
+    name = model.target
+    is_known = isinstance(name, str) and name in _KNOWN and not Path(name).is_dir()
+    return _KNOWN[name] if is_known else model.card().config
 
 
-def shape_of(c: DecoderConfig) -> Shape:
-    return Shape(c.vocabulary, c.width, c.layers, c.mlp_width, (c.heads + c.kv_heads) * c.head_dim)
+def layer_parameters(shape: DecoderConfig) -> int:
+    """In the matrices of all its layers."""
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    return shape.layers * shape.width * (3 * shape.mlp_width + attention)
+
+
+def model_parameters(shape: DecoderConfig) -> int:
+    return layer_parameters(shape) + shape.vocabulary * shape.width
+
+
+def head_parameters(blueprint: Blueprint) -> int:
+    shape = blueprint.network.decoder
+    return (shape.vocabulary if blueprint.ids is None else len(blueprint.ids)) * shape.width
 
 
 def sequence_flops(
-    per_slot: float, per_token: float, frozen_head: float, slots: float, tokens: float
+    blueprint: Blueprint, per_position: float, per_token: float, anchors: float, tokens: float
 ) -> float:
-    """Of training on one sequence: 6 for each use of a trained weight, and 4 of a frozen one."""
-    return (6 * per_slot + 4 * frozen_head) * slots + 6 * per_token * tokens
+    """Of training on one sequence: 6 for each use of a trained weight, and 4 of a frozen one.
+
+    `per_position` parameters run at each position that an anchor drafts, and `per_token` at each
+    token of the sequence.
+    """
+    positions = anchors * getattr(blueprint.network, "slots", blueprint.network.drafts)
+    frozen = 0 if blueprint.own_head else head_parameters(blueprint)
+    return (6 * per_position + 4 * frozen) * positions + 6 * per_token * tokens
 
 
-class Text(NamedTuple):
+class TextSize(NamedTuple):
     rows: int
     prompt: float  # Mean tokens.
     cap: int  # On an answer's.
@@ -63,56 +81,63 @@ class Text(NamedTuple):
         return self.prompt + self.answer
 
 
-class Cost(NamedTuple):
+class CellCost(NamedTuple):
     flops: float = 0  # Those of decoding count for more.
     disk: float = 0
 
 
 class Estimator:
-    def __init__(self, shape: Shape, training: Training, on_cpu: bool | None) -> None:
-        self._shape, self._on_cpu = shape, platform.on_cpu() if on_cpu is None else on_cpu
-        self._pass = 2 * (shape.layers * shape.layer() + shape.vocabulary * shape.width)
-        self._draft = 2 * sum(self._drafter(training))
+    def __init__(self, target: DecoderConfig, tuning: Tuning) -> None:
+        self._target, self._tuning = target, tuning
+        self._forward = 2 * model_parameters(target)
 
-    def _drafter(self, training: Training) -> tuple[int, int]:
-        """Parameters of its layers and of its head."""
-        shape, design = self._shape, training.design
-        pruned = 8192 * self._on_cpu if design.vocabulary is None else design.vocabulary
-        layers = design.layers or (1 if self._on_cpu else 5)
-        head = min(pruned or shape.vocabulary, shape.vocabulary) * shape.width
-        return layers * shape.layer(design.mlp_width), head
+    def _outline(self, training: Training, text: TextSize) -> Outline:
+        """A warm start is taken for a fresh drafter of its recipe."""
+        if training.init:  # Its flags suit that drafter, and may not suit the recipe.
+            training = dataclasses.replace(training, init=None, engine=None, design=TYPICAL.design)
+        sizes = {"answers": max(text.rows, 1), "answer_tokens": int(text.answer)}
+        return outline(training, self._target, self._tuning, **sizes)
 
-    def _answering(self, text: Text, width: float = 1) -> float:
-        return text.rows * self._pass * (text.prompt + text.answer * width / _DECODING_EFFICIENCY)
+    def _answering(self, text: TextSize, width: float = 1) -> float:
+        decoding = text.answer * width / _DECODING_EFFICIENCY
+        return text.rows * self._forward * (text.prompt + decoding)
 
-    def _taps(self, text: Text, size: int) -> float:
-        return text.rows * text.length * _TAPS * self._shape.width * size
+    def _hidden_states(self, text: TextSize, itemsize: int) -> float:
+        layers = len(recipe_taps(self._target.layers))
+        return text.rows * text.length * layers * self._target.width * itemsize
 
-    def corpus(self, text: Text) -> Cost:
-        disk = self._taps(text, 2) if self._on_cpu else 4 * text.rows * text.length
-        return Cost(self._answering(text), disk)
+    def corpus(self, text: TextSize) -> CellCost:
+        cached = self._tuning.caches_hidden_states
+        disk = self._hidden_states(text, 2) if cached else 4 * text.rows * text.length
+        return CellCost(self._answering(text), disk)
 
-    def train(self, training: Training, text: Text) -> Cost:
-        layers, head = self._drafter(training)
-        batch = training.batch_size or (4 if self._on_cpu else 8)
-        sequences = 3 * text.rows if training.steps is None else training.steps * batch
-        anchors = min(training.anchors or (96 if self._on_cpu else 512), text.answer)
-        fusion = 5 * self._shape.width**2
-        slots = anchors * (training.budget or 8)
-        flops = sequence_flops(layers, fusion, head, slots, text.length)
-        flops += 0 if self._on_cpu else self._pass * text.length  # A CPU has them cached.
+    def train(self, training: Training, text: TextSize) -> CellCost:
+        _, blueprint, sizes = self._outline(training, text)
+        network, tokens = blueprint.network, min(text.length, training.max_length)
+        drafting = layer_parameters(network.decoder) + blueprint.own_head * head_parameters(
+            blueprint
+        )
+        reading = len(network.taps) * self._target.width**2
+        flops = sequence_flops(blueprint, drafting, reading, sizes.anchors, tokens)
+        flops += 0 if self._tuning.caches_hidden_states else self._forward * tokens
         # Two checkpoints of float32 weights and two moments, and two drafters in bf16.
-        return Cost(sequences * flops, (2 * 12 + 2 * 2) * (layers + fusion))
+        disk = (2 * 12 + 2 * 2) * (drafting + reading)
+        return CellCost(sizes.steps * sizes.batch_size * flops, disk)
 
-    def record(self, text: Text) -> Cost:
-        return Cost(self._answering(text), self._taps(text, 4 if self._on_cpu else 2))
+    def record(self, text: TextSize) -> CellCost:
+        itemsize = 4 if self._tuning.caches_hidden_states else 2  # A CPU computes in float32.
+        return CellCost(self._answering(text), self._hidden_states(text, itemsize))
 
-    def replay(self, text: Text, budget: int) -> Cost:
-        anchors = text.rows * text.answer
-        return Cost(anchors * budget * self._draft / _DECODING_EFFICIENCY, 4 * anchors)
+    def replay(self, training: Training | None, text: TextSize, budget: int) -> CellCost:
+        """Without `training` there is no network, as with lookup."""
+        anchors, parameters = text.rows * text.answer, 0
+        if training:
+            blueprint = self._outline(training, text).blueprint
+            parameters = layer_parameters(blueprint.network.decoder) + head_parameters(blueprint)
+        return CellCost(anchors * budget * 2 * parameters / _DECODING_EFFICIENCY, 4 * anchors)
 
-    def profile(self, slots: int, budget: int) -> Cost:
-        return Cost(20 * slots * budget * self._pass / _DECODING_EFFICIENCY)
+    def profile(self, rows: int, budget: int) -> CellCost:
+        return CellCost(20 * rows * budget * self._forward / _DECODING_EFFICIENCY)
 
-    def live(self, text: Text, budget: int) -> Cost:
-        return Cost(self._answering(text) + self._answering(text, budget / 2))
+    def live(self, text: TextSize, budget: int) -> CellCost:
+        return CellCost(self._answering(text) + self._answering(text, budget / 2))

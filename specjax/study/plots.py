@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrM
 
 from specjax.io.documents import Json
 from specjax.io.figures import new_figure
-from specjax.perf.costs import PLAIN
 from specjax.plan.planner import Planner
+from specjax.plan.study_results import AcceptanceRow, StudyResults
 
 _COLOURS = (
     "#1b6ca8", "#d9782d", "#2f9e6e", "#c23b4b", "#8e5bb5", "#8a6240",
@@ -21,6 +21,7 @@ _COLOURS = (
 )  # fmt: skip
 _MARKERS, _GREY = "osD^vPX", "#8b93a1"
 _LONGEST_NAME = 32
+NAMES = ("cost", "load", "entropy", "survival")
 
 
 def _short(name: str) -> str:
@@ -28,10 +29,11 @@ def _short(name: str) -> str:
 
 
 class Plots:
-    def __init__(self, results: Json, plan: Json, planner: Planner) -> None:
-        self._results, self._plan, self._planner, self._task = results, plan, planner, plan["task"]
-        self._rows = [r for r in results["acceptance"] if r["temperatures"] == plan["temperatures"]]
-        self._entries = {name: own["entry"] for name, own in results["drafters"].items()}
+    def __init__(self, results: StudyResults) -> None:
+        assert results.plan
+        self._results, self._plan, self._task = results, results.plan, results.plan.task
+        self._planner: Planner = results.plan.planner
+        self._entries = {name: own.entry for name, own in results.drafters.items()}
         looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS), strict=False)
         self._looks: dict[str, Json] = {
             entry: {"color": colour, "marker": marker}
@@ -49,8 +51,8 @@ class Plots:
         figure.legend(marks, [*map(_short, entries)], loc="outside right upper", frameon=False)
         return figure
 
-    def _own_rows(self) -> list[Json]:
-        return [row for row in self._rows if row["task"] == self._task]
+    def _own_rows(self) -> list[AcceptanceRow]:
+        return self._results.rows(self._task, self._plan.temperatures)
 
     def _equal_speed(self, panel: Axes, plain: float) -> None:
         """A speed-up s needs an acceptance length of s × round / plain step."""
@@ -71,37 +73,34 @@ class Plots:
         panel.set(xlim=x, ylim=(low, high))
 
     def acceptance_against_cost(self) -> Figure | None:
-        costs = {
-            (r["drafter"], r["budget"]): r for r in self._plan["break_even"][::-1]
-        }  # At load 1.
-        rows = [row for row in self._own_rows() if (row["drafter"], row["budget"]) in costs]
-        work = self._planner.candidates[0].work[self._task]
-        plain = float(self._planner.model.mean_round_ms(PLAIN, 1, 1, work))
-        budgets = sorted({row["budget"] for row in rows})[-3:]
+        costs = {(r.drafter, r.budget): r for r in self._plan.break_even if r.concurrency == 1}
+        rows = [row for row in self._own_rows() if (row.drafter, row.budget) in costs]
+        plain = self._planner.round_ms(self._task, 1, 0)
+        budgets = sorted({row.budget for row in rows})[-3:]
         if not budgets:
             return None
         figure, panels = new_figure(len(budgets), 4)
         for panel, budget in zip(panels, budgets, strict=True):
-            for row in (row for row in rows if row["budget"] == budget):
-                cost, length = costs[row["drafter"], budget]["round_ms"], row["acceptance_length"]
-                spread = np.abs(np.subtract(row["interval"] or [length] * 2, length))[:, None]
-                look = self._look(row["drafter"], elinewidth=0.8)
+            for row in (row for row in rows if row.budget == budget):
+                cost, length = costs[row.drafter, budget].round_ms, row.acceptance_length
+                spread = np.abs(np.subtract(row.interval or [length] * 2, length))[:, None]
+                look = self._look(row.drafter, elinewidth=0.8)
                 panel.errorbar(max(cost - plain, 0), length, spread, **look)
             self._equal_speed(panel, plain)
             panel.grid(False)
-            panel.set(title=f"Budget {budget}, one request at a time", ylabel="Tokens a round")
+            panel.set(title=f"Budget {budget}, one request at a time", ylabel="Acceptance length")
             panel.set_xlabel(f"Drafting and verifying drafts, ms (a step is {plain:.3g})")
-        return self._legend(figure, (row["drafter"] for row in rows))
+        return self._legend(figure, (row.drafter for row in rows))
 
     def throughput_against_load(self) -> Figure:
         planner, task = self._planner, self._task
         figure, (speed, gain) = new_figure(2)
-        plain, names = planner.speeds[task][0], list(planner.rank(task))
+        plain, names = planner.forecasts[task].tokens_per_second[0], list(planner.rank(task))
         at_marks = [load - 1 for load in planner.marks]
         # A recipe trained for each budget has one name in the legend, and so one curve.
         for entry in reversed(dict.fromkeys(self._entries[name] for name in names)):
             own = [self._entries.get(c.drafter) == entry for c in planner.candidates]
-            best = planner.speeds[task][own].max(0)
+            best = planner.forecasts[task].tokens_per_second[own].max(0)
             look: Json = self._looks[entry] | {"markevery": at_marks, "lw": 1.2, "markersize": 4}
             speed.plot(planner.loads, best, **look)
             gain.plot(planner.loads, best / plain, **look)
@@ -117,27 +116,28 @@ class Plots:
         gain.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}×"))
         for panel in (speed, gain):
             _logarithmic(panel, planner.marks)
-            panel.set_xlabel("Requests at a time")
+            panel.set_xlabel("Concurrency (requests at a time)")
         return self._legend(figure, names)
 
     def entropy_against_gain(self) -> Figure | None:
         """From half the largest budget to it: weights trained for that half, or else cut to it."""
-        planner, tasks = self._planner, self._results["tasks"]
+        planner, tasks = self._planner, self._results.tasks
         large = max(candidate.budget for candidate in planner.candidates)
         indices: dict[tuple[str | None, int], int] = {}
         for index, candidate in enumerate(planner.candidates):
             indices.setdefault((self._entries.get(candidate.drafter), candidate.budget), index)
         pairs = [(indices.get((e, large // 2)), i) for (e, b), i in indices.items() if b == large]
-        entropies = {task: own["entropy"] for task, own in tasks.items() if task in planner.speeds}
+        entropies = {task: own.entropy for task, own in tasks.items() if task in planner.forecasts}
         if not (entropies and any(small for small, _ in pairs)):
             return None
         figure, panels = new_figure(2, 4)
         for (small, big), (task, entropy) in itertools.product(pairs, entropies.items()):
             if small:
                 before, after = (planner.candidates[index] for index in (small, big))
+                speedups = planner.forecasts[task].speedups
                 gains = (
-                    after.acceptance_length(task) / before.acceptance_length(task),
-                    planner.speeds[task][big, 0] / planner.speeds[task][small, 0],
+                    after.tasks[task].acceptance_length / before.tasks[task].acceptance_length,
+                    speedups[big, 0] / speedups[small, 0],
                 )
                 for panel, gain in zip(panels, gains, strict=True):
                     panel.plot(entropy, gain - 1, markersize=4, **self._look(after.drafter))
@@ -150,28 +150,31 @@ class Plots:
 
     def survival_and_context(self) -> Figure:
         figure, (survival, context) = new_figure(2)
-        rows = {self._entries[row["drafter"]]: row for row in self._own_rows()}.values()
+        rows = {self._entries[row.drafter]: row for row in self._own_rows()}.values()
         for row in rows:  # Each at its largest budget.
-            look = self._look(row["drafter"], lw=1.2, markersize=4)
-            survival.plot(range(1, row["budget"]), row["survival"], **look)
-            bins = row["by_context"]
-            context.plot([b["up_to"] for b in bins], [b["acceptance_length"] for b in bins], **look)
+            look = self._look(row.drafter, lw=1.2, markersize=4)
+            survival.plot(range(1, row.budget), row.survival, **look)
+            bins = row.by_context
+            context.plot([b.up_to for b in bins], [b.acceptance_length for b in bins], **look)
         survival.set(xlabel="Draft position", ylabel="Rounds that accept it", ylim=(0, None))
         survival.xaxis.set_major_locator(MaxNLocator(integer=True))
         survival.yaxis.set_major_formatter(PercentFormatter(1))
-        _logarithmic(context, sorted({b["up_to"] for row in rows for b in row["by_context"]}))
-        context.set(xlabel="Tokens of context, up to", ylabel="Tokens a round")
-        return self._legend(figure, (row["drafter"] for row in rows))
+        _logarithmic(context, sorted({b.up_to for row in rows for b in row.by_context}))
+        context.set(xlabel="Tokens of context, up to", ylabel="Acceptance length")
+        return self._legend(figure, (row.drafter for row in rows))
 
-    def all(self) -> dict[str, Figure]:
-        with matplotlib.rc_context({"text.parse_math": False}):
-            figures = {
-                "cost": self.acceptance_against_cost(),
-                "load": self.throughput_against_load(),
-                "entropy": self.entropy_against_gain(),
-                "survival": self.survival_and_context(),
-            }
-        return {name: figure for name, figure in figures.items() if figure}
+
+def draw(results: StudyResults) -> dict[str, Figure]:
+    """Those of the figures `NAMES` that a planned study has the data for."""
+    plots = Plots(results)
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figures = (
+            plots.acceptance_against_cost(),
+            plots.throughput_against_load(),
+            plots.entropy_against_gain(),
+            plots.survival_and_context(),
+        )
+    return {name: figure for name, figure in zip(NAMES, figures, strict=True) if figure}
 
 
 def _logarithmic(panel: Axes, ticks: Sequence[int]) -> None:

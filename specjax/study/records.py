@@ -61,9 +61,9 @@ def write_replays(folder: Path, replays: Sequence[Replay], size: int) -> None:
 def describe_answers(folder: Path, size: int) -> tuple[np.ndarray, ...]:
     """The fields of `Scores` that no drafter changes."""
     records = list(read_records(folder))
-    facts = [(len(record.answer), record.start, loops(record.answer)) for record in records]
+    sizes = [(len(record.answer), record.start, loops(record.answer)) for record in records]
     return padded([record.entropy for record in records], size), *map(
-        np.array, zip(*facts, strict=True)
+        np.array, zip(*sizes, strict=True)
     )
 
 

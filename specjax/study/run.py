@@ -1,96 +1,199 @@
-"""Sets a study up in its folder, and runs what is missing."""
+"""`specjax.run_study`: sets a study up in its folder, and runs what is missing."""
 
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+import datetime
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from specjax.data.corpus import load_corpus
 from specjax.data.prompts import Prompt
-from specjax.io.documents import Format, Json
-from specjax.io.errors import require
+from specjax.io.documents import Format
+from specjax.io.errors import UserError, require
+from specjax.io.files import local_path, spare_inputs, spare_others
+from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
-from specjax.plan.advice import RESULTS
-from specjax.study import protocol
-from specjax.study.cells import Store
-from specjax.study.estimates import Estimator
+from specjax.ops import tuning
+from specjax.ops.backend import tuning_here
+from specjax.perf.results import Provenance, provenance_of
+from specjax.plan import results as plans
+from specjax.plan import study_results
+from specjax.plan.planning import answer
+from specjax.plan.settings import Question
+from specjax.plan.study_results import CellName, StudyResults
+from specjax.study import descriptions, estimates, protocol, report
+from specjax.study.cells import CellStore
+from specjax.study.contenders import parse_contenders
+from specjax.study.dry_run import DryRun, dry_run
 from specjax.study.experiment import Experiment
-from specjax.study.lab import Lab
-from specjax.study.results import gather
-from specjax.study.settings import Entry, Study
+from specjax.study.gathering import gather
+from specjax.study.settings import CELL_KINDS, StudyOptions
+from specjax.study.worker import CellWorker
 from specjax.target.loading import Target
-from specjax.train.settings import Bookkeeping
 
 MANIFEST = Format("specjax-study-folder", 1)
+_MANIFEST_FILE = "study.json"
+# What our code measures is measured again when that code changes. What it made, at far greater
+# cost, is kept: answers and weights are no less what they were.
+_MEASUREMENTS = ("drafter", "replay", "profile", "live")
+_NAMED = 8  # Stale cells in a notice. The results name all.
+
+Announce = Callable[[str], None]
 
 
-def _open(folder: Path, target: Target | None) -> tuple[Json, Json]:
-    """What the cells' keys say of the target and of the machine. A dry run takes the folder's."""
-    path = folder / "study.json"
-    stored = MANIFEST.read(path) if path.exists() else None
-    now = target.provenance() if target else stored
-    if now is None:
-        return {}, {}
-    was = (stored or now)["target"]
-    require(
-        was["fingerprint"] == now["target"]["fingerprint"],
-        f"{folder} holds a study of {was['name']} ({was['fingerprint']}), not of these weights "
-        f"({now['target']['name']}, {now['target']['fingerprint']}). Choose another --output.",
-    )
-    if target:
-        MANIFEST.write(path, now)
-    return {"target": was["fingerprint"], "dtype": now["dtype"]}, {"hardware": now["hardware"]}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Manifest(Provenance):
+    # For chat templates that print the date: a resumed study renders the same prompts.
+    date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
 
 
-def _spread(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:
-    """Evenly, since training sets are often sorted by source."""
-    size = min(count or len(prompts), len(prompts))
+class CellsFailed(UserError):
+    """Some cells failed. `results` has all that did not need them, and has been written."""
+
+    def __init__(self, results: StudyResults) -> None:
+        failed = [cell for cell in results.unfinished if cell.error]
+        reasons = " ".join(f"{cell.kind} of {cell.label}: {cell.error}" for cell in failed[:3])
+        super().__init__(
+            f"{len(failed)} cells failed; the others are stored. Run again to retry them. {reasons}"
+        )
+        self.results = results
+
+
+def _spare_users_files(folder: Path, options: StudyOptions) -> None:
+    names = (_MANIFEST_FILE, *report.FILES)
+    sources = {"prompts": options.source.sources, "train_prompts": options.study.train_prompts}
+    is_study = MANIFEST.wrote(folder / _MANIFEST_FILE)
+    is_report = study_results.FORMAT.wrote(folder / study_results.RESULTS_FILE)
+    if not is_study:
+        spare_inputs(*(folder / name for name in names), **sources)
+    spare_others(folder, _MANIFEST_FILE, ours=is_study)
+    spare_others(folder, *report.FILES, ours=is_study or is_report)
+    plans.spare_other_plans(folder)
+
+
+def _open(folder: Path, target: Target | None) -> _Manifest | None:
+    """Records the target and the machine. A dry run, which has no target, takes the folder's."""
+    path = folder / _MANIFEST_FILE
+    stored = MANIFEST.load(path, _Manifest) if path.exists() else None
+    if target is None:
+        return stored
+    now = _Manifest(**provenance_of(target))
+    if stored:
+        was = stored.target
+        require(
+            was.fingerprint == now.target.fingerprint,
+            f"{folder} holds a study of {was.name} ({was.fingerprint}), not of these weights "
+            f"({now.target.name}, {now.target.fingerprint}). Choose another --output.",
+        )
+        now = dataclasses.replace(now, date=stored.date)
+    MANIFEST.write(path, now)
+    return now
+
+
+def _training_prompts(options: StudyOptions, announce: Announce) -> list[Prompt]:
+    """Up to --train_limit are drawn evenly, since training sets are often sorted by source."""
+    study, source = options.study, options.study.train_prompts
+    require(bool(study.data or source), "--recipes needs --train_prompts or --data.")
+    if not source:
+        return []
+    if options.dry_run and study.train_limit and not Path(source).exists():
+        announce(f"Assuming {study.train_limit:,} training prompts, rather than fetch {source}.")
+        return []
+    prompts = dataclasses.replace(options.source, prompts=source, limit=None).read()
+    size = min(study.train_limit or len(prompts), len(prompts))
     return [prompts[n * len(prompts) // size] for n in range(size)]
 
 
-def set_up(
-    study: Study,
-    entries: Sequence[Entry],
-    folder: Path,
-    tests: Sequence[Prompt],
-    limit: int | None,
-    training: Sequence[Prompt],
-    estimator: Estimator,
-    target: Target | None,  # None for a dry run.
-    progress: Progress = silent,
-    bookkeeping: Bookkeeping = Bookkeeping(),
-) -> Experiment:
-    subject, machine = _open(folder, target)
-    training = _spread(training, study.train_limit)
+def _estimator(options: StudyOptions, target: Target | None) -> estimates.Estimator:
+    config = target.config if target else estimates.find_config(options.model)
+    if options.on_cpu is None:
+        return estimates.Estimator(config, tuning_here())
+    return estimates.Estimator(config, tuning.CPU if options.on_cpu else tuning.ACCELERATOR)
+
+
+def _store(options: StudyOptions, folder: Path) -> CellStore:
+    """A stale cell is set aside only if this run will compute its kind."""
+    computed = {*(options.only or CELL_KINDS)}
+    return CellStore(folder, computed & {*_MEASUREMENTS}, computed & {*options.refresh})
+
+
+def _set_up(options: StudyOptions, progress: Progress, announce: Announce) -> Experiment:
+    folder, study = local_path(options.output), options.study
+    contenders = parse_contenders(options.recipes, options.drafters, study, options.training)
+    tests = dataclasses.replace(options.source, limit=None).read()  # None may be trained on.
+    trains = any(contender.training for contender in contenders)
+    training = _training_prompts(options, announce) if trains else []
+    _spare_users_files(folder, options)
+    target = None if options.dry_run else options.model.load()
+    study, contenders = descriptions.restrict(study, contenders, target)
+    manifest = _open(folder, target)
+
     texts = [protocol.last_turn(prompt) for prompt in training]
-    if study.data and target and any(entry.training for entry in entries):
-        (corpus := load_corpus(study.data)).check_target(target)
+    if study.data and target and any(contender.training for contender in contenders):
+        corpus = load_corpus(study.data)
+        corpus.check_target(target)
         texts = [target.chat.decode(s.tokens[: s.prompt_length].tolist()) for s in corpus.samples]
     dropped = np.flatnonzero(list(map(protocol.Overlap(tests), texts))).tolist()
-    kept = [training[index] for index in np.setdiff1d(range(len(training)), dropped)]
-    tasks = protocol.by_task(tests, limit)
-    lab = Lab(study, Store(folder), tasks, kept, dropped, target, progress, bookkeeping)
-    return Experiment(lab, entries, subject, machine, estimator)
+    if dropped:
+        announce(f"Dropped {len(dropped)} training prompts that overlap a test prompt.")
+    worker = CellWorker(
+        study=study,
+        store=_store(options, folder),
+        tasks=protocol.by_task(tests, options.source.limit),
+        training=[training[index] for index in np.setdiff1d(range(len(training)), dropped)],
+        overlapping=dropped,
+        date=manifest.date if manifest else datetime.date.today(),
+        loaded=target,
+        progress=progress,
+        bookkeeping=options.bookkeeping,
+    )
+    return Experiment(worker, contenders, manifest, _estimator(options, target))
 
 
+def _stale_notice(stale: Sequence[CellName]) -> str:
+    names = [f"{cell.kind} of {cell.label}" for cell in stale[:_NAMED]]
+    more = f"; and {len(stale) - _NAMED} more, in results.json" if len(stale) > _NAMED else ""
+    kinds = ",".join(dict.fromkeys(cell.kind for cell in stale))
+    return (
+        f"{len(stale)} cells are stale, as an earlier specjax computed them, and were used as they "
+        f"are: {'; '.join(names)}{more}. --refresh={kinds} computes them again."
+    )
+
+
+def _with_plan(results: StudyResults, announce: Announce) -> StudyResults:
+    try:
+        return dataclasses.replace(results, plan=answer(Question(study=results)))
+    except UserError as error:
+        announce(f"There is no plan or page yet. {error}")
+        return results
+
+
+@as_keywords("options")
 def run_study(
-    experiment: Experiment, folder: Path, kinds: Collection[str], announce: Callable[[str], None]
-) -> Json:
-    """Computes the missing cells of `kinds`, then writes and returns the results so far."""
-    failures = experiment.lab.store.run(experiment.cells, kinds, announce)
-    results = gather(experiment, failures)
-    RESULTS.write(folder / "results.json", results)
+    options: StudyOptions,
+    *,
+    progress: Progress = silent,
+    announce: Callable[[str], None] = lambda message: None,
+) -> StudyResults | DryRun:
+    """Compares drafters under one protocol, and plans which to serve. Call it again to resume.
+
+    It writes results.json, results.csv and the plan's files to `output`, as far as the finished
+    cells allow. `specjax report` draws the page. With `dry_run` it writes and computes nothing.
+    A contender in `recipes` or `drafters` is a name, then any number of :FLAG=VALUE.
+    """
+    experiment, folder = _set_up(options, progress, announce), local_path(options.output)
+    store = experiment.worker.store
+    if options.dry_run:
+        return dry_run(experiment.cells, store, options.teraflops)
+    failures = store.run(experiment.cells, options.only or CELL_KINDS, announce)
+    results = _with_plan(gather(experiment, failures, folder), announce)
+    report.write_data(results, folder)
+    for task, summary in results.tasks.items():
+        if summary.skipped:
+            announce(f"Skipped {len(summary.skipped)} prompts of {task}. {summary.skipped[0]}")
+    if results.stale:
+        announce(_stale_notice(results.stale))
+    if failures:
+        raise CellsFailed(results)
     return results
-
-
-def dry_run(experiment: Experiment, teraflops: float) -> list[Json]:
-    """For each kind of cell, how many there are and what those not yet done will take."""
-    kinds: dict[str, Json] = {}
-    for cell in experiment.cells:
-        row = kinds.setdefault(cell.kind, dict.fromkeys(("cells", "done", "hours", "gigabytes"), 0))
-        is_done = experiment.lab.store.is_done(cell)
-        row["cells"] += 1
-        row["done"] += is_done
-        row["hours"] += (not is_done) * cell.flops / (3600e12 * teraflops)
-        row["gigabytes"] += (not is_done) * cell.disk / 1e9
-    return [{"kind": kind, **row} for kind, row in kinds.items()]

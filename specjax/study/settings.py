@@ -1,81 +1,51 @@
-"""What a study is asked. Each field of `Study` is also a flag. Imports no JAX."""
+"""What `study` and `report` are asked. Imports no JAX."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Literal, get_args
 
-from specjax.drafters.recipes import find_recipe
+from specjax.data.settings import PromptSource
+from specjax.decode.settings import Model
 from specjax.drafters.settings import Training
 from specjax.io.errors import require
-from specjax.io.options import at_least, option
-from specjax.plan.settings import Temperatures, parse_temperatures
-from specjax.settings import Decoding, Sampling
+from specjax.io.options import at_least, option, required
+from specjax.plan.settings import Question
+from specjax.plan.study_settings import Study
+from specjax.train.settings import Bookkeeping
 
-Engine = Literal["vllm", "sglang"]
-Kind = Literal["corpus", "train", "drafter", "record", "replay", "profile", "live"]
+CellKind = Literal["corpus", "train", "drafter", "record", "replay", "profile", "live"]
+CELL_KINDS: tuple[str, ...] = get_args(CellKind)
 
 
-class Entry(NamedTuple):
-    """One contender: a recipe to train, or a drafter that exists."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudyOptions:
+    output: str = required("The study's folder. Jobs that share it share the work.")
+    recipes: tuple[str, ...] = option((), "To train alike, on the same corpus.")
+    drafters: tuple[str, ...] = option((), "To measure as they are: ngram, folders or hub ids.")
+    model: Model
+    source: PromptSource
+    training: Training = dataclasses.field(
+        metadata={"without": ("recipe", "budget", "seed", "init", "learning_rate")}
+    )
+    bookkeeping: Bookkeeping = dataclasses.field(metadata={"without": ("checkpoints",)})
+    study: Study
+    only: tuple[CellKind, ...] = option((), f"Compute only these cells: {', '.join(CELL_KINDS)}.")
+    refresh: tuple[CellKind, ...] = option(
+        (), "Compute the stale cells of these kinds again: those that other code computed."
+    )
+    dry_run: bool = option(False, "Print the work that is left, its hours and its disk use.")
+    teraflops: float = option(400.0, "What one accelerator sustains in training, for --dry_run.")
+    on_cpu: bool | None = option(None, "Whether --dry_run assumes a CPU's sizes. Default: as here.")
 
-    name: str
-    stage: Literal["retrained", "released"]
-    source: str  # Without `training`: the drafter, less its suffix.
-    suffix: str
-    recipe: str | None
-    training: Training | None
-    budgets: tuple[int, ...]
-    seeds: tuple[int, ...]
-
-    @property
-    def is_tree(self) -> bool:
-        training = self.training
-        stored = training and find_recipe(training.recipe_name, training.design).branches
-        return "+tree" in self.suffix or (bool(stored) and "+chain" not in self.suffix)
+    def __post_init__(self) -> None:
+        at_least(1e-6, self, "teraflops")
+        require(
+            not self.model.devices.coordinator,
+            "A study takes no --coordinator. Start it on each host with the same --output.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Study:
-    budgets: tuple[int, ...] = option((8, 16), "Tokens verified in a round, with the anchor.")
-    temperatures: tuple[str, ...] = option(
-        ("0/0", "1/0", "1/1"), "Pairs of TARGET/DRAFT temperatures. The first is also timed."
-    )
-    max_new_tokens: int = option(256, "The longest answer to a test prompt.")
-    min_confidence: float = option(0.0, "Cuts unlikely drafts. The protocol verifies them all.")
-    thinking: bool = option(False, "Let a model whose chat template has the switch think first.")
-    seed: int = option(0, "Seeds the sampled answers.")
-    train_prompts: str | None = option(None, "What the target answers to make the corpus.")
-    train_limit: int | None = option(None, "Take only so many of them, drawn evenly.")
-    train_new_tokens: int = option(256, "The longest answer in the corpus.")
-    data: str | None = option(None, "A corpus from `specjax data`, instead of --train_prompts.")
-    seeds: tuple[int, ...] = option((0,), "Each recipe is trained with each of these.")
-    learning_rates: tuple[float, ...] = option(
-        (), "Each recipe tries each, and keeps its best on held-out training answers."
-    )
-    concurrency: tuple[int, ...] = option((1, 4, 16), "The loads at which rounds are timed.")
-    live_prompts: int = option(
-        0, "Check the cost model by decoding this many of the mixed test prompts for each slot."
-    )
-    live: tuple[str, ...] = option((), "The contenders to check so. Default: all.")
-    engine: Engine | None = option(None, "Keep only what this engine can serve.")
-    train_budget: int | None = option(
-        None, "Train blocks for this budget alone, and cut them at smaller ones. Default: for each."
-    )
-
-    def __post_init__(self) -> None:
-        at_least(2, self, "budgets", "train_budget")
-        at_least(1, self, "concurrency", "train_limit", "train_new_tokens")
-        at_least(0, self, "seeds", "learning_rates", "live_prompts")
-        for name in ("budgets", "temperatures", "seeds", "concurrency"):
-            require(bool(getattr(self, name)), f"--{name} needs at least one value.")
-        require(not (self.data and self.train_prompts), "Give --data or --train_prompts, not both.")
-        self.decoding(self.pairs[0])
-
-    @property
-    def pairs(self) -> list[Temperatures]:
-        return list(dict.fromkeys(map(parse_temperatures, self.temperatures)))
-
-    def decoding(self, pair: Temperatures) -> Decoding:
-        sampling = Sampling(pair.target, draft_temperature=pair.draft)
-        return Decoding(
-            self.max_new_tokens, sampling, self.seed, self.thinking, self.min_confidence
-        )
+class ReportOptions:
+    question: Question
+    output: str | None = option(None, "The folder to write to. Default: the study's.")
+    figures: bool = option(False, "Also save each figure as a PNG file.")

@@ -23,7 +23,7 @@ def evaluation(target, prompts):
     served = load_drafter("ngram", target)
     served.for_engine = True
     return evaluate(
-        target=target.folder,
+        target=target,
         drafters=["ngram", {"served": served}],
         prompts=prompts,
         budgets=np.int64(3),
@@ -62,9 +62,9 @@ def test_the_cut_of_drafts_is_stated_and_spares_a_drafter_for_an_engine(evaluati
 )
 def test_a_wrong_keyword_is_named(target, prompts, keywords, message):
     with pytest.raises(UserError, match=message):
-        evaluate(target=target.folder, prompts=prompts, **keywords)
+        evaluate(target=target, prompts=prompts, **keywords)
 
 
 def test_the_prompts_are_not_overwritten(target, prompts):
     with pytest.raises(UserError, match="which --prompts reads"):
-        evaluate(target=target.folder, prompts=prompts, output=prompts)
+        evaluate(target=target, prompts=prompts, output=prompts)

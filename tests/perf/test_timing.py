@@ -4,10 +4,11 @@ import time
 import numpy as np
 import pytest
 
-from specjax.decode.engine import Engine, Request
+from specjax.decode.requests import Request
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.perf.costs import Prefill, Timings
-from specjax.perf.profiling import Profile
+from specjax.perf.profiling import Profiling
 from specjax.perf.timing import answer_in_steps, interleave, speedup
 from specjax.settings import Decoding
 
@@ -42,22 +43,22 @@ def test_steps_of_contenders_alternate_and_what_happens_between_is_off_the_clock
 
 
 def test_an_answers_times_leave_out_the_turns_of_others(target, monkeypatch):
-    engine = Engine(target, Drafter(), Decoding(40), longest_prompt=4, concurrency=2)
+    scheduler = Scheduler(target, Drafter(), Decoding(40), longest_prompt=4, concurrency=2)
     requests = [Request(number, [3 + number, 5, 7]) for number in range(3)]
-    expected, clock = [answer.token_ids for answer in engine.answer(requests)], [1.0]
+    expected, clock = [answer.token_ids for answer in scheduler.answer(requests)], [1.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     def between(done):
         clock[0] += 100
 
-    ((lap,),) = interleave([functools.partial(answer_in_steps, engine)], [requests], between)
+    ((lap,),) = interleave([functools.partial(answer_in_steps, scheduler)], [requests], between)
     assert [answer.token_ids for answer in lap.result] == expected
     assert clock[0] > 300 and {answer.seconds for answer in lap.result} == {0}
 
 
 def test_a_profile_is_spread_evenly_and_one_stall_counts_for_little():
     times = iter([9000, 10, 10, 1000, 10, 10])
-    profile = Profile([lambda: Prefill(8, next(times))], Timings(engine="ours"))
+    profile = Profiling([lambda: Prefill(8, next(times))], Timings(engine="ours"))
     profile.advance(0.5)
     assert times.__length_hint__() == 3
     assert profile.finish() == Timings(prefills=(Prefill(8, 11),), engine="ours")

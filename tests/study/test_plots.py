@@ -1,11 +1,13 @@
 """The figures of the stored studies, which have more drafters than a test can train."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
 import pytest
 
-from specjax.plan.advice import make_plan, read_results
+from specjax.plan.planning import make_plan
+from specjax.plan.study_results import open_study
 from specjax.study.plots import Plots
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
@@ -13,8 +15,8 @@ RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 
 @pytest.fixture(scope="module", params=["study_135m", "study_360m"])
 def plots(request):
-    results, _ = read_results(str(RESULTS / f"{request.param}.json.gz"))
-    return Plots(results, *make_plan(results))
+    results = open_study(str(RESULTS / f"{request.param}.json.gz"))
+    return Plots(dataclasses.replace(results, plan=make_plan(study=results)))
 
 
 def test_each_name_in_the_legend_has_one_curve(plots):

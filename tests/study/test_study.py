@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ import safetensors.numpy
 
 from launch import console
 from launch.specjax_verbs import main
-from specjax.study import lab
+from specjax.plan.planning import make_plan
+from specjax.plan.study_results import open_study
+from specjax.study import cells, worker
+from specjax.study.run import run_study
 from tests import tiny
 from tests.browser import look_at
 
@@ -80,8 +84,8 @@ def test_from_prompts_to_results(finished):
     (skipped,) = results["tasks"]["plain"]["skipped"]
     assert "Prompt 5 of plain has" in skipped and not results["unfinished"]
     names = ("ngram", f"_{HOSTILE}")
-    cells = [(r["temperatures"], r["task"], r["drafter"]) for r in results["acceptance"]]
-    assert cells == list(itertools.product(("0|0", "1|0"), ("all", HOSTILE, "plain"), names))
+    keys = [(r["temperatures"], r["task"], r["drafter"]) for r in results["acceptance"]]
+    assert keys == list(itertools.product(("0|0", "1|0"), ("all", HOSTILE, "plain"), names))
     assert results["acceptance"][1]["against"]["ngram"]["differs"]
     trained = results["drafters"][names[1]]
     assert (trained["seeds"], trained["conditions"]["updates"]) == (2, 3)
@@ -138,6 +142,31 @@ def test_only_what_changed_is_computed(again, finished):
     assert computed(err) == ["record"] * 2 + ["replay"] * 6
 
 
+def test_new_code_replays_again_and_names_the_weights_that_it_keeps(again, finished, monkeypatch):
+    monkeypatch.setattr(cells, "revision", lambda kind: "changed")
+    _, results, err = again("--temperatures=0/0", UNTIMED)
+    assert {*computed(err)} == {"drafter", "replay"} and "train of _" in err
+    assert {cell["kind"] for cell in results["stale"]} == {"corpus", "train", "record", "profile"}
+    assert results["acceptance"] == finished[1]["acceptance"][:6]
+
+
+def test_from_python_a_study_is_a_record_that_a_plan_takes(finished, flags, target, tmp_path):
+    keywords = dict(flag.removeprefix("--").split("=", 1) for flag in flags[1:])
+    folder = shutil.copytree(finished[0], tmp_path / "copy")
+    results = run_study(**keywords | {"target": target, "budgets": 4}, output=folder)
+    assert results.acceptance == open_study(str(folder)).acceptance
+    assert results.to_json()["acceptance"] == finished[1]["acceptance"] and not results.stale
+    assert make_plan(study=results) == results.plan == make_plan(study=folder)
+
+
+def test_a_users_own_files_in_the_folder_are_spared(flags, finished, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    for command in (flags, ["report", f"--study={finished[0]}"]):
+        status, _, err = run(*command, f"--output={tmp_path}")
+        assert status == 1 and "holds results.csv" in err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 def test_a_ready_corpus_loses_its_overlap_too(again, flags, finished, tmp_path):
     prompts = flags[3].replace("train_", "")
     run("data", flags[1], prompts, "--max_new_tokens=20", f"--output={tmp_path / 'corpus'}")
@@ -163,9 +192,9 @@ def test_every_seed_trains_at_the_chosen_rate(again, monkeypatch, rates):
 
     def train(target, corpus, home, training, *_, **__):
         asked[training.seed] = rate = training.learning_rate
-        return {"acceptance_length": 1 + (rate == 0.003), "learning_rate": rate}
+        return types.SimpleNamespace(acceptance_length=1 + (rate == 0.003), settings=training)
 
-    monkeypatch.setattr(lab, "train", train)
+    monkeypatch.setattr(worker, "train", train)
     again("--recipes=dflash:seeds=0/1", f"--learning_rates={rates}", "--only=train")
     assert asked == {0: 0.003, 1: 0.003}
 
@@ -259,6 +288,8 @@ def test_what_belongs_to_another_target_is_refused(again, finished, tmp_path):
     [
         ("--recipes=dflsh", "Did you mean dflash?"),
         ("--recipes=dflash:los=kl", "In dflash:los=kl: Unknown flag --los"),
+        ("--recipes=dflash:steps=many", "In dflash:steps=many: --steps"),
+        ("--recipes=eagle3:layers=2", "--layers must be 1"),
         ("--recipes=dflash,dflash", "same name"),
         ("--drafters=ngram:steps=3", "trained already"),
         ("--temperatures=1", "Write TARGET/DRAFT"),
@@ -292,3 +323,13 @@ def test_a_study_in_the_first_format_is_resumed_and_planned(tmp_path):
     before = json.loads((home / "study" / "results.json").read_text())
     assert not computed(err)
     assert results["acceptance"][0]["demand"] == before["acceptance"][0]["demand"]
+    assert {"drafter", "record", "replay"} <= {cell["kind"] for cell in results["stale"]}
+    assert "replay of ngram at budget 3, 0|0, ids" in err and "--refresh=" in err
+    assert keys_of(before) <= keys_of(results) | keys_of({"timings": before["timings"]})
+
+
+def keys_of(document, path=()):
+    if isinstance(document, list):
+        return {key for item in document for key in keys_of(item, path)}
+    members = document.items() if isinstance(document, dict) else ()
+    return {path, *(key for name, value in members for key in keys_of(value, (*path, name)))}

@@ -1,6 +1,8 @@
 """What each kind of cell does. Its last argument is its folder."""
 
+import copy
 import dataclasses
+import datetime
 import functools
 import itertools
 import zlib
@@ -10,15 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specjax.chat.records import Dialogue
 from specjax.data import features
 from specjax.data.answering import write_corpus
 from specjax.data.corpus import Corpus, load_corpus
 from specjax.data.prompts import Prompt
 from specjax.decode import replay
-from specjax.decode.engine import Engine, Request
-from specjax.decode.generation import to_tokens
+from specjax.decode.requests import Request, to_tokens
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
-from specjax.drafters.recipes import recipe_taps
+from specjax.drafters.kinds import recipe_taps
 from specjax.drafters.settings import Training
 from specjax.formats.drafter import load_drafter
 from specjax.io.documents import Json
@@ -27,12 +30,15 @@ from specjax.io.progress import Progress
 from specjax.perf import costs
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.profiling import Profiler
-from specjax.perf.timing_files import parse_timings
+from specjax.perf.results import EvaluationRow
+from specjax.perf.timing_files import StoredTimings
+from specjax.plan.settings import Temperatures
+from specjax.plan.study_results import CorpusCounts, DrafterDescription
+from specjax.plan.study_settings import Study
 from specjax.settings import Decoding
-from specjax.study import facts, protocol, records
+from specjax.study import descriptions, protocol, records
 from specjax.study.acceptance import Scores
-from specjax.study.cells import Cell, Store
-from specjax.study.settings import Study, Temperatures
+from specjax.study.cells import Cell, CellStore
 from specjax.target.loading import Target
 from specjax.train.run import Diverged, train
 from specjax.train.settings import Bookkeeping
@@ -46,13 +52,31 @@ class Weights(NamedTuple):
     suffix: str
 
 
-@dataclasses.dataclass
-class Lab:
+@dataclasses.dataclass(frozen=True)
+class TrainingOutcome:
+    acceptance_length: float  # On held-out training answers; 0 if training diverged.
+    learning_rate: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedAnswers:
+    answers: int
+    skipped: list[str]  # Why the target could not take each of the other prompts.
+
+
+@dataclasses.dataclass(frozen=True)
+class LiveRows:
+    rows: list[EvaluationRow]
+
+
+@dataclasses.dataclass(kw_only=True)
+class CellWorker:
     study: Study
-    store: Store
+    store: CellStore
     tasks: dict[str, list[Prompt]]
     training: list[Prompt]
     overlapping: list[int]  # The training prompts, or rows of --data, that were dropped.
+    date: datetime.date  # What a chat template prints for a prompt that has none of its own.
     loaded: Target | None  # None in a dry run, where no cell is computed.
     progress: Progress
     bookkeeping: Bookkeeping
@@ -71,8 +95,11 @@ class Lab:
         requests, skipped = [], []
         for number, prompt in enumerate(prompts):
             where = f"Prompt {number + 1} of {name}"
+            messages = copy.copy(prompt.messages)
+            if isinstance(messages, Dialogue):
+                messages.date = messages.date or self.date.isoformat()
             try:
-                tokens = to_tokens(prompt.messages, self.target, self.study.thinking, where)
+                tokens = to_tokens(messages, self.target, self.study.thinking, where)
                 requests.append(Request(number, tokens))
             except UserError as error:
                 skipped.append(str(error))
@@ -82,7 +109,7 @@ class Lab:
         seed = self.study.seed ^ zlib.crc32(task.encode())  # Each task draws its own numbers.
         return dataclasses.replace(self.study.decoding(pair), seed=seed)
 
-    def write_corpus(self, home: Path) -> Json:
+    def write_corpus(self, home: Path) -> CorpusCounts:
         requests, skipped = self._encode(self.training, "the training set")
         require(bool(requests), f"No training prompt is left. {' '.join(skipped[:1])}")
         prompts, taps = [r.prompt for r in requests], recipe_taps(self.target.config.layers)
@@ -93,7 +120,7 @@ class Lab:
         decoding = Decoding(self.study.train_new_tokens, thinking=self.study.thinking)
         taps = taps if caching else ()
         write_corpus(self.target, prompts, home, decoding, taps=taps, progress=self.progress)
-        return self.count_corpus(home) | {"skipped": len(skipped)}
+        return dataclasses.replace(self.count_corpus(home), skipped=len(skipped))
 
     def _corpus(self, home: Path) -> Corpus:
         if not self.study.data:
@@ -107,25 +134,26 @@ class Lab:
         tasks = list(itertools.compress(corpus.tasks, kept))
         return Corpus(corpus.folder, corpus.target, [*filter(None, shards)], groups, tasks)
 
-    def count_corpus(self, home: Path) -> Json:
-        return {"answers": len(self._corpus(home).samples), "skipped": 0}
+    def count_corpus(self, home: Path) -> CorpusCounts:
+        return CorpusCounts(len(self._corpus(home).samples))
 
     def _best(self, runs: Sequence[Cell]) -> Cell:
-        best = max(runs, key=lambda run: self.store.result(run)["acceptance_length"])
-        require(self.store.result(best)["acceptance_length"] > 0, "Its training diverged.")
-        return best
+        lengths = [self.store.result(run, TrainingOutcome).acceptance_length for run in runs]
+        require(max(lengths) > 0, "Its training diverged.")
+        return runs[lengths.index(max(lengths))]
 
-    def train(self, corpus: Cell, training: Training, sweep: Sequence[Cell], home: Path) -> Json:
+    def train(
+        self, corpus: Cell, training: Training, sweep: Sequence[Cell], home: Path
+    ) -> TrainingOutcome:
         if sweep:
-            rate = self.store.result(self._best(sweep))["learning_rate"]
+            rate = self.store.result(self._best(sweep), TrainingOutcome).learning_rate
             training = dataclasses.replace(training, learning_rate=rate)
         data = self._corpus(self.store.home(corpus))
         try:
-            return train(
-                self.target, data, home, training, self.bookkeeping, progress=self.progress
-            ).as_json()
+            run = train(self.target, data, home, training, self.bookkeeping, progress=self.progress)
         except Diverged:  # In a sweep this is a result, and the other rates go on.
-            return {"acceptance_length": 0.0}
+            return TrainingOutcome(0.0)
+        return TrainingOutcome(run.acceptance_length, run.settings.learning_rate)
 
     def path(self, weights: Weights) -> str:
         return str(self.store.home(self._best(weights.runs))) if weights.runs else weights.source
@@ -133,13 +161,18 @@ class Lab:
     def _drafter(self, weights: Weights) -> Drafter:
         return self._load(self.path(weights) + weights.suffix)
 
-    def describe(self, weights: Weights, home: Path) -> Json:
-        return facts.describe(self.path(weights), weights.suffix, self.target)
+    def describe(self, weights: Weights, home: Path) -> DrafterDescription:
+        return descriptions.describe(self.path(weights), weights.suffix, self.target)
 
-    def record(self, task: str, temperature: float, readers: Sequence[Cell], home: Path) -> Json:
-        """With the taps of the drafter cells `readers`; for an unfinished one, every recipe's."""
+    def record(
+        self, task: str, temperature: float, readers: Sequence[Cell], home: Path
+    ) -> RecordedAnswers:
+        """With the hidden states that drafter cells `readers` read; if unfinished, any recipe's."""
         store, usual = self.store, recipe_taps(self.target.config.layers)
-        read = (store.result(cell)["taps"] if store.is_done(cell) else usual for cell in readers)
+        read = (
+            store.result(cell, DrafterDescription).taps if store.is_done(cell) else usual
+            for cell in readers
+        )
         taps = sorted({tap for own in read for tap in own})
         requests, skipped = self._encode(self.tasks[task], task)
         pending = [r for r in requests if not records.record_path(home, r.number).exists()]
@@ -148,7 +181,7 @@ class Lab:
         for count, record in enumerate(written, 1):
             records.write_record(home, record)
             self.progress("Recording", count, len(pending))
-        return {"answers": len(requests), "skipped": skipped}
+        return RecordedAnswers(len(requests), skipped)
 
     def records(self, cell: Cell, taps: Sequence[int] = ()) -> Iterator[replay.Record]:
         home = self.store.home(cell)
@@ -185,10 +218,10 @@ class Lab:
         sizes = np.array([len(prompt) for prompt in self._mix])
         prompts = sizes.clip(max=int(np.quantile(sizes, 0.9))).tolist()  # The rest would pad all.
         parts = []
-        for slots in self.study.concurrency:
+        for load in self.study.concurrency:
             build = functools.partial(
-                Engine, self.target, decoding=self.study.decoding(pair),
-                longest_prompt=max(prompts), concurrency=slots,
+                Scheduler, self.target, decoding=self.study.decoding(pair),
+                longest_prompt=max(prompts), concurrency=load,
             )  # fmt: skip
             profiler = Profiler(plain := build(Drafter()), max(budgets), prompts)
             if weights:
@@ -199,7 +232,7 @@ class Lab:
         return costs.join(parts).to_json()
 
     def timings(self, profiles: Sequence[Cell]) -> costs.Timings:
-        return costs.join([parse_timings(self.store.result(cell), cell.name) for cell in profiles])
+        return costs.join([self.store.result(cell, StoredTimings) for cell in profiles])
 
     def live(
         self,
@@ -207,17 +240,17 @@ class Lab:
         budget: int,
         pair: Temperatures,
         profiles: Sequence[Cell],
-        slots: int,
+        load: int,
         home: Path,
-    ) -> Json:
+    ) -> LiveRows:
         evaluation = compare_drafters(
             self.target,
             {costs.PLAIN: Drafter(), TIMED: self._drafter(weights)},
-            {"SpecMix": self._mix[: slots * self.study.live_prompts]},
+            {"SpecMix": self._mix[: load * self.study.live_prompts]},
             self.study.decoding(pair),
             budgets=[budget],
-            concurrencies=[slots],
+            concurrencies=[load],
             timings=self.timings(profiles),
             progress=self.progress,
         )
-        return {"rows": [dataclasses.asdict(row) for row in evaluation.results]}
+        return LiveRows(evaluation.results)
