@@ -160,6 +160,10 @@ class CostModel:
         self._prefill = np.zeros(0)
         if timings.prefills:
             self._prefill = _fit(sizes[:, None] ** self._powers, [p.ms for p in timings.prefills])
+        self._overheads: dict[tuple[str, int], list[tuple[float, float]]] = {}
+        for step in timings.steps:
+            points = self._overheads.setdefault((step.drafter, step.budget), [])
+            points.append((step.concurrency, self._overhead(step)))
 
     def _features(self, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike) -> np.ndarray:
         rows, tokens, context = np.broadcast_arrays(rows, tokens, context)
@@ -176,7 +180,7 @@ class CostModel:
 
     def budgets(self, drafter: str) -> list[int]:
         """Those at which it was timed."""
-        return sorted({step.budget for step in self.timings.steps if step.drafter == drafter})
+        return sorted(budget for name, budget in self._overheads if name == drafter)
 
     def _overhead(self, step: Step) -> float:
         if step.verify_ms is not None:  # Timed in turns with the round, so drift cancels.
@@ -187,11 +191,7 @@ class CostModel:
     def overhead_ms(self, drafter: str, budget: int, rows: ArrayLike) -> np.ndarray:
         """A budget outside the timed ones pays what the nearest does."""
         timed = self.budgets(drafter)
-        steps = [step for step in self.timings.steps if step.drafter == drafter]
-        lines = [
-            _line(((s.concurrency, self._overhead(s)) for s in steps if s.budget == own), rows)
-            for own in timed
-        ]
+        lines = [_line(self._overheads[drafter, own], rows) for own in timed]
         shares = [np.interp(budget, timed, one) for one in np.eye(len(timed))]
         return np.tensordot(shares, lines, 1)
 

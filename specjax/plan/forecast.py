@@ -5,7 +5,7 @@ intervals; the cost model only carries them to other concurrencies.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,8 +58,8 @@ class Forecaster:
     def __init__(self, plain: Candidate, model: CostModel, task: str) -> None:
         self._plain, self._model, self._task = plain, model, task
 
-    def _predicted(self, candidate: Candidate, loads: np.ndarray, faster: float = 1) -> np.ndarray:
-        """By the cost model alone, with an acceptance length `faster` times the candidate's."""
+    def _predicted(self, candidate: Candidate, loads: np.ndarray, faster: Any = 1) -> np.ndarray:
+        """By the cost model alone, with `faster` times its acceptance length: a number or [N,1]."""
         work = candidate.tasks[self._task].work
         work = work._replace(rounds=work.rounds / faster)
         return self._model.throughput(candidate.drafter, candidate.budget, loads, work)
@@ -82,12 +82,12 @@ class Forecaster:
 
     def _modelled(self, candidate: Candidate, loads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The errors of acceptance and of timing are independent, so they add in squares."""
-        known, speeds = candidate.tasks[self._task], self._predicted(candidate, loads)
+        known = candidate.tasks[self._task]
         factors = [1 / (1 + UNTOLD), 1 + UNTOLD]
         if known.acceptance_interval:
             factors = [end / known.acceptance_length for end in known.acceptance_interval]
-        ends = np.stack([self._predicted(candidate, loads, factor) for factor in factors], -1)
-        doubt = np.hypot(np.log(ends / speeds[:, None]), np.log1p(RESOLUTION))
+        speeds, *ends = self._predicted(candidate, loads, np.array([1, *factors])[:, None])
+        doubt = np.hypot(np.log(ends / speeds).T, np.log1p(RESOLUTION))
         return speeds, np.exp(doubt * [-1, 1])
 
     def drafting(self, candidate: Candidate, loads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

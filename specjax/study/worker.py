@@ -132,7 +132,9 @@ class CellWorker:
         shards = ([sample for sample in shard if next(marks)] for shard in corpus.shards)
         groups = list(itertools.compress(corpus.groups, kept))
         tasks = list(itertools.compress(corpus.tasks, kept))
-        return Corpus(corpus.folder, corpus.target, [*filter(None, shards)], groups, tasks)
+        return dataclasses.replace(
+            corpus, shards=[*filter(None, shards)], groups=groups, tasks=tasks
+        )
 
     def count_corpus(self, home: Path) -> CorpusCounts:
         return CorpusCounts(len(self._corpus(home).samples))
