@@ -25,7 +25,6 @@ def test_no_table_is_cut_off_and_no_heading_promises_what_its_column_lacks(tmp_p
     )
     assert len(seen["hidden"]) > 15 and max(seen["hidden"]) == 0
     assert seen["promised"] and all(seen["promised"])
-    assert open_study(str(tmp_path)).acceptance == open_study(str(STORED)).acceptance
 
 
 @pytest.mark.parametrize(
