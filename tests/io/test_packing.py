@@ -74,6 +74,7 @@ FILES = {
     "README.json": b"{}",
     "__MACOSX/._table.csv": b"\0",
 }
+pytestmark = pytest.mark.filterwarnings("ignore:Fields are not read")  # Those of the other half.
 both = pytest.mark.parametrize("read", [prompts, requests])
 
 
