@@ -148,7 +148,3 @@ def take_plain_answer(fields: Fields) -> Json | None:
         return None
     fields.discard(key)
     return {"message": turns, "finish_reason": fields.take("finish_reason", "stop_reason")}
-
-
-def ends_turn(reason: str) -> bool:
-    return finish_of(reason) == "end"

@@ -14,7 +14,7 @@ import warnings
 from specjax.chat.records import Dialogue
 from specjax.data import endpoint_dialects as dialects
 from specjax.data.endpoint_models import NOT_TAKEN, ListedModel, find_model
-from specjax.data.endpoint_reply import Ending, Reply
+from specjax.data.endpoint_reply import Reply
 from specjax.data.turns import Turn
 from specjax.io.documents import Json
 from specjax.io.errors import UserNotice, require
@@ -219,7 +219,7 @@ class Endpoint:
             elif now - last_output > self.server.timeout:  # Empty events are keep-alives too.
                 raise self.server.stalled()
         reply.seconds = time.perf_counter() - start
-        if reply.ending is Ending.BROKEN:
+        if reply.finish == "aborted":
             raise Transient("cut a stream short, before the answer was finished")
         require(
             not reply.model or stem(reply.model) in self._aliases,

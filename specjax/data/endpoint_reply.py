@@ -1,21 +1,10 @@
 """A server's answer to one request, gathered from the events of its stream."""
 
 import dataclasses
-import enum
 
-from specjax.chat.answers import ends_turn
+from specjax.chat.answers import finish_of
+from specjax.chat.records import Finish
 from specjax.io.documents import Json
-
-
-class Ending(enum.Enum):
-    WHOLE = "the model ended its turn"
-    CUT = "a limit or a stop string ended it; what came before is the model's"
-    BROKEN = "the server gave up; another try may succeed"
-    TAINTED = "text was left out, or may have been"
-
-
-_BROKEN = ("", "abort", "error")
-_CUT = ("length", "max_tokens", "model_length", "stop_sequence")
 
 
 @dataclasses.dataclass
@@ -63,18 +52,14 @@ class Reply:
         if said.get("refusal"):
             self.finish_reason = "refusal"
         if choice.get("finish_reason") and self.finish_reason != "refusal":
-            self.finish_reason = str(choice["finish_reason"]).lower()
+            self.finish_reason = str(choice["finish_reason"])
             self.stopped_at = choice.get("stop_reason", choice.get("matched_stop"))
         return bool(text or reasoning or token_ids or pieces)
 
     @property
-    def ending(self) -> Ending:
-        """A reason that we do not know, like content_filter, cannot vouch for the text."""
-        if self.finish_reason in _BROKEN:
-            return Ending.BROKEN
-        if ends_turn(self.finish_reason):
-            return Ending.CUT if isinstance(self.stopped_at, str) else Ending.WHOLE
-        return Ending.CUT if self.finish_reason in _CUT else Ending.TAINTED
+    def finish(self) -> Finish:
+        """A stream that ends with no reason was cut short."""
+        return finish_of(self.finish_reason or "abort", isinstance(self.stopped_at, str))
 
     @property
     def message(self) -> Json:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from specjax.chat.messages import read_message
 from specjax.data.endpoint import Endpoint
-from specjax.data.endpoint_reply import Ending, Reply
+from specjax.data.endpoint_reply import Reply
 from specjax.data.turns import Turn, answer_tokens
 from specjax.data.writing import Answered, Answerer
 from specjax.io.errors import UserError, require
@@ -44,10 +44,10 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
         )
     else:
         assert turn.request is not None
-        message, ended = read_message(reply.message), reply.ending is Ending.WHOLE
+        message, ended = read_message(reply.message), reply.finish == "end"
         tokens = answer_tokens(target, turn.request, message, ended=ended)
     has_end = bool(tokens) and tokens[-1] in target.end_tokens
-    if reply.ending is not Ending.WHOLE:
+    if reply.finish != "end":
         return tokens[:-1] if has_end else tokens
     if has_end:
         return tokens
@@ -76,7 +76,7 @@ def _kept_tokens(
     if isinstance(reply, Refused):
         ledger.drop(turn.where, reply)
         return []
-    if reply.ending is Ending.TAINTED:
+    if reply.finish == "filtered":  # Text was left out, or may have been.
         reason = endpoint.server.quote(reply.finish_reason)
         ledger.drop(turn.where, f"the server ended its answer for the reason {reason}")
         return []
@@ -85,7 +85,7 @@ def _kept_tokens(
     length = reply.completion_tokens or len(reply.token_ids)
     if not tokens:
         ledger.drop(turn.where, "its answer is empty")
-    elif reply.ending is Ending.CUT and 0 < length < reply.max_tokens:
+    elif reply.finish != "end" and 0 < length < reply.max_tokens:
         ledger.shorten(turn.where, "the server cut its answer, by a limit or a stop of its own")
     return tokens
 

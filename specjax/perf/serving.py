@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from specjax.data.endpoint import Endpoint
-from specjax.data.endpoint_reply import Ending, Reply
+from specjax.data.endpoint_reply import Reply
 from specjax.data.rewriting import reply_tokens
 from specjax.data.turns import Turn
 from specjax.io.http import Transient, concurrently
@@ -45,7 +45,7 @@ def _run(
             # A prompt comes again at each load, and must not find itself in the prefix cache.
             reply = endpoint.ask(turns[number], decoding, number, uncached=True)
             has_output = reply.first_token_seconds or reply.completion_tokens
-            if not has_output and reply.ending is not Ending.TAINTED:
+            if not has_output and reply.finish != "filtered":
                 raise Transient("sent an empty answer")
             return reply
 
@@ -95,7 +95,7 @@ def _check_replies(endpoint: Endpoint, done: Sequence[_Exchange], concurrency: i
     for _, reply, _ in done:
         if reply.cached_tokens:
             endpoint.notice("found prompts in its prefix cache, which shortens its TTFT.")
-        if reply.ending is Ending.TAINTED:
+        if reply.finish == "filtered":
             reason = endpoint.server.quote(reply.finish_reason)
             endpoint.notice(f"ended answers for the reason {reason}. Its times include them.")
 
