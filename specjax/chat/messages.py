@@ -57,6 +57,19 @@ def _call(call: Any) -> Json:
     return {**({"id": label} if label else {}), "type": "function", "function": body}
 
 
+def _function(tool: Json) -> Json:
+    """Templates print the keys in their order, so an API's are put in vLLM's."""
+    if not tool.keys() & {"type", "input_schema"}:
+        return tool
+    given = {"parameters" if key == "input_schema" else key: part for key, part in tool.items()}
+    ordered = dict.fromkeys(("name", "description", "parameters")) | given
+    return {
+        key: part
+        for key, part in ordered.items()
+        if part is not None and key not in ("type", "cache_control")
+    }
+
+
 def _as_message(item: Any) -> Any:
     """The Responses API has items for what others keep within a message."""
     if not isinstance(item, dict) or is_message(item):
@@ -123,12 +136,7 @@ class MessageReader:
             if "function" in tool:
                 tools.append(tool)
             elif tool.get("type", "function") in ("function", "custom") or "parameters" in tool:
-                function = {
-                    "parameters" if key == "input_schema" else key: part
-                    for key, part in tool.items()
-                    if key not in ("type", "cache_control")
-                }
-                tools.append({"type": "function", "function": function})
+                tools.append({"type": "function", "function": _function(tool)})
             else:  # One of the provider's own, whose description the log lacks.
                 self.unread.append(f"tools.{tool['type']}")
         return tools or None

@@ -121,10 +121,14 @@ def responses(talk, text, ids):
     def result(output):
         return {"type": "function_call_output", "call_id": "c", "output": output}
 
-    reply = block("assistant", "output_text")
+    def reply(text):
+        part = {"type": "output_text", "text": text, "annotations": []}
+        item = {"type": "message", "id": "m", "status": "completed"}
+        return item | {"role": "assistant", "content": [part]}
+
     items = talk.history(block("user", "input_text"), call, result, reply)
-    tools = [{"type": "function", **tool} for tool in talk.tools]
-    response = {"object": "response", "output": [{"type": "message", **reply(talk.answer)}]}
+    tools = [{"type": "function", **dict(reversed(tool.items()))} for tool in talk.tools]
+    response = {"object": "response", "output": [reply(talk.answer)]}
     if talk.is_cut:
         response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     request = {"instructions": talk.system, "input": items, "tools": tools, **talk.options}
