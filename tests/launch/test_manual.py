@@ -8,8 +8,8 @@ from pathlib import Path
 
 import retention
 from launch import flags, retention_verbs, specjax_verbs
-from launch.specjax_verbs import study
-from launch.specjax_verbs.entries import parse_entries
+from specjax.study.contenders import parse_contenders
+from specjax.study.settings import StudyOptions
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = {"specjax": specjax_verbs, "retention": retention_verbs}
@@ -44,8 +44,8 @@ def test_every_preset_of_a_study_names_valid_contenders():
     presets = sorted(ROOT.glob("launch/presets/study_*.flags"))
     assert presets
     for preset in presets:
-        own = flags.parse(study.Options, [f"--flagfile={preset.stem}", "--output=unused"])
-        assert parse_entries(own.recipes, own.drafters, own.study, own.training)
+        own = flags.parse(StudyOptions, [f"--flagfile={preset.stem}", "--output=unused"])
+        assert parse_contenders(own.recipes, own.drafters, own.study, own.training)
 
 
 def test_every_link_leads_somewhere():
