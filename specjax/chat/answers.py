@@ -35,10 +35,6 @@ def finish_of(reason: str, by_stop_string: bool = False) -> Finish:
     return _FINISHES.get(reason.lower(), "filtered")
 
 
-def ends_turn(reason: str) -> bool:
-    return finish_of(reason) == "end"
-
-
 def _finish(choice: Json, has_stop_strings: bool) -> Finish:
     # vLLM and SGLang say which stop it was, or null for the end token. OpenAI does not.
     matched = [choice[key] for key in ("stop_reason", "matched_stop") if key in choice]
