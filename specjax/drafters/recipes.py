@@ -89,18 +89,6 @@ def eagle_taps(layers: int) -> tuple[int, ...]:
     return (1, layers // 2 - 1, layers - 4)
 
 
-def default_taps(recipe: Recipe, layers: int) -> tuple[int, ...]:
-    if (recipe.backbone, recipe.tap_count) == ("eagle", 3) and layers > 6:
-        return eagle_taps(layers)
-    taps = spread_taps(recipe.tap_count, layers)
-    return (*taps[:-1], layers - 1) if recipe.last_tap and len(taps) > 2 else taps
-
-
-def recipe_taps(layers: int) -> tuple[int, ...]:
-    """Every tap that some recipe reads by default."""
-    return tuple(sorted({tap for r in RECIPES.values() for tap in default_taps(r, layers)}))
-
-
 def check_taps(taps: tuple[int, ...], layers: int) -> None:
     require(
         bool(taps) and len(set(taps)) == len(taps) and all(0 <= tap < layers for tap in taps),

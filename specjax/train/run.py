@@ -237,9 +237,9 @@ def train(
             rematerialize=design.rematerializes(bookkeeping, target),
             restore=checkpoints.state if notes.step else None,
         )
-        announce(_summary(settings, blueprint, examples, trainer.size))
         if notes.step:
             announce(f"Resuming after step {notes.step} of {sizes.steps}.")
+        announce(_summary(settings, blueprint, examples, trainer.size))
 
         first_logged = notes.step + 1 if notes.step else 0
         log = stack.enter_context(contextlib.closing(MetricsLog(folder, first_logged)))
