@@ -10,7 +10,7 @@ from typing import Any
 
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
-from retention.traces.cells import items, label_text
+from retention.traces.cells import given_ids, label_text
 from retention.traces.ids import block_keys
 from specjax.io.errors import UserError, require
 from specjax.io.keywords import checked
@@ -62,8 +62,7 @@ class Retainer:
         grouping = self._grouping
         require(now is None or math.isfinite(now), f"now is {now}, but must be a time in seconds.")
         try:
-            listed = items(ids, "ids") if isinstance(ids, str) else ids
-            keys = block_keys(listed, content=self._content, scope=model)
+            keys = block_keys(given_ids(ids), content=self._content, scope=model)
         except ValueError as error:
             raise UserError(f"In ids, {error}.") from None
         name = label_text(label) if grouping.values else keys[1] if len(keys) > 1 else -1

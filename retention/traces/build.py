@@ -9,7 +9,7 @@ import numpy as np
 
 from retention.quantities import Number, microseconds
 from retention.settings import Reading
-from retention.traces.cells import items
+from retention.traces.cells import given_ids
 from retention.traces.ids import key_of
 from retention.traces.trace import Label, Source, Trace, Weights
 from retention.traces.trie import number_blocks
@@ -93,7 +93,7 @@ def _times_and_keys(requests: Any) -> tuple[list[int], list[list[int]]]:
     try:
         for time, ids in requests:
             times.append(microseconds(time, "An arrival time"))
-            keys.append([*map(key_of, items(ids, "ids") if isinstance(ids, str) else ids)])
+            keys.append([*map(key_of, given_ids(ids))])
     except UserError:
         raise
     except (TypeError, ValueError) as error:

@@ -1,8 +1,13 @@
 """The values in a row, however they were written. Each reader raises `ValueError` with a reason."""
 
 import re
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
+from specjax.io.errors import UserNotice
+
+_LONGEST_LETTERS = 8  # A longer word is more likely one hash than so many blocks.
 _ITEM = re.compile(r"""[^\s,;|\[\](){}"']+""")
 _NUMPY = re.compile(r"\barray\b|\bnp\.\w+|dtype=[^)]*")  # As in array([1]) and np.int64(1).
 _DAMAGED = re.compile(r"\.\.\.|(?<![\w.])\d\.\d+[eE]\+\d")
@@ -28,6 +33,18 @@ def items(value: Any, column: str) -> list[Any]:
     if _DAMAGED.search(value) or value.count("[") != value.count("]"):
         raise ValueError(f"{column} was shortened or rounded when it was saved: {value!r:.60}")
     return _ITEM.findall(value)
+
+
+def given_ids(ids: Iterable[Any]) -> Iterable[Any]:
+    """A Python caller's ids. In "AB" each character is one; "A B" and "[1, 2]" spell lists."""
+    if not isinstance(ids, str):
+        return ids
+    if not ids.isalnum():
+        return items(ids, "ids")
+    if len(ids) > _LONGEST_LETTERS or (len(ids) > 1 and ids.isdigit()):
+        notice = "Each character of a string of ids names a block. Put a single id in a list."
+        warnings.warn(notice, UserNotice, stacklevel=2)
+    return ids
 
 
 def label_text(value: Any) -> str:

@@ -516,3 +516,13 @@ def test_python_callers_may_give_arrays_generators_and_text(jsonl):
 def test_a_python_caller_s_mistake_is_a_user_error(call):
     with pytest.raises(UserError):
         call()
+
+
+def test_each_character_of_a_word_is_a_block():
+    trace = retention.make_trace([(0, "XYZ"), (1, "X"), (2, "X, Y")])
+    assert [blocks for _, blocks in requests_of(trace)] == [[0, 1, 2], [0], [0, 1]]
+    retainer = retention.Retainer(retention.optimize(trace, split="none").profile)
+    assert len(retainer.timeouts("XY")) == 2
+    for word in ("17", "deadbeef01"):
+        with pytest.warns(UserNotice, match="Put a single id in a list"):
+            assert len(retainer.timeouts(word)) == len(word)
