@@ -26,6 +26,7 @@ from specjax.perf.comparison import compare_drafters
 from specjax.perf.profiling import Profiler
 from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave
 from specjax.plan.planner import Planner
+from specjax.plan.study_results import StudyResults
 from specjax.settings import DEFAULT_TARGET, Decoding
 from specjax.study import protocol
 from specjax.study.cells import Cell, CellStore
@@ -135,7 +136,7 @@ def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
 
 def main(options: Options) -> None:
     target = specjax.load_target(DEFAULT_TARGET)
-    planner = run_study(
+    study = run_study(
         target=target,
         source=SOURCE,
         drafters=DRAFTERS,
@@ -144,7 +145,9 @@ def main(options: Options) -> None:
         max_new_tokens=TOKENS,
         output=options.folder,
         announce=console.note,
-    ).plan.planner
+    )
+    assert isinstance(study, StudyResults) and study.plan
+    planner = study.plan.planner
     mix = protocol.specmix(protocol.by_task(SOURCE.read(), None))
     prompts, ranges = [to_tokens(p.messages, target, False) for p in mix], planner.schedule("all")
     schedule = [dataclasses.astuple(entry) for entry in ranges]

@@ -10,7 +10,7 @@ from .. import console
 from . import served, views
 
 if TYPE_CHECKING:
-    from specjax.perf.results import Evaluation, EvaluationRow
+    from specjax.perf.results import EvaluationRow, LocalEvaluation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _show_cuts(rows: list["EvaluationRow"]) -> None:
             print(f"{names}: no draft was cut by --min_confidence, as in vLLM and SGLang.")
 
 
-def show(evaluation: "Evaluation") -> None:
+def show(evaluation: "LocalEvaluation") -> None:
     sets = list(dict.fromkeys(row.prompt_set for row in evaluation.results))
     rows = sorted(evaluation.results, key=lambda row: (row.concurrency, sets.index(row.prompt_set)))
     rows += evaluation.pooled if len(sets) > 1 else []
@@ -78,10 +78,11 @@ def show(evaluation: "Evaluation") -> None:
 
 def run(options: Options) -> None:
     from specjax.perf.evaluation import evaluate
+    from specjax.perf.serving_results import ServedEvaluation
 
     with served.showing_partial(options.json), console.progress() as progress:
         result = evaluate(options=options.evaluation, progress=progress, announce=console.note)
-    if options.evaluation.served.server.endpoint:
+    if isinstance(result, ServedEvaluation):
         served.show(result, options.json)
     elif options.json:
         console.print_json(result.to_json())

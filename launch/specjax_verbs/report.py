@@ -43,6 +43,7 @@ def run(options: Options) -> None:
 
     report = write_report(options=options.report)
     page, plan = write_page(report.results, report.folder), report.results.plan
+    assert plan
     if options.json:
         console.print_json(plan.to_json() | {"page": str(page)})
     else:

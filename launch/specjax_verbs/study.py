@@ -53,13 +53,18 @@ def _show(results: "StudyResults", as_json: bool) -> None:
 
 
 def run(options: Options) -> None:
+    from specjax.study.dry_run import DryRun
     from specjax.study.run import CellsFailed, run_study
 
-    asked = options.study_options
     try:
         with console.progress() as progress:
-            found = run_study(options=asked, progress=progress, announce=console.note)
+            found = run_study(
+                options=options.study_options, progress=progress, announce=console.note
+            )
     except CellsFailed as failure:
         _show(failure.results, options.json)
         raise
-    (_show_dry_run if asked.dry_run else _show)(found, options.json)
+    if isinstance(found, DryRun):
+        _show_dry_run(found, options.json)
+    else:
+        _show(found, options.json)

@@ -18,7 +18,7 @@ from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
 from specjax.perf.contenders import SideBySide
 from specjax.perf.costs import PLAIN, CostModel, RequestRounds, Step, Timings, join
-from specjax.perf.results import Evaluation, EvaluationRow, provenance_of
+from specjax.perf.results import EvaluationRow, LocalEvaluation, provenance_of
 from specjax.perf.settings import ADAPTIVE
 from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave, speedup
 from specjax.settings import Decoding
@@ -145,7 +145,7 @@ def compare_drafters(
     concurrencies: Sequence[int] = (1,),
     timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
-) -> Evaluation:
+) -> LocalEvaluation:
     numbers = itertools.count()
     requests = {
         name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
@@ -185,7 +185,7 @@ def compare_drafters(
             rows += [_row(name, s, scheduler, t[index], t[0], model)[0] for s, t in timed.items()]
             pooled.append(dataclasses.replace(totals[index][0], drafter=name))
     cut = max(row.min_confidence or 0.0 for row in pooled)
-    return Evaluation(
+    return LocalEvaluation(
         results=rows,
         pooled=pooled,
         timings=join(profiles),

@@ -55,8 +55,14 @@ class SideBySide:
         progress: Progress = silent,
     ) -> None:
         def scheduler(drafter: Drafter, budget: int | AdaptiveBudget) -> Scheduler:
-            sizes = {"longest_prompt": max(prompts), "concurrency": concurrency}
-            return Scheduler(target, drafter, _as_served(decoding, drafter), budget=budget, **sizes)
+            return Scheduler(
+                target,
+                drafter,
+                _as_served(decoding, drafter),
+                longest_prompt=max(prompts),
+                budget=budget,
+                concurrency=concurrency,
+            )
 
         def budgets(name: str, budget: int | str) -> list[int]:
             return [budget] if isinstance(budget, int) else adaptive.sizes(drafters[name].budget)

@@ -13,7 +13,7 @@ from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.costs import PLAIN
-from specjax.perf.results import FORMAT, Evaluation
+from specjax.perf.results import FORMAT, LocalEvaluation
 from specjax.perf.serving_results import ServedEvaluation
 from specjax.perf.serving_sweep import evaluate_servers
 from specjax.perf.settings import ADAPTIVE, EvaluationOptions
@@ -44,7 +44,7 @@ def _loaded(name: str, given: Any, target: Target) -> Drafter:
     return drafter
 
 
-def _here(options: EvaluationOptions, progress: Progress) -> Evaluation:
+def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
     spare_inputs(
         options.output,
         ours=bool(options.output and FORMAT.wrote(options.output)),
@@ -80,7 +80,7 @@ def evaluate(
     *,
     progress: Progress = silent,
     announce: Callable[[str], None] = lambda message: None,
-) -> Evaluation | ServedEvaluation:
+) -> LocalEvaluation | ServedEvaluation:
     """Measures drafters' acceptance length and end-to-end speed-up over plain decoding.
 
     `target` may be loaded already. So may `drafters`; a mapping gives each its name. With

@@ -61,7 +61,7 @@ class EvaluationRow:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(Provenance):
+class LocalEvaluation(Provenance):
     results: list[EvaluationRow]  # For each drafter, prompt set, budget and concurrency.
     pooled: list[EvaluationRow]  # The same over all sets.
     timings: StoredTimings = dataclasses.field(repr=False)  # With the steps as they were here.

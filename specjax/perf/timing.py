@@ -39,8 +39,8 @@ def answer_in_steps(scheduler: Scheduler, requests: Sequence[Request]) -> Steps[
         for request, _, answer in updates:
             began, first_token = first_steps.setdefault(request, (before, clock))
             if answer:
-                waits = {"first_token_seconds": first_token - began, "seconds": clock - began}
-                answers.append(TimedAnswer(**vars(answer), **waits))
+                ttft, whole = first_token - began, clock - began
+                answers.append(TimedAnswer(**vars(answer), first_token_seconds=ttft, seconds=whole))
         running = sum(len(update.token_ids) for update in updates if not update.answer)
         yield (len(answers) + running / scheduler.decoding.max_new_tokens) / len(requests)
         resumed = time.perf_counter()

@@ -113,9 +113,10 @@ def _with_speeds(timings: Timings, evaluation: Any) -> Timings:
     repeated = {row.prompt_set for row in pooled} | (sets if pooled and len(sets) == 1 else set())
     rows = [*pooled, *(row for row in evaluation.results if row.prompt_set not in repeated)]
     sampling = evaluation.settings.sampling
+    values = ({name: getattr(row, name) for name in names if hasattr(row, name)} for row in rows)
     return dataclasses.replace(
         timings,
-        measured=tuple(MeasuredSpeed(*(getattr(row, n, None) for n in names)) for row in rows),
+        measured=tuple(MeasuredSpeed(**own) for own in values),
         temperatures=sampling and f"{sampling.temperature:g}|{sampling.draft_temperature:g}",
         adapter=getattr(evaluation, "adapter", False),
     )

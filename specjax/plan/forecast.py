@@ -16,7 +16,7 @@ RESOLUTION = 0.03  # Speeds this close cannot be told apart by timed rounds.
 UNTOLD = 0.1  # The doubt in a figure that had too few prompts for an interval.
 
 
-class Forecast(NamedTuple):
+class SpeedForecast(NamedTuple):
     """For C candidates, plain decoding first, at the concurrencies 1 to L."""
 
     tokens_per_second: np.ndarray  # [C,L]
@@ -98,11 +98,11 @@ class Forecaster:
 
 def forecast(
     candidates: Sequence[Candidate], model: CostModel, task: str, loads: np.ndarray
-) -> Forecast:
+) -> SpeedForecast:
     plain, *others = candidates
     forecaster = Forecaster(plain, model, task)
     rows = [(forecaster.plain(loads), np.ones((len(loads), 2)))]
     rows += [forecaster.drafting(candidate, loads) for candidate in others]
     speeds, factors = map(np.array, zip(*rows, strict=True))
     speedups = speeds / speeds[0]
-    return Forecast(speeds, speedups, speedups[..., None] * factors)
+    return SpeedForecast(speeds, speedups, speedups[..., None] * factors)

@@ -14,7 +14,7 @@ from specjax.plan.study_results import Breakdown, ContextBin, OtherDefinitions
 _LOOP = 24  # Tokens that must repeat before an answer is said to loop.
 
 
-class Scores(NamedTuple):
+class ReplayedAnswers(NamedTuple):
     """A drafter's replay of N answers, with what is known of the answers themselves."""
 
     accepted: np.ndarray  # [N,T]: accepted drafts, of a round anchored here.
@@ -25,12 +25,15 @@ class Scores(NamedTuple):
     loops: np.ndarray  # [N]
 
 
+Scores = ReplayedAnswers  # TEMPORARY: until tests/decode/test_replay.py has moved.
+
+
 def padded(rows: Sequence[np.ndarray], size: int) -> np.ndarray:
     return np.stack([np.pad(row, (0, size - len(row))) for row in rows])
 
 
-def concatenate(parts: Sequence[Scores]) -> Scores:
-    return Scores(*map(np.concatenate, zip(*parts, strict=True)))
+def concatenate(parts: Sequence[ReplayedAnswers]) -> ReplayedAnswers:
+    return ReplayedAnswers(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def loops(answer: np.ndarray) -> bool:
@@ -39,13 +42,13 @@ def loops(answer: np.ndarray) -> bool:
     return any(np.array_equal(answer[-n:], answer[-n - p : -p]) for p, n in spans)
 
 
-def _reach(scores: Scores, budget: int) -> np.ndarray:
+def _reach(scores: ReplayedAnswers, budget: int) -> np.ndarray:
     """[N,T]: the tokens that a round anchored here would add."""
     left = scores.size[:, None] - 1 - np.arange(scores.accepted.shape[1])
     return np.minimum(np.minimum(scores.accepted + 1, budget), left).clip(0)
 
 
-def walk(scores: Scores, budget: int) -> np.ndarray:
+def walk(scores: ReplayedAnswers, budget: int) -> np.ndarray:
     """[N,T]: at each round's anchor the tokens that it adds, else 0.
 
     A chain cut short is a chain, so any budget up to the replayed one may be given.
@@ -63,14 +66,14 @@ def _mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if values.size else None
 
 
-def demand(scores: Scores, budget: int) -> tuple[float, float, float]:
+def demand(scores: ReplayedAnswers, budget: int) -> tuple[float, float, float]:
     """Rounds an answer, and the mean and deviation of the tokens that one verifies."""
     starts = walk(scores, budget) > 0
     widths = np.minimum(scores.drafted + 1, budget)[starts] if starts.any() else np.ones(1)
     return float(starts.sum(1).mean()), float(widths.mean()), float(widths.std())
 
 
-def explain(scores: Scores, budget: int) -> Breakdown:
+def explain(scores: ReplayedAnswers, budget: int) -> Breakdown:
     lengths = walk(scores, budget)
     starts, position = lengths > 0, np.arange(lengths.shape[1])
     rounds, reach = starts.sum(1), _reach(scores, budget)

@@ -33,7 +33,7 @@ class Contender:
     @property
     def trained_as(self) -> Recipe | None:
         training = self.training
-        return training and find_recipe(training.recipe_name, training.design)
+        return find_recipe(training.recipe_name, training.design) if training else None
 
     @property
     def is_tree(self) -> bool:

@@ -22,7 +22,7 @@ from specjax.study import protocol
 from specjax.study.cells import Cell, digest, in_order
 from specjax.study.contenders import Contender
 from specjax.study.estimates import TYPICAL, Estimator, TextSize
-from specjax.study.worker import CellWorker, Weights
+from specjax.study.worker import CellWorker, DrafterSource
 
 _CHARACTERS_A_TOKEN = 3.5
 _EAGLE_BUDGET = 8  # Its steps recur, so the weights of this budget serve any.
@@ -34,7 +34,7 @@ class ContenderCells(NamedTuple):
     name: str  # Of the weights. A server loads one set, so those for each budget stay apart.
     contender: Contender
     budget: int
-    weights: list[Weights]  # One for each seed.
+    weights: list[DrafterSource]  # One for each seed.
     drafters: list[Cell]
     replays: dict[tuple[Temperatures, str], list[Cell]]  # By task too, and again for each seed.
     profile: Cell
@@ -181,9 +181,9 @@ class Experiment:
         weights = {(e.budgets, self._trained_for(e, own)) for e in namesakes for own in e.budgets}
         return contender.name if len(weights) == 1 else f"{contender.name}@{budget}"
 
-    def _weights(self, contender: Contender, budget: int) -> Iterator[Weights]:
+    def _weights(self, contender: Contender, budget: int) -> Iterator[DrafterSource]:
         if contender.training is None:
-            yield Weights(contender.source, (), contender.suffix)
+            yield DrafterSource(contender.source, (), contender.suffix)
             return
         trained_for = self._trained_for(contender, budget)
         first, *others = (
@@ -195,13 +195,13 @@ class Experiment:
         sweep = tuple(
             self._train(contender.name, dataclasses.replace(first, learning_rate=r)) for r in rates
         )
-        yield Weights("", sweep, contender.suffix)
+        yield DrafterSource("", sweep, contender.suffix)
         rate, deciding = (None, sweep) if len(rates) > 1 else (rates[0], ())
         for other in others:
             cell = self._train(
                 contender.name, dataclasses.replace(other, learning_rate=rate), deciding
             )
-            yield Weights("", (cell,), contender.suffix)
+            yield DrafterSource("", (cell,), contender.suffix)
 
     def _rules(self, pair: Temperatures) -> Json:
         return {"temperatures": str(pair), "min_confidence": self.study.min_confidence}
@@ -209,7 +209,7 @@ class Experiment:
     def _profile(
         self,
         label: str,
-        weights: Weights | None,
+        weights: DrafterSource | None,
         needs: Sequence[Cell],
         budgets: list[int],
         pair: Temperatures,

@@ -24,16 +24,16 @@ from specjax.plan.study_results import (
     UnfinishedCell,
 )
 from specjax.study import acceptance, protocol
-from specjax.study.acceptance import Scores
+from specjax.study.acceptance import ReplayedAnswers
 from specjax.study.experiment import ContenderCells, Experiment
-from specjax.study.statistics import Bootstrap, Sample
+from specjax.study.statistics import Bootstrap, RoundsTaken
 from specjax.study.worker import LiveRows, RecordedAnswers
 
 _SMALLER_BUDGETS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _ENTROPY_TOKENS = 1024  # Of an answer, as in the paper.
 
 Key = tuple[str, int]  # A drafter and its budget.
-Replays = dict[Key, dict[str, list[Scores]]]  # By task, then seed.
+Replays = dict[Key, dict[str, list[ReplayedAnswers]]]  # By task, then seed.
 
 
 def what_differs(one: StudiedDrafter, other: StudiedDrafter) -> list[str]:
@@ -90,10 +90,13 @@ class _Gatherer:
         }
 
     def _bootstrap(
-        self, tasks: Sequence[str], replays: Replays, pooled: Mapping[Key, Sequence[Scores]]
+        self,
+        tasks: Sequence[str],
+        replays: Replays,
+        pooled: Mapping[Key, Sequence[ReplayedAnswers]],
     ) -> Bootstrap:
         samples = {
-            key: Sample(
+            key: RoundsTaken(
                 np.array([(acceptance.walk(seed, key[1]) > 0).sum(1) for seed in seeds]),
                 self.drafters[key[0]].stage == "retrained",
             )

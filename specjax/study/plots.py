@@ -127,7 +127,11 @@ class Plots:
         for index, candidate in enumerate(planner.candidates):
             indices.setdefault((self._entries.get(candidate.drafter), candidate.budget), index)
         pairs = [(indices.get((e, large // 2)), i) for (e, b), i in indices.items() if b == large]
-        entropies = {task: own.entropy for task, own in tasks.items() if task in planner.forecasts}
+        entropies = {
+            task: own.entropy
+            for task, own in tasks.items()
+            if task in planner.forecasts and own.entropy is not None
+        }
         if not (entropies and any(small for small, _ in pairs)):
             return None
         figure, panels = new_figure(2, 4)
@@ -153,7 +157,7 @@ class Plots:
         rows = {self._entries[row.drafter]: row for row in self._own_rows()}.values()
         for row in rows:  # Each at its largest budget.
             look = self._look(row.drafter, lw=1.2, markersize=4)
-            survival.plot(range(1, row.budget), row.survival, **look)
+            survival.plot(range(1, row.budget), np.array(row.survival, float), **look)
             bins = row.by_context
             context.plot([b.up_to for b in bins], [b.acceptance_length for b in bins], **look)
         survival.set(xlabel="Draft position", ylabel="Rounds that accept it", ylim=(0, None))

@@ -10,7 +10,7 @@ import safetensors.numpy
 from specjax.decode.replay import Record, Replay
 from specjax.io.errors import UserError
 from specjax.io.files import replacing
-from specjax.study.acceptance import Scores, loops, padded
+from specjax.study.acceptance import ReplayedAnswers, loops, padded
 
 _TEXT = ("tokens", "chance", "entropy")
 
@@ -59,7 +59,7 @@ def write_replays(folder: Path, replays: Sequence[Replay], size: int) -> None:
 
 
 def describe_answers(folder: Path, size: int) -> tuple[np.ndarray, ...]:
-    """The fields of `Scores` that no drafter changes."""
+    """The fields of `ReplayedAnswers` that no drafter changes."""
     records = list(read_records(folder))
     sizes = [(len(record.answer), record.start, loops(record.answer)) for record in records]
     return padded([record.entropy for record in records], size), *map(
@@ -67,6 +67,6 @@ def describe_answers(folder: Path, size: int) -> tuple[np.ndarray, ...]:
     )
 
 
-def read_scores(folder: Path, answers: tuple[np.ndarray, ...]) -> Scores:
+def read_scores(folder: Path, answers: tuple[np.ndarray, ...]) -> ReplayedAnswers:
     rounds = _read(folder / "rounds.safetensors", None)
-    return Scores(rounds["accepted"], rounds["drafted"], *answers)
+    return ReplayedAnswers(rounds["accepted"], rounds["drafted"], *answers)

@@ -11,7 +11,7 @@ from specjax.data.corpus import load_corpus
 from specjax.data.prompts import Prompt
 from specjax.io.documents import Format
 from specjax.io.errors import UserError, require
-from specjax.io.files import local_path, spare_inputs, spare_others
+from specjax.io.files import local_path, spare_others
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.ops import tuning
@@ -61,12 +61,8 @@ class CellsFailed(UserError):
 
 
 def _spare_users_files(folder: Path, options: StudyOptions) -> None:
-    names = (_MANIFEST_FILE, *report.FILES)
-    sources = {"prompts": options.source.sources, "train_prompts": options.study.train_prompts}
     is_study = MANIFEST.wrote(folder / _MANIFEST_FILE)
     is_report = study_results.FORMAT.wrote(folder / study_results.RESULTS_FILE)
-    if not is_study:
-        spare_inputs(*(folder / name for name in names), **sources)
     spare_others(folder, _MANIFEST_FILE, ours=is_study)
     spare_others(folder, *report.FILES, ours=is_study or is_report)
     plans.spare_other_plans(folder)

@@ -12,9 +12,12 @@ import numpy as np
 _RESAMPLES = 2000
 
 
-class Sample(NamedTuple):
+class RoundsTaken(NamedTuple):
     rounds: np.ndarray  # [seeds,N]: what each answer took.
     retrained: bool  # It stands for a recipe, not for these weights, so its seed is noise.
+
+
+Sample = RoundsTaken  # TEMPORARY: until benchmarks/block_verification.py has moved.
 
 
 class Estimate(NamedTuple):
@@ -27,7 +30,7 @@ class Estimate(NamedTuple):
         return self.interval is None or self.interval[0] <= 1 <= self.interval[1]
 
 
-def seed_noise(samples: Sequence[Sample]) -> tuple[float, int]:
+def seed_noise(samples: Sequence[RoundsTaken]) -> tuple[float, int]:
     """The deviation of log τ between seeds, pooled over recipes, and its degrees of freedom."""
     logs = [np.log(sample.rounds.sum(1).clip(1)) for sample in samples]
     freedom = sum(len(own) - 1 for own in logs)
@@ -37,7 +40,7 @@ def seed_noise(samples: Sequence[Sample]) -> tuple[float, int]:
 
 class Bootstrap:
     def __init__(self, tokens: np.ndarray, tasks: np.ndarray, samples: Mapping) -> None:
-        """For N answers of `tokens` [N] after the first, and a `Sample` of each drafter."""
+        """For N answers of `tokens` [N] after the first, and a `RoundsTaken` of each drafter."""
         rng = np.random.default_rng(0)
         weights = np.ones((1 + _RESAMPLES, len(tokens)))  # The first is the sample itself.
         sizes = []

@@ -37,7 +37,7 @@ from specjax.plan.study_results import CorpusCounts, DrafterDescription
 from specjax.plan.study_settings import Study
 from specjax.settings import Decoding
 from specjax.study import descriptions, protocol, records
-from specjax.study.acceptance import Scores
+from specjax.study.acceptance import ReplayedAnswers
 from specjax.study.cells import Cell, CellStore
 from specjax.target.loading import Target
 from specjax.train.run import Diverged, train
@@ -46,7 +46,7 @@ from specjax.train.settings import Bookkeeping
 TIMED = "drafter"  # A cell does not know its drafter's name, so that renaming recomputes nothing.
 
 
-class Weights(NamedTuple):
+class DrafterSource(NamedTuple):
     source: str
     runs: tuple[Cell, ...]  # Instead of a source: the one of these that did best in training.
     suffix: str
@@ -157,13 +157,13 @@ class CellWorker:
             return TrainingOutcome(0.0)
         return TrainingOutcome(run.acceptance_length, run.settings.learning_rate)
 
-    def path(self, weights: Weights) -> str:
+    def path(self, weights: DrafterSource) -> str:
         return str(self.store.home(self._best(weights.runs))) if weights.runs else weights.source
 
-    def _drafter(self, weights: Weights) -> Drafter:
+    def _drafter(self, weights: DrafterSource) -> Drafter:
         return self._load(self.path(weights) + weights.suffix)
 
-    def describe(self, weights: Weights, home: Path) -> DrafterDescription:
+    def describe(self, weights: DrafterSource, home: Path) -> DrafterDescription:
         return descriptions.describe(self.path(weights), weights.suffix, self.target)
 
     def record(
@@ -195,7 +195,7 @@ class CellWorker:
             yield record
 
     def replay(
-        self, weights: Weights, budget: int, pair: Temperatures, record: Cell, home: Path
+        self, weights: DrafterSource, budget: int, pair: Temperatures, record: Cell, home: Path
     ) -> Json:
         drafter, decoding = self._drafter(weights), self._decoding(pair, record.settings["task"])
         answers = self.records(record, drafter.taps)
@@ -203,7 +203,7 @@ class CellWorker:
             records.write_replays(home, replays, self.study.max_new_tokens)
         return {}
 
-    def scores(self, cell: Cell, record: Cell) -> Scores:
+    def scores(self, cell: Cell, record: Cell) -> ReplayedAnswers:
         answers = self._answers(self.store.home(record), self.study.max_new_tokens)
         return records.read_scores(self.store.home(cell), answers)
 
@@ -214,7 +214,7 @@ class CellWorker:
         return [request.prompt for request in requests]
 
     def profile(
-        self, weights: Weights | None, budgets: Sequence[int], pair: Temperatures, home: Path
+        self, weights: DrafterSource | None, budgets: Sequence[int], pair: Temperatures, home: Path
     ) -> Json:
         """A drafter's rounds at the one budget given; without weights, the target's up to all."""
         sizes = np.array([len(prompt) for prompt in self._mix])
@@ -238,7 +238,7 @@ class CellWorker:
 
     def live(
         self,
-        weights: Weights,
+        weights: DrafterSource,
         budget: int,
         pair: Temperatures,
         profiles: Sequence[Cell],

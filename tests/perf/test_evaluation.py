@@ -8,7 +8,8 @@ import pytest
 from launch.specjax_verbs import eval as verb
 from specjax import UserError, load_drafter
 from specjax.perf.evaluation import evaluate
-from specjax.perf.results import FORMAT, Evaluation
+from specjax.perf.results import FORMAT, LocalEvaluation
+from specjax.plan.planning import make_plan
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +34,19 @@ def evaluation(target, prompts):
 
 
 def test_what_is_returned_is_what_is_stored(evaluation, prompts):
-    assert FORMAT.load(prompts.with_name("result.json"), Evaluation) == evaluation
+    assert FORMAT.load(prompts.with_name("result.json"), LocalEvaluation) == evaluation
     assert [(row.drafter, row.budget, row.same_as_plain) for row in evaluation.pooled] == [
         ("ngram", 3, 3),
         ("served", 3, 3),
     ]
+
+
+def test_a_plan_of_it_has_its_speedups_whatever_they_are(evaluation, prompts):
+    plan = make_plan(timings=prompts.with_name("result.json"))
+    assert plan == make_plan(timings=evaluation)
+    for promised, row in zip(plan.break_even, evaluation.pooled, strict=True):
+        assert promised.speedup == pytest.approx(row.speedup)
+        assert promised.speedup_interval == pytest.approx(row.speedup_interval)
 
 
 def test_the_cut_of_drafts_is_stated_and_spares_a_drafter_for_an_engine(evaluation, capsys):

@@ -13,7 +13,7 @@ import pytest
 from launch.specjax_verbs import views
 from specjax import UserError
 from specjax.perf.costs import Step, Timings
-from specjax.perf.results import FORMAT, Evaluation, EvaluationRow
+from specjax.perf.results import FORMAT, EvaluationRow, LocalEvaluation
 from specjax.plan.planning import make_plan
 from specjax.plan.study_results import open_study
 from specjax.settings import Decoding, Sampling
@@ -53,7 +53,7 @@ def evaluation(pooled, results=None, **settings):
              acceptance_length=r.acceptance_length)
         for r in pooled
     ]  # fmt: skip
-    return Evaluation(
+    return LocalEvaluation(
         results=results or [dataclasses.replace(r, prompt_set="mine") for r in pooled],
         pooled=pooled,
         timings=Timings(tuple(steps), engine="specjax"),
@@ -146,6 +146,15 @@ def test_sglang_gets_no_schedule_for_an_adapter():
     plan = make_plan(timings=dataclasses.replace(measured, adapter=True))
     assert plan.sglang.adaptive_config is None and "--enable-lora" in plan.notes[-1]
     assert not any("adaptive" in flag for flag in plan.sglang.flags)
+
+
+def test_a_drafter_in_our_own_layout_is_offered_with_its_export():
+    folder = str(Path(__file__).parents[1] / "formats/version_1/dspark")
+    steps = (Step("none", 1, 1, 10), Step(folder, 3, 1, 11, acceptance_length=2))
+    vllm = make_plan(timings=Timings(steps)).vllm
+    assert vllm.speculative_config["method"] == "dspark"
+    assert vllm.speculative_config["model"] == f"{folder}-vllm"
+    assert vllm.export[:3] == ["specjax", "export", f"--drafter={folder}"]
 
 
 def assert_agrees_with_itself(plan):

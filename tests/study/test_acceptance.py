@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from specjax.study.acceptance import Scores, demand, explain, loops, walk
+from specjax.study.acceptance import ReplayedAnswers, demand, explain, loops, walk
 
-SCORES = Scores(
+SCORES = ReplayedAnswers(
     accepted=np.array([[2, 0, 0, 0, 3, 3, 3, 0], [0, 0, 0, 0, 0, 0, 0, 0]]),
     drafted=np.array([[3, 3, 3, 1, 3, 3, 3, 0], [0, 0, 0, 0, 0, 0, 0, 0]]),
     entropy=np.array([[9, 1, 1, 5, 5, 1, 1, 9], [9, 5, 9, 0, 0, 0, 0, 0.0]]),

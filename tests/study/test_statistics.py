@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from specjax.study.statistics import Bootstrap, Sample
+from specjax.study.statistics import Bootstrap, RoundsTaken
 
 TOKENS, TASKS = np.full(12, 100), np.repeat(["a", "b"], 6)
 
 
 def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_prompts():
     rounds = np.random.default_rng(0).uniform(20, 90, (1, 12))
-    samples = {"a": Sample(rounds, False), "b": Sample(rounds * 1.01, False)}
+    samples = {"a": RoundsTaken(rounds, False), "b": RoundsTaken(rounds * 1.01, False)}
     bootstrap = Bootstrap(TOKENS, TASKS, samples)
     value, (low, high) = bootstrap.acceptance("a")
     assert value == pytest.approx(1200 / rounds.sum()) and low < 0.9 * value < 1.1 * value < high
@@ -19,9 +19,11 @@ def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_prompts():
 def test_seeds_of_one_recipe_widen_the_intervals_of_all_that_were_retrained():
     rounds = np.random.default_rng(0).uniform(20, 90, (1, 12))
     samples = {
-        "seeded": Sample(rounds * [[0.98], [1], [1.02]], True),
-        **{name: Sample(rounds * 1.01, name == "retrained") for name in ("retrained", "ready")},
-        "other": Sample(rounds, False),
+        "seeded": RoundsTaken(rounds * [[0.98], [1], [1.02]], True),
+        **{
+            name: RoundsTaken(rounds * 1.01, name == "retrained") for name in ("retrained", "ready")
+        },
+        "other": RoundsTaken(rounds, False),
     }
     bootstrap = Bootstrap(TOKENS, TASKS, samples)
     assert bootstrap.noise == pytest.approx(0.02, rel=0.01)
@@ -36,7 +38,7 @@ def test_equal_recipes_are_called_a_tie_nineteen_times_in_twenty(luck):
     def is_tie():
         prompts, seeds = rng.uniform(30, 70, 12), 3 if luck else 1
         samples = {
-            name: Sample(
+            name: RoundsTaken(
                 prompts * rng.lognormal(0, 0.05, 12) * rng.lognormal(0, luck, (seeds, 1)), True
             )
             for name in "ab"
@@ -47,6 +49,9 @@ def test_equal_recipes_are_called_a_tie_nineteen_times_in_twenty(luck):
 
 
 def test_two_prompts_give_no_interval_and_so_no_winner():
-    samples = {"a": Sample(np.array([[9, 9]]), False), "b": Sample(np.array([[90, 90]]), False)}
+    samples = {
+        "a": RoundsTaken(np.array([[9, 9]]), False),
+        "b": RoundsTaken(np.array([[90, 90]]), False),
+    }
     ratio = Bootstrap(TOKENS[:2], TASKS[:2], samples).ratio("a", "b")
     assert ratio.interval is None and ratio.is_tie
