@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from specjax.io.lazy import exports
 
 if TYPE_CHECKING:
+    from specjax.checks.checking import check_drafter
     from specjax.data.building import build_corpus
     from specjax.formats.drafter import load_drafter
     from specjax.formats.export import export_drafter
@@ -20,6 +21,7 @@ __all__ = [
     "UserNotice",
     "adaptive_budget",
     "build_corpus",
+    "check_drafter",
     "evaluate",
     "export_drafter",
     "first_proposal",
@@ -37,6 +39,7 @@ __getattr__ = exports(
         "UserNotice": "io.errors",
         "adaptive_budget": "perf.contenders",
         "build_corpus": "data.building",
+        "check_drafter": "checks.checking",
         "evaluate": "perf.evaluation",
         "export_drafter": "formats.export",
         "first_proposal": "generation",

@@ -134,6 +134,48 @@ def test_bad_prompts_are_refused(target, prompt, message):
         specjax.generate(target, None, prompt)
 
 
+def test_python_callers_may_pass_what_they_have(target, target_folder):
+    def tokens(drafter="ngram", prompt=(5, 6, 5), **settings):
+        return specjax.generate(
+            target, drafter, prompt, **{"max_new_tokens": 9} | settings
+        ).token_ids
+
+    expected = tokens(Lookup(), [5, 6, 5])
+    assert tokens(prompt=np.uint8([5, 6, 5]), max_new_tokens=np.int64(9)) == expected
+    assert (
+        tokens(prompt=iter(np.int64([5, 6, 5])), budget=np.array(8), seed=np.uint8(1)) == expected
+    )
+    message = {"role": "user", "content": "Hi"}
+    assert tokens(prompt=message) == tokens(prompt=iter([message])) == tokens(prompt="Hi")
+    for prompts in ("Hi", message, (text for text in ["Hi"]), np.array(["Hi"])):
+        (answer,) = specjax.generate_many(target, "ngram", prompts, max_new_tokens=9)
+        assert answer.token_ids == tokens(prompt="Hi")
+    assert (
+        specjax.generate(target_folder, "ngram", [5, 6, 5], max_new_tokens=9).token_ids == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_tokens": 5}, "no keyword max_tokens. Did you mean max_new_tokens"),
+        ({"temperature": "warm"}, "temperature is 'warm', but must be a number"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"max_new_tokens": 2.5}, "whole number"),
+        ({"budget": "many"}, "budget is 'many'"),
+        ({"on_text": "stdout"}, "on_text"),
+        ({"prompt": None}, "must be a text"),
+        ({"prompt": [1.5, 2]}, "must be a text"),
+        ({"prompt": ["Hi", "there"]}, "must be a text"),
+        ({"drafter": 3}, "drafter"),
+        ({"target": None}, "target is None"),
+    ],
+)
+def test_a_wrong_value_or_keyword_is_named(target, arguments, message):
+    with pytest.raises(specjax.UserError, match=message):
+        specjax.generate(**{"target": target, "drafter": None, "prompt": [1]} | arguments)
+
+
 def test_streamed_pieces_make_the_text(target):
     pieces = []  # Random bytes, so that characters are split between tokens.
     answer = specjax.generate(

@@ -6,7 +6,9 @@ import os
 import warnings
 from pathlib import Path
 
-from specjax.chat.template import TOKENIZER_FILES, Chat, Dialogue, has_tokenizer
+from specjax.chat.records import Dialogue
+from specjax.chat.template import Chat
+from specjax.chat.tokenizer import TOKENIZER_FILES, end_token, has_tokenizer
 from specjax.io.documents import Json, provenance, read_json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike
@@ -129,6 +131,8 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     label = source.name if source.is_absolute() else source.as_posix()
     identity = Identity(label, "", config.vocabulary, config.width, config.layers)
     tokenizer_folder = next(filter(has_tokenizer, homes), folder)
+    if (own := end_token(tokenizer_folder)) not in (None, *end_tokens):  # Engines stop there too.
+        end_tokens += (own,)
     return ModelCard(
         identity, config, end_tokens, folder, origin(name), tokenizer_folder, lora, refusal
     )

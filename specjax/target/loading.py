@@ -22,6 +22,10 @@ from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
 from specjax.target.ends import Ends
 
+_OTHER_ROUTES = (
+    "`data --answers=logged`, `data --endpoint` and `eval --endpoint` work with any model."
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Target(ModelCard):
@@ -143,7 +147,7 @@ def load_target(
     precision = platform.choose_dtype(dtype)
     names = (convert("path", path, str), convert("adapter", adapter, str | None))
     card = open_card(*names)
-    require(not card.refusal, card.refusal)  # Before gigabytes are fetched.
+    require(not card.refusal, f"{card.refusal} {_OTHER_ROUTES}")  # Before gigabytes are fetched.
     if locate(card.origin, (*CARD_FILES, *WEIGHT_FILES), "target") != card.folder:
         card = open_card(*names)  # The hub had a newer revision than the cache.
     return _with_weights(card, precision, convert("kernels", kernels, bool), devices, layers)
