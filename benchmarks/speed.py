@@ -62,7 +62,7 @@ def ours(target: Target, name: str, options: Options, longest: int) -> Contender
     def answer(prompt: list[int], _: int) -> Reply:
         began = time.perf_counter()
         steps = [(u, time.perf_counter() - began) for (u,) in scheduler.steps([Request(0, prompt)])]
-        (_, first_token_seconds), result = steps[0], steps[-1][0].answer
+        first_token_seconds, result = steps[0][1], steps[-1][0].answer
         assert result
         return Reply(result.token_ids, first_token_seconds, result.round_lengths)
 

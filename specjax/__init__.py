@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from specjax.io.errors import UserError, UserNotice
     from specjax.perf.contenders import adaptive_budget
     from specjax.perf.evaluation import evaluate
+    from specjax.plan.planning import make_plan
+    from specjax.study.run import run_study
     from specjax.target.loading import load_target
     from specjax.train.run import train_drafter
 
@@ -29,6 +31,8 @@ __all__ = [
     "generate_many",
     "load_drafter",
     "load_target",
+    "make_plan",
+    "run_study",
     "train_drafter",
 ]
 
@@ -47,6 +51,8 @@ __getattr__ = exports(
         "generate_many": "generation",
         "load_drafter": "formats.drafter",
         "load_target": "target.loading",
+        "make_plan": "plan.planning",
+        "run_study": "study.run",
         "train_drafter": "train.run",
     },
 )

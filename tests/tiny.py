@@ -18,7 +18,7 @@ from specjax.drafters.learned import Blueprint
 from specjax.drafters.stepwise import Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.span import chain
-from specjax.target.config import parse_config
+from specjax.target.config import parse_model
 from specjax.target.decoder import Decoder
 
 CONFIG = {
@@ -73,7 +73,7 @@ def write_target(folder, seed=0, read=None, **changes):
         tensors[name] = read(name, shape)
         return tensors[name]
 
-    Decoder(weights.Source(record), parse_config(document, "config.json"))
+    Decoder(weights.Source(record), *parse_model(document, "config.json"))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     if document["vocab_size"] == CONFIG["vocab_size"]:
         write_tokenizer(folder)

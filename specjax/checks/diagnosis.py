@@ -9,7 +9,6 @@ import scipy.stats
 
 from specjax.decode.replay import Record, record, replay
 from specjax.decode.requests import numbered
-from specjax.drafters.block_network import BlockConfig
 from specjax.drafters.learned import Blueprint
 from specjax.formats.stored import StoredDrafter
 from specjax.io.progress import Progress, silent
@@ -71,13 +70,13 @@ def neighbours(stored: StoredDrafter, target: Target) -> Iterator[Neighbour]:
         if min(taps) >= -1 and max(taps) <= config.layers:
             change = f"the taps are off by one: {verb} each layer id, to read blocks {list(taps)}"
             yield Neighbour("taps", change, blueprint.with_network(taps=taps))
-    if isinstance(network, BlockConfig) and (drafts := network.slots - network.shifted):
-        shifted = not network.shifted
+    if realigned := network.realigned():
+        shifted = realigned.shifted
         change = (
             f"the block has the other alignment, {'shifted' if shifted else 'unshifted'}: set "
             f"sample_from_anchor to {str(shifted).lower()}"
         )
-        yield Neighbour("alignment", change, blueprint.with_network(shifted=shifted, drafts=drafts))
+        yield Neighbour("alignment", change, dataclasses.replace(blueprint, network=realigned))
     for change, ids in _maps(stored, config.vocabulary):
         yield Neighbour("vocabulary_map", change, dataclasses.replace(blueprint, ids=ids))
     own = network.decoder.rotary

@@ -8,7 +8,6 @@ import numpy as np
 
 from specjax.ops.mesh import replicate
 from specjax.ops.pieces import bucket
-from specjax.ops.span import chain
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
@@ -17,8 +16,7 @@ _ROWS = 16  # Of logits at a time.
 
 @jax.jit
 def _hidden(decoder: Decoder, tokens: jax.Array, length: jax.Array) -> jax.Array:
-    span = chain(jnp.zeros(1, jnp.int32), length[None], len(tokens))
-    return decoder(tokens[None], span, decoder.new_states(1, len(tokens))).final
+    return decoder.read(tokens[None], length[None], (decoder.config.layers,))[:, :, 0]
 
 
 @jax.jit

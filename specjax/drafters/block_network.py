@@ -29,7 +29,7 @@ from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm, unit_rms
 from specjax.ops.trees import take
 from specjax.ops.weights import Source
-from specjax.target.decoder import Layer
+from specjax.target.layers import Layer
 
 
 class Concatenation(nnx.Module):

@@ -37,6 +37,13 @@ class BlockConfig:
     def confidence(self) -> bool:
         return self.head.confidence
 
+    def realigned(self) -> "BlockConfig | None":
+        """The same slots, shifted if they were not and unshifted if they were."""
+        drafts = self.slots - self.shifted
+        return (
+            dataclasses.replace(self, shifted=not self.shifted, drafts=drafts) if drafts else None
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class EagleConfig:
@@ -52,6 +59,9 @@ class EagleConfig:
     output_norm: bool = True  # The head reads N(f′), not f′.
     primed: bool = False
     standardized: bool = False
+
+    def realigned(self) -> BlockConfig | None:
+        return None  # It has only one alignment.
 
 
 NetworkConfig = BlockConfig | EagleConfig

@@ -17,7 +17,7 @@ from flax import nnx
 
 from specjax.ops.linear import Linear
 from specjax.ops.weights import Source
-from specjax.target.decoder import Layer
+from specjax.target.layers import Layer
 
 _GROUP = 16
 Map = Callable[[jax.Array], jax.Array]

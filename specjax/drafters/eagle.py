@@ -32,7 +32,7 @@ from specjax.ops.span import chain, tree
 from specjax.ops.state import KVCache
 from specjax.ops.trees import take
 from specjax.ops.weights import Reader, Source
-from specjax.target.decoder import Layer
+from specjax.target.layers import Layer
 from specjax.target.loading import Target
 
 

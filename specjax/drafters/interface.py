@@ -34,10 +34,6 @@ class Commit:
     count: jax.Array  # [B]: how many of the T count.
     tokens: jax.Array  # [B,T+1]: theirs, and then the one that follows them.
 
-    @property
-    def taps(self) -> jax.Array:  # TEMPORARY
-        return self.hidden_states
-
 
 class Proposal(NamedTuple):
     """A chain or a tree of drafts after the anchor."""

@@ -54,10 +54,7 @@ class Learned(Stepwise):
         head: Any = None if blueprint.own_head and not trainable else target.ends.head
         # Only plain XLA has gradients, so training may need the target's head in another form.
         if head and (ids is not None or head.backend != source.backend):
-            copy = dataclasses.replace(
-                source, read=lambda *_: target.ends.head.matrix()[rows], dtype=target.dtype
-            )
-            head = Linear(copy, {"lm_head": len(rows)}, shape.width)
+            head = head.over(rows, dataclasses.replace(source, dtype=target.dtype))
         self.target_head = head  # Over the drafter's vocabulary. In training it is the teacher.
 
     @property

@@ -81,21 +81,6 @@ def as_json(record: Any, **options: Any) -> Json:
     )
 
 
-@contextlib.contextmanager
-def understanding(where: object) -> Iterator[None]:
-    """Around code that takes a document's keys on trust: whatever goes wrong is the document's."""
-    try:
-        yield
-    except UserError:
-        raise
-    except KeyError as error:
-        raise UserError(f"{where} lacks the key {error}.") from None
-    except (TypeError, AttributeError, IndexError, ValueError, ArithmeticError) as error:
-        raise UserError(
-            f"{where} has a key that is missing, unknown or mistyped ({error})."
-        ) from None
-
-
 @dataclasses.dataclass(frozen=True)
 class Format:
     """A stored format. Readers accept every version up to `version`."""

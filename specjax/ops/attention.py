@@ -11,32 +11,37 @@ from specjax.ops.heads import HIDDEN, Angles, Heads
 from specjax.ops.matrices import EXACT
 from specjax.ops.norm import Norm
 from specjax.ops.pieces import piecewise
-from specjax.ops.span import Span, chain, tree  # noqa: F401 TEMPORARY
+from specjax.ops.span import Span
 from specjax.ops.state import KVCache
 from specjax.ops.weights import Source
-
-Cache = KVCache  # TEMPORARY
 
 
 class Attention(nnx.Module):
     """Everything between the fused query-key-value projection and the output projection."""
 
     def __init__(
-        self, source: Source, kv_heads: int, dim: int, norm_epsilon: float | None, window: int = 0
+        self,
+        source: Source,
+        kv_heads: int,
+        dim: int,
+        norm_epsilon: float | None,  # If given, queries and keys are normalised head by head.
+        window: int = 0,
+        has_keys: bool = True,
     ) -> None:
         self.kv_heads, self.dim, self.window = kv_heads, dim, window
-        self.backend, self.mesh = source.backend, source.mesh
-        self.query_norm, self.key_norm = (
-            None if norm_epsilon is None else Norm(source, name, dim, norm_epsilon)
-            for name in ("q_norm", "k_norm")
+        self.backend, self.mesh, self.epsilon = source.backend, source.mesh, norm_epsilon or 0.0
+        self.query_norm = Norm(source, "q_norm", dim, norm_epsilon) if norm_epsilon else None
+        self.key_norm = (
+            Norm(source, "k_norm", dim, norm_epsilon) if norm_epsilon and has_keys else None
         )
 
     @property
     def heads(self) -> Heads:
-        if self.query_norm is None or self.key_norm is None:
-            return Heads(self.kv_heads, self.dim, self.window, None, None, 0.0, self.mesh)
-        gains = (self.query_norm.gain[...], self.key_norm.gain[...])
-        return Heads(self.kv_heads, self.dim, self.window, *gains, self.key_norm.epsilon, self.mesh)
+        query_gain = self.query_norm.gain[...] if self.query_norm else None
+        key_gain = self.key_norm.gain[...] if self.key_norm else None
+        return Heads(
+            self.kv_heads, self.dim, self.window, query_gain, key_gain, self.epsilon, self.mesh
+        )
 
     def new_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
         return KVCache.new((batch, self.kv_heads, capacity, self.dim), dtype, self.mesh)
@@ -51,10 +56,11 @@ class Attention(nnx.Module):
         cache: KVCache,
         span: Span,
         angles: Angles,
+        heads: Heads | None = None,  # In place of its own.
     ) -> tuple[jax.Array, KVCache]:
         """Returns the mixed values [B,T,H·E] and the cache with the new tokens written."""
         mixed, written = self.backend.attend(
-            self.heads, qkv, (cache.keys, cache.values), span, angles
+            heads or self.heads, qkv, (cache.keys, cache.values), span, angles
         )
         return mixed, KVCache(*written)
 

@@ -25,7 +25,6 @@ class Linear(nnx.Module):
         suffix: str = ".weight",
     ) -> None:
         self.sizes, self.inputs, self.backend = tuple(outputs.values()), inputs, source.backend
-        self.kernels = source.kernels  # TEMPORARY
         shapes = {name + suffix: (size, inputs) for name, size in outputs.items()}
         self.weight = source.backend.weight(source, shapes)
         self.biases = nnx.List(source.variable(f"{k}.bias", n) for k, n in outputs.items() if bias)
@@ -59,10 +58,17 @@ def quantized(modules: Modules) -> Modules:
 
 
 class Embedding(nnx.Module):
-    """A frozen table."""
+    """A frozen table, whose rows are multiplied by `scale`."""
 
-    def __init__(self, source: Source, vocabulary: int, width: int) -> None:
-        name = "embed_tokens.weight"
+    def __init__(
+        self,
+        source: Source,
+        vocabulary: int,
+        width: int,
+        name: str = "embed_tokens",
+        scale: float = 1.0,
+    ) -> None:
+        name, self.scale = f"{name}.weight", scale
         table = source.tensor(name, vocabulary, width)
         self.dtype, self.mesh = jnp.dtype(source.dtype), source.mesh
         # To gather from a bf16 table, XLA's CPU back end widens all of it. Integers it leaves be.
@@ -71,11 +77,12 @@ class Embedding(nnx.Module):
         self.table = Constant(source.place(name, *stored))
 
     def matrix(self) -> np.ndarray:
-        """The table as [V,D], on the host."""
+        """The table as [V,D], unscaled, on the host."""
         table = to_host(self.table.get_value())
         return table.view(jnp.bfloat16) if table.dtype == jnp.uint16 else table
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         rows = jnp.take(self.table[...], tokens, axis=0, mode="clip")
         rows = (rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(self.dtype)
+        rows = rows if self.scale == 1 else rows * jnp.asarray(self.scale, self.dtype)
         return constrain(self.mesh, rows, DATA, *[None] * tokens.ndim) if tokens.ndim else rows

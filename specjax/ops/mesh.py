@@ -25,7 +25,7 @@ Axes = Sequence[Any]  # For each axis of an array: DATA, MODEL or None.
 RULES: dict[str, Axes] = {
     r"\.experts\.": (MODEL, DATA),  # Stacked, so that each device has whole experts.
     r"(q|k|v|gate|up)_proj(_target)?\.": (MODEL, DATA),
-    r"(o|down)_proj\.weight": (DATA, MODEL),
+    r"(o|out|down)_proj\.weight": (DATA, MODEL),
     r"lm_head|embed_tokens|markov_w|embed_proj\.2": (MODEL, DATA),
     r"weight": (None, DATA),
 }

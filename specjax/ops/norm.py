@@ -1,6 +1,7 @@
-"""RMS normalisation."""
+"""Normalisation."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from specjax.ops.matrices import unit_rms
@@ -14,3 +15,17 @@ class Norm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return unit_rms(x, self.epsilon) * self.gain[...].astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    """The final norm of some families whose layers we do not run."""
+
+    def __init__(self, source: Source, name: str, width: int, epsilon: float) -> None:
+        self.scaled, self.bias = (
+            Norm(source, name, width, epsilon),
+            source.variable(f"{name}.bias", width),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centered = x - x.mean(-1, keepdims=True, dtype=jnp.float32).astype(x.dtype)
+        return self.scaled(centered) + self.bias[...].astype(x.dtype)

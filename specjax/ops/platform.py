@@ -16,7 +16,7 @@ from specjax.ops.mesh import Mesh
 BACKENDS = {"cpu": CpuKernels.open, "gpu": FusedAttention.open}
 
 
-def on_cpu() -> bool:  # TEMPORARY: becomes private
+def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
@@ -26,7 +26,7 @@ def choose_dtype(name: str) -> jnp.dtype:
         name in ("auto", "float32", "bfloat16"),
         f"dtype is {name!r}. Choose auto, float32 or bfloat16.",
     )
-    return jnp.dtype(("float32" if on_cpu() else "bfloat16") if name == "auto" else name)
+    return jnp.dtype(("float32" if _on_cpu() else "bfloat16") if name == "auto" else name)
 
 
 def choose_kernels(dtype: jnp.dtype, head_dim: int, mesh: Mesh | None) -> Backend | None:
@@ -39,8 +39,8 @@ def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set one up."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return
-    if on_cpu() and jax.process_count() > 1:  # Only one would find its program there, and can hang.
-        return
+    if _on_cpu() and jax.process_count() > 1:
+        return  # Only one would find its program there, and can hang.
     folder = cache_folder("xla")
     try:
         folder.mkdir(parents=True, exist_ok=True)

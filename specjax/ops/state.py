@@ -19,6 +19,9 @@ class LayerState:
     must be committed before the next pass.
     """
 
+    # Whether committed tokens can still be taken back, by a span that starts before them.
+    rewinds = True
+
     def reset(self) -> Self:
         """For a new text."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -25,6 +26,16 @@ _UNMERGEABLE = (
     *("alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora"),
     *("use_bdlora", "arrow_config", "kasa_config", "fan_in_fan_out"),
 )
+
+
+class Base(Protocol):
+    """The tensors that an adapter is merged into."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray: ...
+
+    def pass_over(self, name: str) -> None: ...
 
 
 class Adapter:
@@ -121,7 +132,7 @@ class Adapter:
         return self._expert_update(module, outputs, inputs, experts)
 
     def read(
-        self, base: Checkpoint, tied: bool, experts: int, name: str, shape: tuple[int, ...]
+        self, base: Base, tied: bool, experts: int, name: str, shape: tuple[int, ...]
     ) -> np.ndarray:
         """The merged tensor. If the base is `tied`, its embedding is its head."""
         module, _, leaf = name.rpartition(".")

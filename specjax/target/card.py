@@ -13,9 +13,12 @@ from specjax.io.documents import Json, provenance, read_json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike
 from specjax.target.adapter import Adapter
+from specjax.target.architecture import Architecture
 from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, origin, stem
-from specjax.target.config import DecoderConfig, parse_config
-from specjax.target.sizes import read_sizes, text_part
+from specjax.target.config import parse_model
+from specjax.target.keys import text_part
+from specjax.target.shape import DecoderConfig
+from specjax.target.sizes import read_sizes
 
 CARD_FILES = (
     "config.json",
@@ -40,7 +43,10 @@ class Identity:
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelCard:
     identity: Identity
-    config: DecoderConfig  # If there is a `refusal`, only its sizes are the model's.
+    config: DecoderConfig  # Its sizes, as those of a plain decoder.
+    architecture: Architecture = dataclasses.field(
+        repr=False
+    )  # With a `refusal`, it has no layers.
     end_tokens: tuple[int, ...]
     folder: Path  # The base's, if there is an adapter.
     origin: str  # The same as a hub id or an absolute path.
@@ -105,9 +111,10 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
     document, where = read_json(folder / "config.json"), f"{name}/config.json"
     try:
-        config, refusal = parse_config(document, where), ""
+        (config, architecture), refusal = parse_model(document, where), ""
     except UserError as error:
-        config, refusal = read_sizes(folder, document, where), str(error)
+        config, conventions = read_sizes(folder, document, where)
+        architecture, refusal = Architecture((), conventions), str(error)
     homes = [lora.folder, folder] if lora else [folder]
     if lora and lora.vocabulary:
         config = dataclasses.replace(config, vocabulary=lora.vocabulary)
@@ -134,5 +141,13 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     if (own := end_token(tokenizer_folder)) not in (None, *end_tokens):  # Engines stop there too.
         end_tokens += (own,)
     return ModelCard(
-        identity, config, end_tokens, folder, origin(name), tokenizer_folder, lora, refusal
+        identity,
+        config,
+        architecture,
+        end_tokens,
+        folder,
+        origin(name),
+        tokenizer_folder,
+        lora,
+        refusal,
     )

@@ -18,21 +18,28 @@ from specjax.io.documents import read_json
 from specjax.io.errors import UserError, require
 from specjax.target import fp8
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-WEIGHT_FILES = ("model*.safetensors", _INDEX)
+WEIGHT_FILES = ("model*.safetensors", INDEX)
 _TYPES: dict[str, Any] = {
     **{"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"},
     **{"I32": "<i4", "I64": "<i8", "BOOL": bool, **fp8.TYPES},
 }
+# Multimodal releases nest the language model. An adapter's names have a prefix of their own.
+_NESTED = re.compile(r"^(base_model\.model\.)?(?:model\.language_model\.|language_model\.model\.)")
+# Tensors that text does not need: other modalities, MTP heads, and what follows from the config.
+_IDLE = re.compile(
+    r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|inv_freq$"
+)
 _FUSED = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 def _is_whole(folder: Path, patterns: Sequence[str]) -> bool:
     if (folder / ADAPTER_CONFIG).exists():
         return ADAPTER_WEIGHTS not in patterns or (folder / ADAPTER_WEIGHTS).exists()
-    if _INDEX not in patterns:
+    if INDEX not in patterns:
         return (folder / "config.json").exists()
     try:
         return all(file.exists() for file in _weight_files(folder))
@@ -76,6 +83,22 @@ def locate(name: str, patterns: Sequence[str], role: str) -> Path:
         ) from None
 
 
+def fetch(name: str, folder: Path, file: str) -> bool:
+    """Whether a model's `folder` has the file, after asking the hub if it came from there."""
+    if (folder / file).exists() or Path(name).is_dir():
+        return (folder / file).exists()
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        return False
+    except Exception as error:  # The hub's client raises its own types, httpx's and OSError.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"{file} of {name} cannot be fetched ({reason}).") from None
+    return True
+
+
 def origin(name: str) -> str:
     """The hub id, or the folder's absolute path."""
     path = Path(name).expanduser()
@@ -88,21 +111,31 @@ def stem(name: object) -> str:
     return path.rpartition("/")[2].rpartition("--")[2].lower()
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
+def shards_by_tensor(folder: Path) -> dict[str, str]:
+    """The file of each tensor, by its index."""
     require(
-        (folder / _INDEX).exists(),
-        f"{folder} has no {_SINGLE} or {_INDEX}. Weights are read from safetensors only.",
+        (folder / INDEX).exists(),
+        f"{folder} has no {SINGLE} or {INDEX}. Weights are read from safetensors only.",
     )
-    shards = read_json(folder / _INDEX).get("weight_map")
+    shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict):
-        raise UserError(f"{folder / _INDEX} has no weight_map. Download the model again.")
+        raise UserError(f"{folder / INDEX} has no weight_map. Download the model again.")
     for shard in shards.values():
         require(
-            Path(str(shard)).name == shard, f"{folder / _INDEX} points outside its folder: {shard}"
+            Path(str(shard)).name == shard, f"{folder / INDEX} points outside its folder: {shard}"
         )
-    return [folder / shard for shard in sorted(set(shards.values()))]
+    return {text_name(name): shard for name, shard in shards.items()}
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    return [folder / shard for shard in sorted(set(shards_by_tensor(folder).values()))]
+
+
+def text_name(name: str) -> str:
+    """What a tensor would be called in a model of text alone."""
+    return _NESTED.sub(r"\1model.", name).replace("language_model.lm_head.", "lm_head.")
 
 
 class _Stored(NamedTuple):
@@ -159,7 +192,7 @@ class Checkpoint:
         self._stored: dict[str, _Stored] = {}
         self._samples: dict[str, bytes] = {}
         for file in files or _weight_files(folder):
-            self._stored |= _layout(file)
+            self._stored |= {text_name(name): own for name, own in _layout(file).items()}
         for name in [name for name in self._stored if _FUSED.fullmatch(name)]:
             self._stored |= _each_expert(name, self._stored.pop(name))
 
@@ -207,9 +240,13 @@ class Checkpoint:
         self._samples.setdefault(name, b"")
 
     def unread(self) -> list[str]:
-        # Old Llama files store the rotary frequencies, which follow from the config.
-        idle = ("inv_freq", *fp8.ACTIVATION_SCALES)
-        return [n for n in self.names if n not in self._samples and not n.endswith(idle)]
+        return [
+            name
+            for name in self.names
+            if not (
+                name in self._samples or _IDLE.search(name) or name.endswith(fp8.ACTIVATION_SCALES)
+            )
+        ]
 
     def require_all_read(self) -> None:
         unused = self.unread()

@@ -1,4 +1,4 @@
-"""Qwen3's mixture of experts, in place of a layer's MLP.
+"""A layer's experts, run on the tokens that chose them.
 
 Tokens are sorted by the experts that they chose, and a loop takes one tile of one expert's tokens
 at a time. Work therefore follows the choices and no token is dropped. On a mesh each device along
@@ -14,10 +14,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from specjax.ops.linear import Linear
 from specjax.ops.mesh import DATA, MODEL
 from specjax.ops.weights import Source
-from specjax.target.config import DecoderConfig
+from specjax.target.architecture import ExpertsSpec
+from specjax.target.mlp import Mlp
 
 _LARGEST_TILE = 512
 
@@ -35,13 +35,12 @@ def _stacked(source: Source, count: int) -> Source:
 
 
 def _mix(
-    gate_up: Linear,
-    down: Linear,
+    stack: Mlp,
     x: jax.Array,  # [N,D]
     chosen: jax.Array,  # [N,A]: experts. Those that we do not hold are left out.
     shares: jax.Array,  # [N,A]
 ) -> jax.Array:
-    experts, active = len(jax.tree.leaves(down)[0]), chosen.shape[1]
+    experts, active = len(jax.tree.leaves(stack)[0]), chosen.shape[1]
     tile = min(_LARGEST_TILE, max(8, 1 << (chosen.size // experts).bit_length()))
     chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
     order = jnp.argsort(chosen)
@@ -53,9 +52,10 @@ def _mix(
         count = jnp.minimum(tile, edges[expert + 1] - start)
         pairs = order.take(start + jnp.arange(tile), mode="clip")
         tokens = jnp.where(jnp.arange(tile) < count, pairs // active, len(x))
-        first, second = jax.tree.map(lambda weights: weights[expert], (gate_up, down))
-        inner = first(x.take(tokens, 0, mode="clip")[None], count[None], gated=True)
-        weighed = second(inner, count[None])[0] * shares.reshape(-1, 1)[pairs]
+        mlp = jax.tree.map(lambda weights: weights[expert], stack)
+        weighed = (
+            mlp(x.take(tokens, 0, mode="clip")[None], count[None])[0] * shares.reshape(-1, 1)[pairs]
+        )
         return start + count, total.at[tokens].add(weighed, mode="drop")
 
     empty = (jnp.int32(0), jnp.zeros(x.shape, jnp.float32))
@@ -63,41 +63,36 @@ def _mix(
 
 
 class Experts(nnx.Module):
-    def __init__(self, source: Source, config: DecoderConfig) -> None:
-        self.config, self.mesh = config, source.mesh
-        width, inner = config.width, config.expert_width
-        self.router = Linear(source, {"gate": config.experts}, width)
-        each = _stacked(source.scope("experts"), config.experts)
-        self.gate_up = Linear(each, {"gate_proj": inner, "up_proj": inner}, width)
-        self.down = Linear(each, {"down_proj": width}, inner)
-        for stack in (self.gate_up.weight, self.down.weight):
-            stack.mesh = None  # They run on one device's share.
+    def __init__(self, source: Source, spec: ExpertsSpec, width: int) -> None:
+        self.experts, self.mesh = spec.experts, source.mesh
+        self.stack = Mlp(_stacked(source, spec.experts), spec.each, width)
+        for linear in (self.stack.gate_up, self.stack.down):
+            linear.weight.mesh = None  # They run on one device's share.
 
-    def __call__(self, x: jax.Array, count: jax.Array | None = None) -> jax.Array:
-        """Of normed `x` [B,T,D]. Tokens after a row's first `count` go to no expert."""
-        probabilities = jax.nn.softmax(self.router(x, count).astype(jnp.float32))
-        shares, chosen = jax.lax.top_k(probabilities, self.config.active_experts)
-        if self.config.normalized_routing:
-            shares /= shares.sum(-1, keepdims=True)
+    def __call__(
+        self,
+        x: jax.Array,  # [B,T,D], normalised.
+        chosen: jax.Array,  # [B,T,A]
+        shares: jax.Array,  # [B,T,A]
+        count: jax.Array | None = None,  # Tokens after a row's first `count` go to no expert.
+    ) -> jax.Array:
         if count is not None:
             chosen = jnp.where(jnp.arange(x.shape[1])[:, None] < count[:, None, None], chosen, -1)
         flat = [array.reshape(-1, array.shape[-1]) for array in (x, chosen, shares)]
         mix = _mix if self.mesh is None else self._mix_on_mesh
-        return mix(self.gate_up, self.down, *flat).reshape(x.shape).astype(x.dtype)
+        return mix(self.stack, *flat).reshape(x.shape).astype(x.dtype)
 
-    def _mix_on_mesh(self, gate_up: Linear, down: Linear, *flat: jax.Array) -> jax.Array:
+    def _mix_on_mesh(self, stack: Mlp, *flat: jax.Array) -> jax.Array:
         assert self.mesh
-        held = self.config.experts // self.mesh.size(MODEL)
+        held = self.experts // self.mesh.size(MODEL)
         rows = self.mesh.sharding(flat[0].shape, [DATA]).spec
-        specs = (*[PartitionSpec(MODEL)] * 2, *[rows] * 3)
+        specs = (PartitionSpec(MODEL), rows, rows, rows)
 
         @functools.partial(
             jax.shard_map, mesh=self.mesh.devices, in_specs=specs, out_specs=rows, check_vma=False
         )
-        def share(
-            gate_up: Linear, down: Linear, x: jax.Array, chosen: jax.Array, shares: jax.Array
-        ) -> jax.Array:
+        def share(stack: Mlp, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
             local = chosen - held * jax.lax.axis_index(MODEL)
-            return jax.lax.psum(_mix(gate_up, down, x, local, shares), MODEL)
+            return jax.lax.psum(_mix(stack, x, local, shares), MODEL)
 
-        return share(gate_up, down, *flat)
+        return share(stack, *flat)

@@ -1,11 +1,12 @@
 """FP8 weights, which are widened at load. Activations and the cache are never quantised here."""
 
-from typing import Any
+import dataclasses
+import math
 
 import ml_dtypes
 import numpy as np
 
-from specjax.io.documents import Json
+from specjax.io.documents import Json, validated
 from specjax.io.errors import require
 
 TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
@@ -16,23 +17,45 @@ ACTIVATION_SCALES = (
 )
 
 
-def _is_fp8(scheme: Any) -> bool:
-    weights = scheme.get("weights") or {}
-    return (weights.get("type"), weights.get("num_bits")) == ("float", 8)
+@dataclasses.dataclass(frozen=True)
+class _Weights:
+    type: str = ""
+    num_bits: int = 0
+    block_structure: tuple[int, int] | str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scheme:
+    weights: _Weights | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Quantization:
+    quant_method: str = "bitsandbytes"  # Its older configs name none.
+    format: str | None = None
+    quant_algo: str | None = None
+    weight_block_size: tuple[int, int] | None = None
+    config_groups: dict[str, _Scheme] | None = None
+    sparsity_config: Json | None = None
+    transform_config: Json | None = None
 
 
 def scale_block(document: Json) -> tuple[int, int] | None:
     """The weights that share a scale, if config.json says. Refuses any other quantisation."""
-    given = document.get("quantization_config") or document.get("compression_config") or {}
-    method = str(given.get("quant_method", "bitsandbytes" if given else "fp8"))
-    schemes = list((given.get("config_groups") or {}).values())
+    stated = document.get("quantization_config") or document.get("compression_config")
+    if not stated:
+        return None
+    given = validated(_Quantization, stated, "quantization_config", strict=False)
+    method = given.quant_method
+    weights = [scheme.weights or _Weights() for scheme in (given.config_groups or {}).values()]
     if method == "compressed-tensors":
-        dense = (given.get("sparsity_config") or {}).get("format", "dense") == "dense"
-        readable = all(map(_is_fp8, schemes)) and dense and not given.get("transform_config")
-        method += f" ({given.get('format')})"
+        dense = (given.sparsity_config or {}).get("format", "dense") == "dense"
+        are_fp8 = all((own.type, own.num_bits) == ("float", 8) for own in weights)
+        readable = are_fp8 and dense and not given.transform_config
+        method += f" ({given.format})"
     elif method == "modelopt":
-        readable = given.get("quant_algo") == "FP8"
-        method += f" ({given.get('quant_algo')})"
+        readable = given.quant_algo == "FP8"
+        method += f" ({given.quant_algo})"
     else:
         readable = method in ("fp8", "fbgemm_fp8")
     require(
@@ -40,11 +63,8 @@ def scale_block(document: Json) -> tuple[int, int] | None:
         f"quantization_config is {method}, which we do not read. Use the model's FP8 or "
         "unquantised weights",
     )
-    blocks = [
-        given.get("weight_block_size"),
-        *(s["weights"].get("block_structure") for s in schemes),
-    ]
-    return next(((int(b[0]), int(b[1])) for b in blocks if isinstance(b, list)), None)
+    blocks = [given.weight_block_size, *(own.block_structure for own in weights)]
+    return next((block for block in blocks if isinstance(block, tuple)), None)
 
 
 def dequantize(
@@ -56,7 +76,7 @@ def dequantize(
         if 1 < count != size:
             step = block[axis] if block else size // count  # The last block may be short.
             require(
-                step > 0 and count == -(-size // step),
+                step > 0 and count == math.ceil(size / step),
                 f"{name} has shape {list(values.shape)}, which its scales and the config's "
                 f"weight_block_size, {block}, do not cover.",
             )

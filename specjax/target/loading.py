@@ -16,11 +16,15 @@ from specjax.ops.backend import XLA, Backend
 from specjax.ops.mesh import MODEL, Mesh, make_mesh
 from specjax.ops.weights import Reader, Source, shapes_only
 from specjax.target import fp8
+from specjax.target.adapter import Base
+from specjax.target.architecture import plain_architecture
 from specjax.target.card import CARD_FILES, Identity, ModelCard, open_card
 from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
 from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
 from specjax.target.ends import Ends
+from specjax.target.keys import text_part
+from specjax.target.partial import EndsCheckpoint
 
 _OTHER_ROUTES = (
     "`data --answers=logged`, `data --endpoint` and `eval --endpoint` work with any model."
@@ -92,32 +96,43 @@ def synthetic_target(
     decoder = Decoder(dataclasses.replace(source, abstract=abstract), config)
     identity = Identity("synthetic", "", config.vocabulary, config.width, config.layers)
     folder = Path("synthetic")
-    card = ModelCard(identity, config, (), folder, "", folder, None, "")
+    card = ModelCard(identity, config, plain_architecture(config), (), folder, "", folder, None, "")
     return Target(**vars(card), ends=decoder, dtype=precision, abstract=abstract)
 
 
-def _with_weights(
-    card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None, layers: bool
-) -> Target:
-    folder, lora = card.folder, card.lora
-    checkpoint = Checkpoint(folder, scale_block=fp8.scale_block(read_json(folder / "config.json")))
+def _reader(card: ModelCard, checkpoint: Base) -> tuple[Reader, DecoderConfig]:
     # A stored head wins over tying, as in transformers.
-    tied = card.config.tied_head and "lm_head.weight" not in checkpoint
+    tied, lora = card.config.tied_head and "lm_head.weight" not in checkpoint, card.lora
     config = dataclasses.replace(card.config, tied_head=tied and not (lora and lora.unties))
-    read = (
-        functools.partial(lora.read, checkpoint, tied, config.experts) if lora else checkpoint.read
-    )
-    ends = (Decoder if layers else Ends)(_source(read, config, dtype, kernels, mesh), config)
-    identity = card.identity
-    if layers:
-        checkpoint.require_all_read()
-        fingerprint = checkpoint.fingerprint()
-        if lora:
-            lora.require_all_read()
-            fingerprint = lora.fingerprint(fingerprint)
-        identity = dataclasses.replace(identity, fingerprint=fingerprint)
+    if lora is None:
+        return checkpoint.read, config
+    return functools.partial(lora.read, checkpoint, tied, config.experts), config
+
+
+def _with_ends(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None) -> Target:
+    read, config = _reader(card, EndsCheckpoint(card))
+    ends = Ends(_source(read, config, dtype, kernels, mesh), config, card.architecture.conventions)
+    return Target(**vars(dataclasses.replace(card, config=config)), ends=ends, dtype=dtype)
+
+
+def _with_layers(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None) -> Target:
+    block = fp8.scale_block(text_part(read_json(card.folder / "config.json")))
+    checkpoint = Checkpoint(card.folder, scale_block=block)
+    read, config = _reader(card, checkpoint)
+    decoder = Decoder(_source(read, config, dtype, kernels, mesh), config, card.architecture)
+    for index, layer in enumerate(card.architecture.layers):
+        if layer.lender is not None:  # Releases keep the keys and values that it never makes.
+            for part in ("k_proj", "v_proj", "k_norm"):
+                if (name := f"model.layers.{index}.self_attn.{part}.weight") in checkpoint:
+                    checkpoint.pass_over(name)
+    checkpoint.require_all_read()
+    fingerprint = checkpoint.fingerprint()
+    if card.lora:
+        card.lora.require_all_read()
+        fingerprint = card.lora.fingerprint(fingerprint)
+    identity = dataclasses.replace(card.identity, fingerprint=fingerprint)
     card = dataclasses.replace(card, identity=identity, config=config)
-    return Target(**vars(card), ends=ends, dtype=dtype)
+    return Target(**vars(card), ends=decoder, dtype=dtype)
 
 
 def load_target(
@@ -139,15 +154,17 @@ def load_target(
         kernels: False leaves everything to plain XLA.
         mesh: (data, model): the devices for data parallelism, and for tensor parallelism.
         fully_sharded: Whether the weights are split over the data axis too.
-        layers: False loads only the embedding, the final norm and the head.
+        layers: False loads only the embedding, the final norm and the head, of any architecture.
     """
     devices = make_mesh(
         convert("mesh", mesh, tuple[int, ...]), convert("fully_sharded", fully_sharded, bool)
     )
     precision = platform.choose_dtype(dtype)
     names = (convert("path", path, str), convert("adapter", adapter, str | None))
-    card = open_card(*names)
+    card, kernels = open_card(*names), convert("kernels", kernels, bool)
+    if not layers:
+        return _with_ends(card, precision, kernels, devices)
     require(not card.refusal, f"{card.refusal} {_OTHER_ROUTES}")  # Before gigabytes are fetched.
     if locate(card.origin, (*CARD_FILES, *WEIGHT_FILES), "target") != card.folder:
         card = open_card(*names)  # The hub had a newer revision than the cache.
-    return _with_weights(card, precision, convert("kernels", kernels, bool), devices, layers)
+    return _with_layers(card, precision, kernels, devices)

@@ -8,15 +8,18 @@ from specjax.io import limits
 from specjax.io.documents import Json, validated
 from specjax.io.errors import require
 from specjax.ops.rotary import Rotary
-from specjax.target.config import DecoderConfig
+from specjax.target.architecture import Conventions
+from specjax.target.conventions import read_conventions
+from specjax.target.keys import text_part
+from specjax.target.shape import DecoderConfig
 
-_TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 # What older families, and those with code of their own, call each size.
 _SYNONYMS = {
     "vocab_size": ("padded_vocab_size",),
     "hidden_size": ("n_embd", "d_model", "dim"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
+    "rms_norm_eps": ("layer_norm_epsilon", "layer_norm_eps", "norm_eps", "norm_epsilon"),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
 }
 
@@ -35,15 +38,6 @@ class _Sizes:
     tie_word_embeddings: bool = False
 
 
-def text_part(document: Json) -> Json:
-    """The keys of a config.json that describe its language model, which multimodal ones nest."""
-    for name in _TEXT_PARTS:
-        if isinstance(part := document.get(name), dict):
-            outer = {key: value for key, value in document.items() if key not in _TEXT_PARTS}
-            return text_part(outer | {key: own for key, own in part.items() if own is not None})
-    return document
-
-
 def _defaults(folder: Path) -> Json:
     """What transformers assumes where the file is silent, if it knows the architecture."""
     from transformers import AutoConfig
@@ -53,7 +47,7 @@ def _defaults(folder: Path) -> Json:
     return {}
 
 
-def read_sizes(folder: Path, document: Json, where: str) -> DecoderConfig:
+def read_sizes(folder: Path, document: Json, where: str) -> tuple[DecoderConfig, Conventions]:
     """Enough to render a log, and to shape a drafter. It does not describe the model's layers."""
     keys = _defaults(folder) | text_part(document)
     stated = {key: value for key, value in keys.items() if isinstance(value, int | float)}
@@ -73,7 +67,7 @@ def read_sizes(folder: Path, document: Json, where: str) -> DecoderConfig:
         original = rope.get("original_max_position_embeddings") or context
         context = max(context, int(original * (rope.get("factor") or 1)))
     heads = sizes.num_attention_heads or max(1, width // 128)
-    return DecoderConfig(
+    config = DecoderConfig(
         vocabulary=sizes.vocab_size,
         width=width,
         mlp_width=sizes.intermediate_size or 3 * width,
@@ -86,3 +80,4 @@ def read_sizes(folder: Path, document: Json, where: str) -> DecoderConfig:
         rotary=Rotary(float(rope.get("rope_theta") or 1e4)),
         tied_head=sizes.tie_word_embeddings,
     )
+    return config, read_conventions(keys, width, where)

@@ -12,13 +12,15 @@ from specjax.checks import distribution
 from specjax.checks.diagnosis import diagnose
 from specjax.checks.equality import greedy_equality
 from specjax.data.answering import write_corpus
-from specjax.decode import engine, loop
+from specjax.decode import round as rounds
+from specjax.decode import runner
+from specjax.decode.batch import Controls
 from specjax.decode.verify import Verdict
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.settings import Design, Training
 from specjax.formats.export import export
 from specjax.formats.stored import StoredDrafter
-from specjax.ops import top
+from specjax.ops.sampling import Sampler, argmax
 from specjax.settings import Decoding, Sampling
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
@@ -86,15 +88,14 @@ def test_the_command_names_a_wrong_vocabulary_map(target_folder, exported, tmp_p
 def test_mismatches_are_ties_in_bf16_and_faults_under_a_wrong_rule(
     target, target_folder, prompts, monkeypatch
 ):
-    best = top.best
-    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
+    monkeypatch.setattr(runner, "_compiled", runner._compiled.__wrapped__)
     coarse = specjax.load_target(target_folder, "bfloat16")
 
     def kinds(model, noise):
-        def noisy(logits, *rest):  # Plain decoding has no drafts, and is left alone.
-            return best(logits + noise * (jnp.arange(260) % 2) * (logits.shape[1] > 1), *rest)
+        def noisy(_, logits, count):  # Plain decoding has no drafts, and is left alone.
+            return argmax(logits + noise * (jnp.arange(260) % 2) * (logits.shape[1] > 1))
 
-        monkeypatch.setattr(top, "best", noisy)
+        monkeypatch.setattr(type(model.backend), "best", noisy)
         equality = greedy_equality(model, Lookup(), prompts, Decoding(40))
         return {mismatch.kind for mismatch in equality.mismatches}, equality.passed
 
@@ -107,16 +108,16 @@ def test_the_distribution_test_has_the_power_that_it_states(target, prompts, mon
     decoding = Decoding(40, Sampling(0.8, top_k=30))
     exact = distribution.fit(target, Lookup(), prompts, decoding, 2000)
     assert exact.passed and 0.03 <= exact.detects <= 0.15
-    verify, rate = loop.verify, 1.5 * exact.detects
+    verify, rate = rounds.verify, 1.5 * exact.detects
 
-    def sometimes_greedy(logits, proposal, sampling, coins):
-        accepted, law = verify(logits, proposal, sampling, coins)
-        best = law == law.max(-1, keepdims=True)
-        return Verdict(accepted, jnp.where(coins[:, -1:] < rate, best, law))
+    def sometimes_greedy(p, proposal, uniforms, blockwise):
+        accepted, weights = verify(p, proposal, uniforms, blockwise)
+        best = weights == weights.max(-1, keepdims=True)
+        return Verdict(accepted, jnp.where(uniforms[:, -1:] < rate, best, weights))
 
-    monkeypatch.setattr(engine, "_compiled", engine._compiled.__wrapped__)
-    monkeypatch.setattr(loop, "verify", sometimes_greedy)
+    monkeypatch.setattr(runner, "_compiled", runner._compiled.__wrapped__)
+    monkeypatch.setattr(rounds, "verify", sometimes_greedy)
     assert distribution.fit(target, Lookup(), prompts, decoding, 2000).p_value < distribution.LEVEL
-    untruncated = Sampling(0.8)
-    monkeypatch.setattr(loop, "verify", lambda x, y, _, coins: verify(x, y, untruncated, coins))
+    monkeypatch.setattr(rounds, "verify", verify)
+    monkeypatch.setattr(Controls, "target_sampler", lambda *_: Sampler.of(Sampling(0.8)))
     assert distribution.fit(target, Lookup(), prompts, decoding, 200).impossible > 5

@@ -264,7 +264,7 @@ from tests import tiny
 jax.config.update("jax_num_cpu_devices", 4)
 prompts = np.random.default_rng(0).integers(250, size=(2, 30)).tolist()
 one, four = (specjax.load_target(sys.argv[1], mesh=m, fully_sharded=True) for m in ((1, 1), (2, 2)))
-stacked = four.decoder.layers[0].experts.down.weight.parts[0][...]
+stacked = four.decoder.layers[0].feed_forward.experts.stack.down.weight.parts[0][...]
 assert stacked.addressable_shards[0].data.shape == (3, 16, 24)
 np.testing.assert_allclose(*(tiny.forward(t, prompts[0])[0] for t in (one, four)), atol=1e-4)
 answers = [

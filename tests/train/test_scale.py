@@ -38,7 +38,7 @@ def stop(task, done, total):
         raise KeyboardInterrupt
 
 target = specjax.load_target(folder, mesh=(2, 2), fully_sharded=True)
-weight = target.decoder.layers[0].down.weight.parts[0][...]
+weight = target.decoder.layers[0].feed_forward.mlp.down.weight.parts[0][...]
 assert weight.addressable_shards[0].data.size == weight.size // 4
 given = (load_corpus("corpus"), Path("run"), options.training, options.bookkeeping)
 with contextlib.suppress(KeyboardInterrupt):
