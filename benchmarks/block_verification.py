@@ -18,7 +18,7 @@ from specjax.decode.requests import Request, to_tokens
 from specjax.io.documents import Format
 from specjax.io.options import option
 from specjax.settings import Decoding, Sampling
-from specjax.study.statistics import Bootstrap, Sample
+from specjax.study.statistics import Bootstrap, RoundsTaken
 
 RULES = {
     "greedy drafts": Sampling(1.0),
@@ -54,7 +54,7 @@ def main(options: Options) -> None:
     requests = [Request(n, to_tokens(p.messages, target, False)) for n, p in enumerate(prompts)]
     records = list(replay.record(target, requests, decodings["greedy drafts"], drafter.taps))
     samples = {
-        name: Sample(np.array([[rounds(own.accepted) for own in replays]]), retrained=False)
+        name: RoundsTaken(np.array([[rounds(own.accepted) for own in replays]]), retrained=False)
         for name, decoding in decodings.items()
         for replays in [replay.replay(target, drafter, records, decoding)]
     }

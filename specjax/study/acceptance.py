@@ -25,9 +25,6 @@ class ReplayedAnswers(NamedTuple):
     loops: np.ndarray  # [N]
 
 
-Scores = ReplayedAnswers  # TEMPORARY: until tests/decode/test_replay.py has moved.
-
-
 def padded(rows: Sequence[np.ndarray], size: int) -> np.ndarray:
     return np.stack([np.pad(row, (0, size - len(row))) for row in rows])
 

@@ -17,9 +17,6 @@ class RoundsTaken(NamedTuple):
     retrained: bool  # It stands for a recipe, not for these weights, so its seed is noise.
 
 
-Sample = RoundsTaken  # TEMPORARY: until benchmarks/block_verification.py has moved.
-
-
 class Estimate(NamedTuple):
     value: float
     interval: list[float] | None  # 95%; None with too few prompts to tell.

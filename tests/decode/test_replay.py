@@ -16,7 +16,7 @@ from specjax.drafters.interface import Proposal
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.settings import Decoding, Sampling
-from specjax.study.acceptance import Scores, walk
+from specjax.study.acceptance import ReplayedAnswers, walk
 from tests import tiny
 
 TAPS = (0, 1)
@@ -39,7 +39,7 @@ def replayed(target, drafter, records, decoding, budget, cut=None):
     ):
         accepted, drafted = (np.append(x, 0)[None] for x in own)
         lengths = walk(
-            Scores(accepted, drafted, None, np.array([len(record.answer)]), None, None),
+            ReplayedAnswers(accepted, drafted, None, np.array([len(record.answer)]), None, None),
             cut or budget,
         )
         rounds.append(
