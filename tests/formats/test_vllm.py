@@ -121,7 +121,9 @@ def test_vllm_reads_every_mask_and_tap_as_we_mean_it(target, tmp_path):
         (tmp_path / name).mkdir()
         config = require_servable("vllm", blueprint, target, name).config
         (tmp_path / name / "config.json").write_text(json.dumps(config))
-    readings = engines.in_vllms_python(ASK_VLLM, *(tmp_path / name for name in blueprints))
+    old = Path(__file__).parent / "version_1" / "exports" / "pruned_dflash"
+    wrong, *readings = engines.in_vllms_python(ASK_VLLM, old, *(tmp_path / n for n in blueprints))
+    assert wrong["causal"] == [True, True]  # Its layers learnt to see the whole block.
     assert dict(zip(blueprints, readings, strict=True)) == {
         name: {"causal": causal_layers(own), "taps": sorted(own.network.taps)}
         for name, own in blueprints.items()
