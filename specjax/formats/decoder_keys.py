@@ -16,7 +16,9 @@ def read_decoder(keys: Json, family: str) -> DecoderConfig:
     biases nor norms. Unlike a target's, a drafter's layer_types count without use_sliding_window.
     """
     head_dim = keys.get("head_dim", 128 if keys.get("model_type") == "qwen3" else None)
-    own = {"architectures": None, "model_type": family, "head_dim": head_dim}
+    own: Json = {"architectures": None, "model_type": family, "head_dim": head_dim}
+    if "attention_factor" in (scaling := keys.get("rope_scaling") or {}):  # See `_scaling`.
+        own["rope_scaling"] = {key: x for key, x in scaling.items() if key != "attn_factor"}
     kinds = (keys.get("layer_types") or [])[: keys.get("num_hidden_layers")]
     shape = parse_config(keys | own | {"layer_types": kinds}, "its layers")
     sliding = [kind == "sliding_attention" for kind in kinds]
