@@ -1,4 +1,4 @@
-"""Goodness of fit through the whole loop, against the exact law of a five-token model."""
+"""Goodness of fit through the whole loop, against the exact distribution of a five-token model."""
 
 import collections
 import itertools
@@ -18,7 +18,7 @@ from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
 from specjax.settings import Sampling
 from tests import tiny
-from tests.laws import sorted_distribution
+from tests.distributions import sorted_distribution
 
 V, NEW, SAMPLES = 5, 4, 2500
 PROMPT = [1, 2, 3, 1, 2, 0, 4, 1]
@@ -38,7 +38,9 @@ def poor_drafter():
 
 def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
     prefixes = (p for n in range(NEW) for p in itertools.product(range(V), repeat=n))
-    law = {p: sorted_distribution(next_logits(target, [*PROMPT, *p]), sampling) for p in prefixes}
+    weights = {
+        p: sorted_distribution(next_logits(target, [*PROMPT, *p]), sampling) for p in prefixes
+    }
     answers = specjax.generate_many(
         target, drafter, [PROMPT] * SAMPLES, budget=budget, concurrency=4, max_new_tokens=NEW,
         sampling=sampling, min_confidence=min_confidence,
@@ -48,7 +50,9 @@ def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
     counts = collections.Counter(tuple(answer.token_ids) for answer in answers)
     texts = list(itertools.product(range(V), repeat=NEW))
     observed = np.array([counts[text] for text in texts])
-    expected = SAMPLES * np.array([np.prod([law[t[:k]][t[k]] for k in range(NEW)]) for t in texts])
+    expected = SAMPLES * np.array(
+        [np.prod([weights[t[:k]][t[k]] for k in range(NEW)]) for t in texts]
+    )
     assert not observed[expected == 0].any()
     rare = expected < 8  # These share one cell, with the least likely of the others.
     rare[np.where(rare, np.inf, expected).argmin()] = True
@@ -67,18 +71,18 @@ def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
         ("block", Sampling(1, draft_temperature=1, block_verification=True)),
     ],
 )
-def test_answers_follow_the_targets_law(small, name, sampling):
+def test_answers_follow_the_targets_distribution(small, name, sampling):
     block = tiny.block_drafter(small, layers=1, taps=(0,))
     drafters = {"poor": poor_drafter(), "lookup": Lookup(), "block": block, "tree": Tree(block)}
     assert p_value(small, drafters.get(name), sampling, budget=7 if name == "tree" else 3) > 1e-3
 
 
-def test_the_law_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
+def test_the_distribution_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
     block = tiny.block_drafter(small, np.array([0, 1, 3]), layers=1, taps=(0,), drafts=1)
     assert p_value(small, Lookup(block), Sampling(1, draft_temperature=1), 0.2) > 1e-3
 
 
-def test_the_law_holds_with_an_adaptive_budget(small):
+def test_the_distribution_holds_with_an_adaptive_budget(small):
     """A draft's price lies among the confidences, so which ones are verified varies."""
     costs = AdaptiveBudget(10 + 0.1 * np.arange(13) ** 1.6, {1: np.zeros(5), 3: np.zeros(5)}, False)
     block = tiny.block_drafter(small, layers=1, taps=(0,))

@@ -116,9 +116,9 @@ def test_replay_follows_each_rule_of_verification():
     """Every position has the same p and q, so one round can be drawn many times at once."""
     rng, shape = np.random.default_rng(0), (40_000, 4)
     p, q = np.float32([[0.6, 0.3, 0.1], [0.3, 0.3, 0.4]])
-    drafts, text = (rng.choice(3, shape, p=law) for law in (q, p))
-    length, laws = np.full(shape[0], 4), np.tile(q, (*shape, 1))
-    proposal = Proposal(drafts, length, None, None, np.arange(3), laws)
+    drafts, text = (rng.choice(3, shape, p=weights) for weights in (q, p))
+    length, distributions = np.full(shape[0], 4), np.tile(q, (*shape, 1))
+    proposal = Proposal(drafts, length, None, None, np.arange(3), distributions)
     targets, uniforms, shares = np.tile(p, (shape[0], 5, 1)), rng.random(shape), []
     for block in (False, True):
         live = verify(targets, proposal, uniforms, np.full(shape[0], block)).accepted
@@ -134,8 +134,10 @@ def test_a_record_holds_what_one_pass_of_the_target_gives(small):
         key=lambda r: len(r.answer),
     )
     logits, taps = tiny.forward(small, own.tokens[:-1], (0, 2))
-    laws = scipy.special.softmax(logits[69:], axis=-1)
-    assert own.chance == pytest.approx(laws[range(len(laws)), own.answer], abs=1e-5)
-    assert own.entropy == pytest.approx(scipy.stats.entropy(laws, axis=-1), abs=1e-5)
+    distributions = scipy.special.softmax(logits[69:], axis=-1)
+    assert own.chance == pytest.approx(
+        distributions[range(len(distributions)), own.answer], abs=1e-5
+    )
+    assert own.entropy == pytest.approx(scipy.stats.entropy(distributions, axis=-1), abs=1e-5)
     found = replay.with_taps(small, own, [2]).taps
     assert np.stack([found[0], found[2]], 1) == pytest.approx(taps, abs=1e-4)

@@ -1,4 +1,4 @@
-"""The verifier's output law, by enumerating every draft and every outcome of its coins.
+"""The verifier's output distribution, by enumerating every draft and every outcome of its uniforms.
 
 Reports behind these cases: drafts from top-k probabilities judged by raw ones
 (github.com/huggingface/transformers/issues/47932), and drafts from a bf16 softmax judged by a
@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.weightss import sorted_distribution
 
 from specjax.decode.verify import Verdict, verify_greedy
 from specjax.decode.verify import verify as verify_probabilities
 from specjax.drafters.interface import Proposal
 from specjax.ops import sampling as sample
 from specjax.settings import Sampling
+from tests.distributions import sorted_distribution
 
 V, K = 4, 2
 DRAFTS = np.array(list(itertools.product(range(V), repeat=K)))  # Every chain, as one batch.
@@ -46,18 +46,18 @@ def along_drafts(table, count):
 
 
 def acceptance_chances(judge):
-    """[drafts,K]: for each coin, the share of [0, 1) on which the rule accepts, by bisection."""
+    """[drafts,K]: for each draw, the share of [0, 1) on which the rule accepts, by bisection."""
     low, high = np.zeros(DRAFTS.shape), np.ones(DRAFTS.shape)
     for k, _ in itertools.product(range(K), range(24)):
-        coins = np.zeros(DRAFTS.shape)
-        coins[:, k] = (low[:, k] + high[:, k]) / 2
-        passed = np.asarray(judge(coins).accepted) > k
-        low[passed, k], high[~passed, k] = coins[passed, k], coins[~passed, k]
+        uniforms = np.zeros(DRAFTS.shape)
+        uniforms[:, k] = (low[:, k] + high[:, k]) / 2
+        passed = np.asarray(judge(uniforms).accepted) > k
+        low[passed, k], high[~passed, k] = uniforms[passed, k], uniforms[~passed, k]
     return low
 
 
 def variation(rounds, p):
-    """Total variation between the target's law of K + 1 tokens, and a round continued by it."""
+    """Total variation between K + 1 tokens of the target's, and a round continued by it."""
     total = 0
     for text in itertools.product(range(V), repeat=K + 1):
         chances = [p[text[:k]][text[k]] for k in range(K + 1)]
@@ -73,17 +73,21 @@ def distance(sampling, rule=verify, dtype=np.float32, length=K, misreport=None):
     told = misreport(drafter) if misreport else q if sampling.draft_temperature else None
     proposal = Proposal(DRAFTS, np.full(len(DRAFTS), length), None, drafter, np.arange(V), told)
     judge = jax.jit(
-        lambda coins: rule(jnp.asarray(along_drafts(target, K + 1)), proposal, sampling, coins)
+        lambda uniforms: rule(
+            jnp.asarray(along_drafts(target, K + 1)), proposal, sampling, uniforms
+        )
     )
 
     chances, rounds = acceptance_chances(judge), collections.Counter()
     drafted = np.take_along_axis(q, DRAFTS[..., None], -1).prod((1, 2))
     for n in range(K + 1):  # Exactly n drafts stand.
-        laws = np.asarray(judge(np.where(np.arange(K) < n, 0, 1 - 2**-24) + 0 * chances).weights)
+        distributions = np.asarray(
+            judge(np.where(np.arange(K) < n, 0, 1 - 2**-24) + 0 * chances).weights
+        )
         reached = chances[:, :n].prod(1) * (1 - chances[:, n] if n < K else 1)
-        for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
+        for draft, weight, weights in zip(DRAFTS, drafted * reached, distributions, strict=True):
             for token in range(V):
-                rounds[(*draft[:n], token)] += weight * law[token] / law.sum()
+                rounds[(*draft[:n], token)] += weight * weights[token] / weights.sum()
 
     return variation(rounds, p)
 
@@ -97,24 +101,24 @@ def test_the_output_law_is_the_targets(target, draft_temperature):
 
 
 @pytest.mark.parametrize("length", range(K))
-def test_the_law_holds_for_a_draft_cut_short(length):
+def test_the_distribution_holds_for_a_draft_cut_short(length):
     assert distance(Sampling(1, draft_temperature=1), length=length) < 2e-6
 
 
-def test_the_law_holds_on_bf16_logits():
+def test_the_distribution_holds_on_bf16_logits():
     assert distance(Sampling(0.8, 3, draft_temperature=0.9), dtype=jnp.bfloat16) < 2e-6
 
 
 def block_rounds(sampling, lengths):
-    """The chance of each round's tokens under block verification, and the target's law."""
+    """The chance of each round's tokens under block verification, and the target's distribution."""
     target, drafter = model(0, np.float32), along_drafts(model(1, np.float32), K)
     q = np.asarray(distribution(drafter, sampling.for_drafts()))
     proposal = Proposal(DRAFTS, lengths, None, drafter, np.arange(V), q)
     logits = jnp.asarray(along_drafts(target, K + 1))
-    judge = jax.jit(lambda coins: verify(logits, proposal, sampling, coins))
+    judge = jax.jit(lambda uniforms: verify(logits, proposal, sampling, uniforms))
 
-    def tossed(k, coin):  # Every other coin loses.
-        return judge(np.where(np.arange(K) == k, coin[:, None], 2.0))
+    def tossed(k, draw):  # Every other draw loses.
+        return judge(np.where(np.arange(K) == k, draw[:, None], 2.0))
 
     low, high = np.zeros((K, len(DRAFTS))), np.ones((K, len(DRAFTS)))
     for k, _ in itertools.product(range(K), range(24)):
@@ -123,11 +127,11 @@ def block_rounds(sampling, lengths):
         low[k, won], high[k, ~won] = middle[won], middle[~won]
     drafted = np.take_along_axis(q, DRAFTS[..., None], -1).prod((1, 2))
     rounds = collections.Counter()
-    for n in range(K + 1):  # Coin n is the last that wins.
+    for n in range(K + 1):  # Draw n is the last that wins.
         reached = (low[n - 1] if n else 1) * (1 - low[n:]).prod(0)
-        laws = np.asarray(tossed(n - 1, np.zeros(len(DRAFTS))).weights)
-        for draft, weight, law in zip(DRAFTS, drafted * reached, laws, strict=True):
-            rounds.update({(*draft[:n], t): weight * law[t] / law.sum() for t in range(V)})
+        distributions = np.asarray(tossed(n - 1, np.zeros(len(DRAFTS))).weights)
+        for draft, weight, weights in zip(DRAFTS, drafted * reached, distributions, strict=True):
+            rounds.update({(*draft[:n], t): weight * weights[t] / weights.sum() for t in range(V)})
     return rounds, {prefix: sorted_distribution(x, sampling) for prefix, x in target.items()}
 
 
@@ -148,8 +152,8 @@ def test_block_verification_accepts_more():
 
 
 def test_redrawing_from_the_target_after_a_rejection_is_caught():
-    def wrong(logits, proposal, sampling, coins):
-        accepted = verify(logits, proposal, sampling, coins).accepted
+    def wrong(logits, proposal, sampling, uniforms):
+        accepted = verify(logits, proposal, sampling, uniforms).accepted
         return Verdict(accepted, distribution(logits, sampling)[jnp.arange(len(logits)), accepted])
 
     assert distance(Sampling(1, draft_temperature=1), wrong) > 0.05
@@ -178,21 +182,23 @@ def test_the_greedy_path_equals_the_general_one(length):
     np.testing.assert_array_equal(token, verdict.weights.argmax(-1))
 
 
-def test_the_law_holds_for_a_tree():
-    """Every outcome of the coins, for two children of the anchor and two below the second."""
+def test_the_distribution_holds_for_a_tree():
+    """Every outcome of the uniforms, for two children of the anchor and two below the second."""
     tokens, parents, paths = [2, 0, 1, 3], [0, 0, 2, 2], [(), (2,), (0,), (0, 1), (0, 3)]
     sampling, target = Sampling(1.2, 3), model(0, np.float32)
     p = {prefix: sorted_distribution(logits, sampling) for prefix, logits in target.items()}
-    # Each coin is compared with one threshold, so it is enough to try each side of that.
+    # Each draw is compared with one threshold, so it is enough to try each side of that.
     shares = [p[()][2], p[()][0] / (1 - p[()][2]), p[(0,)][1], p[(0,)][3] / (1 - p[(0,)][1])]
     sides = np.array(list(itertools.product([-1e-5, 1e-5], repeat=4)))
     weights = np.where(sides < 0, shares, 1 - np.array(shares)).prod(1)
     tile = functools.partial(np.tile, reps=(len(sides), 1))
     proposal = Proposal(tile(tokens), np.full(len(sides), 4), *[None] * 4, tile(parents))
     logits = np.tile([target[path] for path in paths], (len(sides), 1, 1))
-    accepted, laws = jax.device_get(verify(logits, proposal, sampling, np.float32(shares + sides)))
+    accepted, distributions = jax.device_get(
+        verify(logits, proposal, sampling, np.float32(shares + sides))
+    )
     rounds = collections.Counter()
-    for weight, node, law in zip(weights, accepted, laws, strict=True):
-        rounds.update({(*paths[node], t): weight * law[t] / law.sum() for t in range(V)})
+    for weight, node, then in zip(weights, accepted, distributions, strict=True):
+        rounds.update({(*paths[node], t): weight * then[t] / then.sum() for t in range(V)})
     assert len(set(accepted[weights > 0.001])) >= 4
     assert variation(rounds, p) < 2e-6

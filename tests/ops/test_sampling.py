@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from specjax.ops.sampling import Sampler, argmax, distribution
 from specjax.settings import Sampling
-from tests.laws import sorted_distribution
+from tests.distributions import sorted_distribution
 
 
 @pytest.mark.parametrize(
