@@ -13,7 +13,7 @@ from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
 from specjax.io.keywords import checked
 
-_FORMAT = Format("retention profile", 1)
+_FORMAT = Format("retention profile", 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ class _StoredProfile:
     price: str | float
     block_size: int | None
     fitted: dict[str, Any] | None = None
+    faster_tiers: tuple[tuple[float, ...], ...] = ()  # [T-1,G] seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Profile:
     price: Fraction = DEFAULT_PRICE  # The λ at which it was fitted.
     block_size: int | None = None
     fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    # [T-1,G]: when a block moves down from each tier but the last, which `microseconds` ends.
+    faster_tiers: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     @checked
@@ -56,13 +59,25 @@ class Profile:
         return [time / SECOND for time in self.microseconds]
 
     @property
+    def tiers(self) -> tuple[tuple[int, ...], ...]:
+        """Microseconds by tier, fastest first, and by group."""
+        return (*self.faster_tiers, self.microseconds)
+
+    @property
+    def tier_timeouts(self) -> list[list[float]]:
+        """The same in seconds."""
+        return [[time / SECOND for time in tier] for tier in self.tiers]
+
+    @property
     def named(self) -> list[tuple[str, float]]:
         return list(zip(self.grouping.names, self.timeouts, strict=True))
 
     def to_json(self) -> dict[str, Any]:
         grouping = self.grouping
+        added = {"faster_tiers": self.tier_timeouts[:-1]} if self.faster_tiers else {}
         return _FORMAT.stamp(
             {
+                "version": _FORMAT.version if added else 1,  # Older releases open what they can.
                 "grouping": {
                     "kind": grouping.kind,
                     "edges": list(grouping.edges),
@@ -75,6 +90,7 @@ class Profile:
                 "timeouts": self.timeouts,
                 "price": str(self.price),
                 "block_size": self.block_size,
+                **added,
                 "fitted": dict(self.fitted),
             }
         )
@@ -111,10 +127,18 @@ class Profile:
             f"the edges {edges} do not suit the grouping {grouping.kind}.",
         )
         require(size is None or size > 0, "block_size should be positive.")
-        timeouts = tuple(microseconds(time, "a timeout") for time in stored.timeouts)
+        tiers = [
+            tuple(microseconds(time, "a timeout") for time in tier)
+            for tier in (*stored.faster_tiers, stored.timeouts)
+        ]
+        for timeouts in tiers:
+            require(
+                len(timeouts) == len(grouping) == len(grouping.names),
+                f"its grouping has {len(grouping)} groups, but it lists {len(timeouts)} timeouts.",
+            )
         require(
-            len(timeouts) == len(grouping) == len(grouping.names),
-            f"its grouping has {len(grouping)} groups, but it lists {len(timeouts)} timeouts.",
+            all(list(group) == sorted(group) for group in zip(*tiers, strict=True)),
+            "a faster tier has a longer timeout than a slower one.",
         )
         price = exact(Fraction(str(stored.price)), "price")
-        return cls(grouping, timeouts, price, size, stored.fitted or {})
+        return cls(grouping, tiers[-1], price, size, stored.fitted or {}, tuple(tiers[:-1]))

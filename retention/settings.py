@@ -108,14 +108,17 @@ class Goal(_Checked):
         super().__post_init__()
         given = self._given("price", "memory_gib", "mean_blocks", "hit_rate", "memory_cost")
         require(len(given) <= 1, f"{' and '.join(given)} each set the price. Give one of them.")
-        require(
-            len(self._given("memory_cost", "prefill_cost")) != 1,
-            "--memory_cost and --prefill_cost set the price together. Give both.",
-        )
+        self._check_costs()
         self._positive("prefill_cost", "time_limit")
         require((self.hit_rate or 0) <= 1, "--hit_rate is a share: write 0.3 for 30%.")
         if self.price is not None:
             exact(self.price, "--price")
+
+    def _check_costs(self) -> None:
+        require(
+            len(self._given("memory_cost", "prefill_cost")) != 1,
+            "--memory_cost and --prefill_cost set the price together. Give both.",
+        )
 
     @property
     def is_stated(self) -> bool:
@@ -203,6 +206,55 @@ class Settings(Evaluation, Family, Goal):
     def is_papers(self) -> bool:
         """Whether this spells out the paper's problem, which is then solved to the letter."""
         return None not in (self.grouping, self.policy, self.timeouts)
+
+
+@dataclasses.dataclass(frozen=True)
+class TierSettings(Settings):
+    """Everything that `optimize_tiers` takes. `price` and `memory_cost` describe a single tier."""
+
+    prices: tuple[Number, ...] = option((), "λ for each tier, fastest first.")
+    memory_costs: tuple[Number, ...] = option(
+        (), "In place of --prices, what a GiB of each tier costs for an hour. Needs --prefill_cost."
+    )
+    rewards: tuple[Number, ...] = option(
+        (), "The share of a block's prefill that a hit in each tier saves, fastest first."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits = self._given("capacity", "capacity_gib", "memory_gib", "mean_blocks", "hit_rate")
+        require(
+            not limits,
+            f"Tiers are sized by their prices, and cannot also meet {' and '.join(limits)}. Give "
+            "--prices or --memory_costs. For one pool of a fixed size, use `retention pool`.",
+        )
+        require(self.refit_every is None, "--refit_every is for one tier: use `optimize`.")
+        lists = [f"--{name}" for name in ("prices", "memory_costs") if getattr(self, name)]
+        given = [*lists, *self._given("price", "memory_cost")]
+        require(len(given) <= 1, f"{' and '.join(given)} each set the prices. Give one of them.")
+        require(
+            bool(given),
+            "Give --prices or --memory_costs, and --rewards, with one value for each tier, fastest "
+            "first, as in --prices=0.01,0.001,0.0001 --rewards=1,0.9,0.6.",
+        )
+        tiers = len([exact(price, given[0]) for price in self.prices or self.memory_costs]) or 1
+        rewards = [exact(reward, "--rewards") for reward in self.rewards]
+        require(
+            len(rewards) == tiers or (tiers, rewards) == (1, []),
+            f"--rewards needs one value for each tier: it has {len(rewards)}, and {given[0]} has "
+            f"{tiers}.",
+        )
+        require(
+            rewards == sorted(rewards, reverse=True),
+            f"--rewards={','.join(map(str, self.rewards))} rise with the tier. List the fastest "
+            "tier first: a hit in a slower one cannot be worth more.",
+        )
+
+    def _check_costs(self) -> None:
+        require(
+            self.prefill_cost is not None or not (self.memory_costs or self._given("memory_cost")),
+            "The costs of memory set the prices together with --prefill_cost. Give that too.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)

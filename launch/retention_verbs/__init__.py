@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .. import cli
 
-VERBS = ("optimize", "report", "inspect", "frontier", "replay", "export", "benchmark")
+VERBS = ("optimize", "tiers", "report", "inspect", "frontier", "replay", "export", "benchmark")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -15,6 +15,8 @@ from ..console import Table
 
 if TYPE_CHECKING:
     from retention.simulate.outcome import Outcome
+    from retention.solve.costs import Cost
+    from retention.solve.recipes import Recipe
     from retention.solve.result import Result
     from retention.traces.trace import Trace
 
@@ -102,7 +104,7 @@ def result_tables(result: "Result") -> list[Table]:
         for name, outcome in result.windows.items()
     }
     ours = result.windows[result.judged_on]
-    rivals = {
+    others = {
         "these timeouts": ours,
         "these timeouts, in a running cache": None if result.running is ours else result.running,
         "refitted as time passes": result.rolling,
@@ -110,13 +112,13 @@ def result_tables(result: "Result") -> list[Table]:
         "these timeouts, with LRU at the capacity": result.capped,
     }
     for name, lru in reversed(result.lru.items()):
-        rivals[f"LRU alone at {name.replace('_', ' ')}"] = lru.outcome
+        others[f"LRU alone at {name.replace('_', ' ')}"] = lru.outcome
     start = "warm" if result.settings.warm else "cold"
     return [
         outcome_table(f"Replayed on each window, from a {start} start", windows, *units),
         outcome_table(
             f"Beside the alternatives, on the {result.judged_on} window",
-            {name: outcome for name, outcome in rivals.items() if outcome},
+            {name: outcome for name, outcome in others.items() if outcome},
             *units,
         ),
     ]
@@ -134,12 +136,16 @@ _COSTED = {
 
 
 def cost_table(result: "Result") -> Table | None:
-    rows = [
-        [_COSTED[name], *map(amount, (cost.memory, cost.prefill, cost.total))]
-        for name, cost in result.costs().items()
-    ]
     title = f"Cost of an hour at your prices, on the {result.judged_on} window"
-    return Table(title, ["", "Memory", "Prefill", "Total"], rows) if rows else None
+    return costs_as_table(title, costs, _COSTED) if (costs := result.costs()) else None
+
+
+def costs_as_table(title: str, costs: Mapping[str, "Cost"], names: Mapping[str, str]) -> Table:
+    rows = [
+        [names[name], *map(amount, (cost.memory, cost.prefill, cost.total))]
+        for name, cost in costs.items()
+    ]
+    return Table(title, ["", "Memory", "Prefill", "Total"], rows)
 
 
 def trial_table(result: "Result") -> Table:
@@ -160,21 +166,25 @@ def trial_table(result: "Result") -> Table:
     return Table(title, ["Grouping", measure, "Lead ± standard error", ""], rows)
 
 
+def rivals(recipe: "Recipe") -> str:
+    """The class of profiles within which an optimum is proved."""
+    times = "any" if isinstance(recipe.grid, str) and recipe.grid == "exact" else "the grid's"
+    return f"{recipe.policy} profile with these groups and {times} timeouts"
+
+
 def proof(result: "Result") -> list[str]:
     certificate, answer, recipe = result.certificate, result.answer, result.recipe
     bounds = certificate.bounds
-    times = "any" if isinstance(recipe.grid, str) and recipe.grid == "exact" else "the grid's"
-    rivals = f"{recipe.policy} profile with these groups and {times} timeouts"
     utility = _figure(certificate.utility)
     earns = f"Certificate: replay on the fitted time confirms a utility of {utility}"
     if certificate.optimal:
-        sentences = [f"{earns}, and no {rivals} earns more."]
+        sentences = [f"{earns}, and no {rivals(recipe)} earns more."]
     else:
         causes = {"the constraints": answer.gap is not None, "the margin": recipe.margin}
         causes["shrinking thin groups"] = recipe.shrink and answer.gap is None
         cause = " and ".join(name for name, applies in causes.items() if applies)
         sentences = [
-            f"{earns}. No {rivals} earns more than {_figure(certificate.optimum)}; the "
+            f"{earns}. No {rivals(recipe)} earns more than {_figure(certificate.optimum)}; the "
             f"difference is due to {cause}."
         ]
     if result.profile.grouping.edges:

@@ -101,6 +101,9 @@ def replay_windows(
 def check_suits(profile: Profile, trace: Trace) -> None:
     """Warns of what makes a saved profile a poor fit for another log."""
     warn_of_strangers(profile.grouping, trace)
+    if profile.faster_tiers:
+        message = f"The profile's {len(profile.tiers)} tiers count as one cache here."
+        warnings.warn(message, UserNotice, stacklevel=3)
     sizes = profile.block_size, trace.source.block_size
     if None not in sizes and sizes[0] != sizes[1]:
         message = (

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from retention.quantities import SECOND, amount, duration, memory
 from retention.simulate.outcome import Gain, all_rewards
 from retention.solve import goals
+from retention.traces.trace import Source
 
 if TYPE_CHECKING:
     from retention.solve.result import Result
@@ -25,14 +26,17 @@ def sentences(result: "Result") -> list[str]:
 
 
 def caveats(result: "Result") -> list[str]:
+    return assumptions(result.trace.source, result.held_out)
+
+
+def assumptions(source: Source, held_out: bool) -> list[str]:
     """What was assumed or left out, on which the figures rest."""
-    source = result.trace.source
     found = list(source.notes)
     if source.format == "synthetic":
         found.append("This traffic is made up. Give --trace to read your own.")
     if source.skipped_lines:
         found.append(f"Bad lines were skipped: {source.skipped_lines:,}.")
-    if not result.held_out:
+    if not held_out:
         found.append("No time was held out, so nothing here predicts later traffic.")
     return found
 

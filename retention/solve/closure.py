@@ -94,6 +94,22 @@ def shrunk(closure: Closure, tables: Tables, share: Fraction) -> Closure:
     return Closure(gains, costs, closure.arcs)
 
 
+def faster_tier(tables: Tables, rewards: np.ndarray) -> tuple[Closure, np.ndarray]:
+    """A tier above the last, for an unrestricted profile, and the certificate [H] of each hit.
+
+    Its hit nodes need their own threshold alone, since the blocks before them may lie in any tier.
+    Runs, with their `rewards` [U], share a node if they share a certificate and a threshold.
+    """
+    thresholds, usable = len(tables.times), tables.runs[:, 0] >= 0
+    pairs, node_of = np.unique(tables.runs[usable], axis=0, return_inverse=True)
+    gains = np.zeros(thresholds + len(pairs), np.int64)
+    np.add.at(gains, thresholds + node_of, rewards[usable])
+    certificates, needs = pairs.T.astype(np.int64)
+    own = np.column_stack([thresholds + np.arange(len(pairs)), needs])
+    costs = np.append(tables.costs, np.zeros(len(pairs), object))
+    return Closure(gains.astype(object), costs, np.vstack([_chains(tables), own])), certificates
+
+
 def _chains(tables: Tables) -> np.ndarray:
     """Each threshold needs the one below it."""
     upper = np.setdiff1d(np.arange(len(tables.times)), tables.starts)

@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from retention.quantities import GIB, SECOND, exact
+from retention.quantities import GIB, SECOND, Number, exact
 from retention.settings import DEFAULT_PRICE, Goal, Policy
 from retention.simulate.outcome import Outcome, all_rewards
 from retention.simulate.simulator import Cache, simulate
@@ -45,12 +45,22 @@ class Answer:
         return found
 
 
+def block_prefill_cost(prefill_cost: Number, source: Source) -> Fraction:
+    """What one hit saves, in money."""
+    require(source.block_size is not None, "--prefill_cost needs --block_size for this log.")
+    return exact(prefill_cost, "") * (source.block_size or 0) / 10**6
+
+
+def price_in_hits(memory_cost: Number, prefill_cost: Number, source: Source) -> Fraction:
+    """λ, from the costs of a GiB-hour and of a million prefilled tokens."""
+    hit = block_prefill_cost(prefill_cost, source)
+    return exact(memory_cost, "") / 3600 / source.blocks_in(1, "--memory_cost") / hit
+
+
 def stated_price(goal: Goal, source: Source) -> Fraction | None:
     """λ, unless it must come from the frontier."""
     if goal.memory_cost is not None and goal.prefill_cost is not None:
-        require(source.block_size is not None, "--prefill_cost needs --block_size for this log.")
-        block_second = exact(goal.memory_cost, "") / 3600 / source.blocks_in(1, "--memory_cost")
-        return block_second / (exact(goal.prefill_cost, "") * (source.block_size or 0) / 10**6)
+        return price_in_hits(goal.memory_cost, goal.prefill_cost, source)
     if (goal.memory_gib, goal.mean_blocks, goal.hit_rate) != (None, None, None):
         return None
     return DEFAULT_PRICE if goal.price is None else exact(goal.price, "--price")

@@ -10,7 +10,7 @@ import numpy as np
 from retention.assignment import assign
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
-from retention.settings import Settings, as_json
+from retention.settings import Evaluation, Settings, as_json
 from retention.simulate.evaluation import Lru, capacity_of, lru_rivals, score
 from retention.simulate.outcome import Outcome, gain, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
@@ -19,7 +19,7 @@ from retention.solve.closure import SolverError
 from retention.solve.problem import Problem
 from retention.solve.recipes import Recipe
 from retention.solve.result import Certificate, Result
-from retention.traces.trace import Trace, spans
+from retention.traces.trace import Spans, Trace, spans
 from specjax.io.documents import provenance
 from specjax.io.errors import require
 from specjax.io.keywords import as_keywords, checked
@@ -50,11 +50,8 @@ def optimize(
     """
     require(constraints is None or callable(constraints), "constraints should be a function.")
     asked, started = settings, time.perf_counter()
-    cuts = spans(trace, asked.split, whole_days=not asked.is_papers)
+    cuts, before_test, fitted_until = cut_for_fitting(trace, asked)
     capacity = capacity_of(asked, trace.source)
-    before_test = cuts["test"][0] if "test" in cuts else trace.horizon
-    refit = asked.grouping is None if asked.refit is None else asked.refit
-    fitted_until = before_test if refit else cuts["train"][1]
     past, seen = trace.window(0, before_test), trace.window(0, fitted_until)
 
     recipes = selection.candidates(asked, past)
@@ -67,7 +64,7 @@ def optimize(
 
     progress("Fitting and replaying", 0, 3)
     answer, profile, certificate, fitted = _fit(asked, recipe, seen, pool, constraints)
-    profile = dataclasses.replace(profile, fitted=_origin(asked, recipe, seen))
+    profile = dataclasses.replace(profile, fitted=origin(asked, seen, recipe.policy))
     alone = Recipe("global", grid=recipe.grid)
     single = alone.fit(alone.problem(seen), answer.price)
     solved = time.perf_counter()
@@ -92,10 +89,8 @@ def optimize(
         needs_groups = lead.clear or not _beats_lru(judged, single_outcome, asked.seed)
     if answer.gap is not None:  # One timeout at the same price may break a constraint or the goal.
         needs_groups |= bool(constraints) or not goals.is_met(asked, seen, score(seen, single))
-    # With nothing before the window to warm the cache, its first half does that.
-    start, end = cuts[last]
-    warmed = trace.window(start or end // 2, end, warm=True)
-    running = windows[last] if asked.warm and start else score(warmed, profile)
+    warmed = running_window(trace, *cuts[last])
+    running = windows[last] if asked.warm and cuts[last][0] else score(warmed, profile)
     rolling = None
     if asked.refit_every:
         require(last != "train", "--refit_every needs held-out time. Change --split.")
@@ -128,6 +123,19 @@ def optimize(
             "replay": time.perf_counter() - solved,
         },
     )
+
+
+def cut_for_fitting(trace: Trace, asked: Settings) -> tuple[Spans, int, int]:
+    """The windows, the time before the test window, and the time that is fitted."""
+    cuts = spans(trace, asked.split, whole_days=not asked.is_papers)
+    before_test = cuts["test"][0] if "test" in cuts else trace.horizon
+    refit = asked.grouping is None if asked.refit is None else asked.refit
+    return cuts, before_test, before_test if refit else cuts["train"][1]
+
+
+def running_window(trace: Trace, start: int, end: int) -> Trace:
+    """A window in a warm cache. With nothing before it, its first half does the warming."""
+    return trace.window(start or end // 2, end, warm=True)
 
 
 def _guide_price(asked: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:
@@ -186,13 +194,13 @@ def _fit(
     return answer, profile, certificate, outcome
 
 
-def _origin(asked: Settings, recipe: Recipe, seen: Trace) -> dict[str, Any]:
+def origin(asked: Evaluation, seen: Trace, policy: str) -> dict[str, Any]:
     """What a saved profile says of how it was made."""
     return {
         "trace": seen.source.name,
         "seconds": seen.horizon / SECOND,
         "lookups": seen.lookups,
-        "policy": recipe.policy,
+        "policy": policy,
         "settings": as_json(asked),
         **provenance(),
     }

@@ -30,6 +30,12 @@ class Point:
     reward: Fraction
     block_seconds: Fraction
 
+    @classmethod
+    def of(cls, tables: Tables, closure: Closure, chosen: np.ndarray) -> "Point":
+        gain, cost = closure.totals(chosen)
+        reward, storage = Fraction(gain, tables.gain_unit), Fraction(cost, tables.cost_unit)
+        return cls(tables.timeouts(chosen), reward, storage)
+
     def utility(self, price: Fraction) -> Fraction:
         return self.reward - price * self.block_seconds
 
@@ -54,6 +60,15 @@ class Bounds:
         return {name: float(value) for name, value in vars(self).items()} | {
             "cost_of_ordering": float(self.unrestricted - self.ordered)
         }
+
+
+def heaviest(weights: np.ndarray, arcs: np.ndarray, solver: Solver) -> np.ndarray:
+    """The smallest closed set [V] of greatest weight, proved so by either solver."""
+    if solver == "highs":
+        from retention.solve import programs  # CVXPY takes a second to import.
+
+        return programs.heaviest(weights, arcs)
+    return mincut.heaviest(weights, arcs)
 
 
 class Problem:
@@ -92,10 +107,7 @@ class Problem:
 
     def point(self, policy: Policy, chosen: np.ndarray) -> Point:
         """The profile of a closed set [V]."""
-        tables = self.tables(policy)
-        gain, cost = self.closure(policy).totals(chosen)
-        reward, storage = Fraction(gain, tables.gain_unit), Fraction(cost, tables.cost_unit)
-        return Point(tables.timeouts(chosen), reward, storage)
+        return Point.of(self.tables(policy), self.closure(policy), chosen)
 
     def solve(
         self, price: Fraction, policy: Policy, solver: Solver = "mincut", shrink: Fraction | int = 0
@@ -104,22 +116,16 @@ class Problem:
         tables, closure, parents = self.tables(policy), self.closure(policy), self._parents(policy)
         steered = closures.shrunk(closure, tables, Fraction(shrink)) if shrink else closure
         weights = steered.weights(tables.rate(price))
-        if solver == "highs":
-            from retention.solve import programs  # CVXPY takes a second to import.
-
-            return self.point(policy, programs.heaviest(weights, closure.arcs))
-        if parents is not None:
+        if parents is not None and solver == "mincut":
             return self.point(policy, best_ordered(tables, weights, parents))
-        return self.point(policy, mincut.heaviest(weights, closure.arcs))
+        return self.point(policy, heaviest(weights, closure.arcs, solver))
 
     def independent(self, price: Fraction) -> Point:
         """Each group's own best timeout, credited with raw hits that may not be usable."""
         tables = self.tables("unrestricted")
         raw = Closure(tables.gains, tables.costs, np.empty((0, 2), np.int64))
         chosen = best_ordered(tables, raw.weights(tables.rate(price)), [-1] * len(self.grouping))
-        gain, cost = raw.totals(chosen)
-        reward, storage = Fraction(gain, tables.gain_unit), Fraction(cost, tables.cost_unit)
-        return Point(tables.timeouts(chosen), reward, storage)
+        return Point.of(tables, raw, chosen)
 
     def bounds(self, price: Fraction) -> Bounds:
         best = self.solve(price, "ordered"), self.solve(price, "unrestricted")

@@ -7,7 +7,7 @@ simplest survivor in turn, and win only by a lead that stands out from its own n
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -78,22 +78,39 @@ def choose(
     pool: int | None = None,
 ) -> tuple[Recipe, list[Trial]]:
     """In a `pool` of so many blocks, candidates are replayed warm, and only their hits count."""
+
+    def replay(recipe: Recipe, seen: Trace, held: Trace) -> Outcome:
+        return score(held, recipe.fit(recipe.problem(seen), price), Cache(pool))
+
     charged = Fraction(0) if pool else price
+    return contest(recipes, folds_of(past, warm=bool(pool)), replay, charged, seed, progress)
+
+
+def folds_of(past: Trace, *, warm: bool = False) -> list[tuple[Trace, Trace]]:
+    """Each of the last three quarters of `past`, after all the time that precedes it."""
     cuts = [past.horizon * fold // _FOLDS for fold in range(1, _FOLDS + 1)]
-    folds = [
-        (past.window(0, start), past.window(start, end, warm=bool(pool)))
+    return [
+        (past.window(0, start), past.window(start, end, warm=warm))
         for start, end in itertools.pairwise(cuts)
         if 0 < start < end
     ]
+
+
+def contest(
+    recipes: Sequence[Recipe],
+    folds: Sequence[tuple[Trace, Trace]],
+    replay: Callable[[Recipe, Trace, Trace], Outcome],
+    charged: Fraction,
+    seed: int | None,
+    progress: Progress,
+) -> tuple[Recipe, list[Trial]]:
+    """`replay` fits a recipe on a fold's first window and scores it on the second."""
     if len(recipes) == 1 or not folds:
         return recipes[0], []
     best, record, trials = recipes[0], list[Outcome](), []
     for done, recipe in enumerate(recipes):
         progress("Choosing a grouping", done, len(recipes))
-        outcomes = [
-            score(held, recipe.fit(recipe.problem(seen), price), Cache(pool))
-            for seen, held in folds
-        ]
+        outcomes = [replay(recipe, seen, held) for seen, held in folds]
         lead = gain(outcomes, record or outcomes, charged, seed)
         # History is the one expected to win, so it needs one standard error. The others are many
         # tries at the same data, and need two.

@@ -33,6 +33,7 @@ class Tables:
     needs: np.ndarray  # [C] each certificate's threshold
     previous: np.ndarray  # [C] the certificate that it builds on, or -1
     rewards: np.ndarray  # [C] the usable hits that it stands for
+    runs: np.ndarray  # [U,2] each run's certificate and own threshold; -1 if it can never hit
     gain_unit: int  # One hit.
     cost_unit: int  # One block-second.
 
@@ -53,7 +54,7 @@ class Tables:
 def tabulate(window: Trace, reuse: Reuse, grids: Sequence[np.ndarray]) -> Tables:
     starts = np.cumsum([0, *map(len, grids)])
     times = np.concatenate(grids)
-    gains, waits, beyond, certificates = _count(
+    gains, waits, beyond, certificates, runs = _count(
         reuse.requests, reuse.ages, reuse.groups, reuse.rewards, reuse.sizes, starts, times
     )
     sizes, high, low = waits.astype(object).T
@@ -73,6 +74,7 @@ def tabulate(window: Trace, reuse: Reuse, grids: Sequence[np.ndarray]) -> Tables
         needs,
         previous,
         rewards.astype(object),
+        runs,
         gain_unit=window.rewards.unit,
         cost_unit=window.sizes.unit * SECOND,
     )
@@ -87,13 +89,14 @@ def _count(
     sizes: np.ndarray,
     starts: np.ndarray,
     times: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     gains = np.zeros(len(times), np.int64)
     waits = np.zeros((len(times), 3), np.int64)  # Storage that waits into a step, and how far.
     beyond = np.zeros(len(starts) - 1, np.int64)  # Storage that waits past a group's grid.
     highest = np.full((len(starts) - 1, 2), -1)  # A group's highest need, and in which request.
     certificates = [(-1, -1, 0)]  # Need, previous and reward. The first is the empty path.
     numbers = {(-1, -1): 0}
+    runs = np.full((len(ages), 2), -1, np.int32)
     current, usable = 0, True
     for run in range(len(ages)):
         request, age, group = requests[run], ages[run], groups[run]
@@ -124,4 +127,5 @@ def _count(
             current = numbers[need, current]
         threshold, previous, reward = certificates[current]
         certificates[current] = (threshold, previous, reward + rewards[run])
-    return gains, waits, beyond, np.array(certificates)[1:]
+        runs[run, 0], runs[run, 1] = current - 1, need
+    return gains, waits, beyond, np.array(certificates)[1:], runs

@@ -90,7 +90,8 @@ def test_retention_from_a_log_to_an_export(tmp_path, monkeypatch):
             )
         )
         Path(name).write_text("\n".join(map(json.dumps, rows)))
-    pages = (f"docs/retention{topic}.md" for topic in ("", "_logs", "_policy", "_deployment"))
+    topics = ("", "_logs", "_policy", "_tiers", "_deployment")
+    pages = (f"docs/retention{topic}.md" for topic in topics)
     run(commands(*pages))
     assert {"report.html", "frontier.png", "ranges.json"} < {f.name for f in Path().iterdir()}
 

@@ -193,3 +193,26 @@ def best(case, seconds, price, policy="unrestricted"):
     top = max(utilities.values())
     optima = [timeouts for timeouts, utility in utilities.items() if utility == top]
     return top, tuple(min(column) * SECOND for column in zip(*optima, strict=True))
+
+
+def tiered_replay(case, timeouts):
+    """For each tier, its hits, block-seconds and peak. `timeouts` are seconds by tier and group."""
+    hits, cost, peak = ([0] * len(timeouts) for _ in range(3))
+    batches, stored = {time: batch for time, *batch in case.batches()}, {}
+
+    def tiers_at(moment):
+        """A block is in the first tier whose timeout it has not passed."""
+        passed = {b: sum(moment - t > own[g] for own in timeouts) for b, (t, g) in stored.items()}
+        return {block: tier for block, tier in passed.items() if tier < len(timeouts)}
+
+    for now in range(case.horizon + 1):
+        requests, written = batches.get(now, ([], {}))
+        held = tiers_at(now)
+        for ids in requests:
+            for block in ids[: usable(ids, held)]:
+                hits[held[block]] += 1
+        stored |= {block: (now, group) for block, group in written.items()}
+        for tier, count in collections.Counter(tiers_at(now + 0.5).values()).items():
+            cost[tier] += count * (now < case.horizon)
+            peak[tier] = max(peak[tier], count)
+    return hits, cost, peak

@@ -160,7 +160,7 @@ def test_first_format_of_profile_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"timeouts": [1, 2]}, "3 groups, but it lists 2"),
         ({"timeouts": [1, 2, -3]}, "zero or more"),
         ({"grouping": {}}, "lacks the key grouping.kind"),
