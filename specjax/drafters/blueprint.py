@@ -64,7 +64,20 @@ class EagleConfig:
         return None  # It has only one alignment.
 
 
-NetworkConfig = BlockConfig | EagleConfig
+@dataclasses.dataclass(frozen=True)
+class MtpConfig:
+    """See mtp.py. Its layer is the target's kind, so `decoder` gives only sizes."""
+
+    decoder: DecoderConfig
+    taps: tuple[int, ...]  # One past the target's last layer: its final hidden state.
+    drafts: int  # How many steps training unrolls. Decoding may take more.
+    layout: str
+
+    def realigned(self) -> BlockConfig | None:
+        return None  # It has only one alignment.
+
+
+NetworkConfig = BlockConfig | EagleConfig | MtpConfig
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

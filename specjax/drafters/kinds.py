@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.drafters.block import BlockDrafter
-from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig, NetworkConfig
+from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig, MtpConfig, NetworkConfig
 from specjax.drafters.eagle import EagleDrafter
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.learned import Learned
+from specjax.drafters.mtp import MtpDrafter
 from specjax.drafters.recipes import RECIPES, check_taps, eagle_taps, spread_taps
 from specjax.drafters.settings import SWITCHES, Design, Recipe, switches
 from specjax.io.errors import UserError, require
@@ -116,6 +117,10 @@ def _configure_eagle(order: Order) -> Values:
     return {"drafts": order.design.drafts or min(order.budget - 1, _EAGLE_STEPS)}
 
 
+def _never_new(*_: object) -> Any:
+    raise UserError("An MTP head is tuned, not made anew. Give --init=mtp.")
+
+
 KINDS = {
     kind.name: kind
     for kind in (
@@ -147,6 +152,21 @@ KINDS = {
             skips_pruned_tokens=True,
             taps=_eagle_taps,
             configure=_configure_eagle,
+            flags=lambda config: {},
+        ),
+        Kind(
+            name="mtp",
+            title="MTP",
+            config=MtpConfig,
+            drafter=MtpDrafter,
+            autoregressive=True,
+            layers=1,
+            head_norms=False,
+            vocabulary=0,
+            own_head=False,
+            skips_pruned_tokens=False,
+            taps=_never_new,
+            configure=_never_new,
             flags=lambda config: {},
         ),
     )

@@ -8,6 +8,7 @@ from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.stepwise import Stepwise
 from specjax.drafters.tree import Tree
+from specjax.formats.mtp import names_head
 from specjax.formats.released import is_language_model
 from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_drafter
 from specjax.io.documents import read_json
@@ -33,7 +34,7 @@ def is_trained(name: str) -> bool:
     """Whether the drafter proper is one that `StoredDrafter` opens."""
     if name in ("none", "ngram"):
         return False
-    return not is_language_model(read_json(find_drafter(name) / "config.json"))
+    return names_head(name) or not is_language_model(read_json(find_drafter(name) / "config.json"))
 
 
 def _tokens(folder: Path) -> object:
@@ -66,6 +67,7 @@ def _branches(modifiers: list[str], trained: int) -> int | None:
 def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
     """Loads "none", "ngram", "bundled", or the folder or hub id of a drafter or a smaller model.
 
+    "mtp" is the target's own MTP head, and "mtp:MODEL" that of the model it was tuned from.
     "+ngram" after the name adds prompt lookup. "+tree" or "+treeN" drafts a tree with N branches
     at each depth, and "+chain" does not. "+int8" rounds its weights for the CPU kernels.
     A drafter that is loaded already is given back as it is.

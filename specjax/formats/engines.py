@@ -10,13 +10,13 @@ from specjax.io.errors import UserError
 
 TABLES = ("embed_tokens", "lm_head")  # A drafter has its own, or borrows the target's.
 _MARKOVS = ("markov", "gated_markov", "recurrent_markov")
-_BY_BACKBONE = {"block": "dflash", "eagle": "eagle3"}
+_BY_BACKBONE = {"block": "dflash", "eagle": "eagle3", "mtp": "mtp"}
 _BY_HEAD = {"gru": "domino", "selector": "dflash2", **dict.fromkeys(_MARKOVS, "dspark")}
 _VARIANTS = {"domino": "dflash", "dflash2": "dflash"}
 
 
 def algorithm(recipe: Recipe) -> str:
-    """The published drafter whose network this is: eagle3, dflash, dflash2, domino or dspark."""
+    """Whose network this is: eagle3, dflash, dflash2, domino, dspark or mtp."""
     return _BY_HEAD.get(recipe.head) or _BY_BACKBONE[recipe.backbone]
 
 
@@ -30,7 +30,7 @@ def served_algorithm(recipe: Recipe) -> str:
 
 
 def method_of(algorithm: str) -> str:
-    """The engines' name for the loop that runs it: eagle3, dflash or dspark."""
+    """The engines' name for the loop that runs it: eagle3, dflash, dspark or mtp."""
     return _VARIANTS.get(algorithm, algorithm)
 
 
@@ -111,6 +111,7 @@ ENGINES = {
             "dflash": Support(("zlab", "speculators"), True, TABLES, first_tap=-1),
             "dflash2": Support(("zlab", "speculators"), False, TABLES, first_tap=-1),
             "dspark": Support(("deepspec", "speculators"), True, TABLES, first_tap=-1),
+            "mtp": Support(()),  # It lives in the model's own files.
         },
         heads=("none", "markov", "selector"),
         last_layer=True,
@@ -138,6 +139,7 @@ ENGINES = {
                 },
             ),
             "dspark": Support(("deepspec",)),
+            "mtp": Support(()),  # It lives in the model's own files.
         },
         heads=("none", "gru", "selector", *_MARKOVS),
         last_layer=False,
@@ -158,12 +160,14 @@ def served_recipe(training: Training) -> Recipe:
 def launch_command(
     engine: str, method: str, target: str, drafter: str, drafts: int, window: int = 0
 ) -> list[str]:
-    """The arguments that serve a chain of `drafts`. `method` is eagle3, dflash or dspark.
+    """The arguments that serve a chain of `drafts`. `method` is as `method_of` gives it.
 
     `window` is the drafter's sliding window, which SGLang does not read from EAGLE-3's config.
     """
     if engine == "vllm":
         settings = {"method": method, "model": drafter, "num_speculative_tokens": drafts}
+        if drafter == target:  # Its own MTP head.
+            del settings["model"]
         return ["vllm", "serve", target, "--speculative-config", json.dumps(settings)]
     sizes = {  # SGLang counts the anchor among the draft tokens.
         "eagle3": {
@@ -172,10 +176,12 @@ def launch_command(
             "eagle-topk": 1,
             "num-draft-tokens": drafts + 1,
         },
+        "mtp": {"num-steps": drafts, "eagle-topk": 1, "num-draft-tokens": drafts + 1},
         "dflash": {"num-draft-tokens": drafts + 1},
         "dspark": {"dspark-block-size": drafts},
     }
-    flags = {"algorithm": method.upper(), "draft-model-path": drafter, **sizes[method]}
+    path = {} if drafter == target else {"draft-model-path": drafter}
+    flags = {"algorithm": "NEXTN" if method == "mtp" else method.upper(), **path, **sizes[method]}
     words = [
         word for name, value in flags.items() for word in (f"--speculative-{name}", str(value))
     ]

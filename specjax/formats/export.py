@@ -1,20 +1,23 @@
 """Writes a trained drafter in a released layout, and proves the copy by reading it back."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode.proposal import propose_after
 from specjax.drafters.blueprint import Blueprint
-from specjax.drafters.kinds import build
+from specjax.drafters.kinds import build, kind_of
 from specjax.formats.drafter import is_trained, split_name
 from specjax.formats.engines import ENGINES
 from specjax.formats.fitting import Fit, fit_layout, fit_tensors, settings_of, with_candidates
 from specjax.formats.layouts import LAYOUTS, method
+from specjax.formats.mtp import names_head, write_model
 from specjax.formats.serving import (
     CALIBRATION,
     note_departures,
@@ -28,15 +31,19 @@ from specjax.formats.stored import (
     StoredDrafter,
     find_drafter,
     is_export,
+    read_blueprint,
     target_of,
     write_tensors,
 )
 from specjax.formats.tensor_names import Tensors, as_released
 from specjax.formats.weight_files import PICKLES
-from specjax.io.errors import require
+from specjax.io.errors import UserError, require
 from specjax.io.files import exclusive, local_path, spare_inputs, spare_others, write_text
 from specjax.io.keywords import as_keywords
+from specjax.target.card import open_card
+from specjax.target.checkpoint import INDEX, weight_files
 from specjax.target.loading import Target
+from specjax.target.mtp import StoredHead
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
@@ -44,17 +51,18 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 @dataclasses.dataclass(frozen=True)
 class Export:
     output: str
-    layout: str  # zlab, deepspec, specforge or speculators.
-    method: str  # The engines' name for it: eagle3, dflash or dspark.
+    layout: str  # zlab, deepspec, specforge or speculators; or an MTP head's, qwen or deepseek.
+    method: str  # The engines' name for it: eagle3, dflash, dspark or mtp.
     drafts: int  # In a round: vLLM's num_speculative_tokens.
     largest_difference: float  # Between the logits of the drafter and of its reloaded copy.
     command: list[str] | None  # The arguments that serve it, if it is for an engine.
 
 
-def _require_free(folder: Path, drafter: str) -> None:
+def _require_free(folder: Path, name: str) -> None:
     """Weights under any name count: an engine would load them beside ours."""
     require(not folder.is_file(), f"--output={folder} is a file. Give a folder.")
-    spare_inputs(folder / _CONFIG, drafter=find_drafter(drafter))
+    home = name.partition(":")[2] or None if names_head(name) else find_drafter(name)
+    spare_inputs(folder / _CONFIG, drafter=home)
     spare_others(folder, _CONFIG, CALIBRATION, "*.safetensors", PICKLES, ours=is_export(folder))
 
 
@@ -64,6 +72,7 @@ def _fit(stored: StoredDrafter, target: Target, to: str) -> Fit:
     design = stored.training.design
     trained = {name: design[name] for name in ("loss", "weighting") if design.get(name)}
     fit = require_servable(to, stored.blueprint, target, stored.name, trained)
+    assert fit
     note_departures(to, fit.blueprint)
     return fit
 
@@ -128,19 +137,52 @@ def _write(stored: StoredDrafter, fit: Fit, target: Target, folder: Path) -> Non
         shutil.copyfile(stored.folder / CALIBRATION, folder / CALIBRATION)
 
 
+def _move_in(scratch: Path, folder: Path) -> None:
+    """In place of an earlier export, whose weights and calibration go."""
+    files, earlier = list(scratch.iterdir()), is_export(folder)
+    spare_others(folder, *(file.name for file in files), ours=earlier)
+    with contextlib.suppress(UserError):
+        for file in (
+            [*weight_files(folder), folder / INDEX, folder / CALIBRATION] if earlier else []
+        ):
+            file.unlink(missing_ok=True)
+    for file in sorted(files, key=lambda file: file.name != _CONFIG):  # It marks them as ours.
+        file.replace(folder / file.name)
+
+
+def _export_head(stored: StoredDrafter, target: Target, to: str, folder: Path) -> Export:
+    """An MTP head is served from its model's own files, so the export is a copy of the model."""
+    require(to in ENGINES, f"An MTP head has no {to} layout. Give --format={' or '.join(ENGINES)}.")
+    spare_inputs(folder / _CONFIG, target=target.folder)
+    blueprint, tensors = stored.blueprint, _own_tensors(stored, target)
+    _note_changes(blueprint, blueprint, to)
+    with exclusive(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        write_model(
+            tensors, target, Path(scratch), {EXPORTED_FOR: dataclasses.asdict(target.identity)}
+        )
+        copy = StoredHead(open_card(scratch))
+        for name, tensor in tensors.items():
+            written = copy.read(name, tensor.shape).astype(jnp.bfloat16)
+            if not np.array_equal(written, tensor.astype(jnp.bfloat16)):
+                raise RuntimeError(f"The export's {name} differs. Please report this.")
+        _move_in(Path(scratch), folder)
+    command = serve_command(to, blueprint, target, folder)
+    layout = str(target.architecture.mtp_layout)
+    return Export(str(folder), layout, "mtp", blueprint.network.drafts, 0.0, command)
+
+
 def export(name: str, target: Target, to: str, folder: Path) -> Export:
     """`to` is an engine or a layout."""
     _require_free(folder, name)
     stored = StoredDrafter(name, target)
+    if kind_of(stored.blueprint).name == "mtp":
+        return _export_head(stored, target, to, folder)
     fit = _fit(stored, target, to)
     _note_changes(stored.blueprint, fit.blueprint, to)
     with exclusive(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
         _write(stored, fit, target, Path(scratch))
         difference = _compare(stored, StoredDrafter(scratch, target), target)
-        (folder / CALIBRATION).unlink(missing_ok=True)  # An earlier export's.
-        for file in (_CONFIG, _WEIGHTS, CALIBRATION):
-            if Path(scratch, file).exists():
-                Path(scratch, file).replace(folder / file)
+        _move_in(Path(scratch), folder)
     network = fit.blueprint.network
     command = serve_command(to, fit.blueprint, target, folder) if to in ENGINES else None
     return Export(str(folder), fit.layout, method(network), network.drafts, difference, command)
@@ -161,6 +203,7 @@ def export_drafter(options: Exporting) -> Export:
     _require_free(local_path(output), name)  # Before the target takes its time to load.
     origin = options.target or target_of(name)
     require(bool(origin), f"{name} does not say which target it is for. Give --target.")
-    target = dataclasses.replace(options.model, target=origin).load()
+    is_head = names_head(name) or kind_of(read_blueprint(name)).name == "mtp"
+    target = dataclasses.replace(options.model, target=origin).load(layers=not is_head)
     result = export(name, target, options.format, local_path(output))
     return dataclasses.replace(result, output=output)

@@ -23,11 +23,16 @@ def notice(message: str) -> None:
 
 def require_servable(
     engine: str, blueprint: Blueprint, target: Target, what: str, trained: Json | None = None
-) -> Fit:
-    """`what` names the drafter. Its `trained` switches help to name the nearest that is served."""
+) -> Fit | None:
+    """`what` names the drafter. Its `trained` switches help to name the nearest that is served.
+
+    An MTP head needs no layout of its own, and gets None.
+    """
     serving, recipe = ENGINES[engine], recipe_of(blueprint)
     serving.require_served(dataclasses.replace(recipe, **trained or {}), what)
     support, settings = serving.support(recipe), settings_of(blueprint.network)
+    if not support.layouts:
+        return None
     for name, (value, key) in support.fixed.items():
         require(
             settings[name] == value,
@@ -112,6 +117,7 @@ def serve_command(engine: str, blueprint: Blueprint, target: Target, folder: Pat
     if algorithm(recipe) == "domino" and recipe.shifted:
         drafts -= 1  # SGLang runs the whole block, and drops its last draft.
     method, window = method_of(algorithm(recipe)), max(network.decoder.windows)
-    command = launch_command(engine, method, target.origin, str(folder), drafts, window)
+    model = str(folder) if method == "mtp" else target.origin
+    command = launch_command(engine, method, model, str(folder), drafts, window)
     calibration = folder / CALIBRATION
     return _COMPLETIONS[engine](command, target, calibration if calibration.exists() else None)

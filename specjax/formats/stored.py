@@ -16,6 +16,7 @@ import safetensors.numpy
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import KINDS, build, kind_of
 from specjax.drafters.learned import Learned
+from specjax.formats.mtp import names_head, open_head
 from specjax.formats.released import parse_released
 from specjax.formats.tensor_names import our_name, read_as_ours
 from specjax.formats.weight_files import open_weights
@@ -24,8 +25,9 @@ from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import replacing
 from specjax.ops.mesh import to_host
 from specjax.target.card import Identity
-from specjax.target.checkpoint import locate
+from specjax.target.checkpoint import Checkpoint, locate
 from specjax.target.loading import Target
+from specjax.target.mtp import StoredHead
 
 FORMAT = Format("specjax-drafter", 1)
 BUNDLED = Path(__file__).parent.parent / "bundled"
@@ -157,6 +159,8 @@ def is_export(folder: Path) -> bool:
 
 def target_of(name: str) -> str | None:
     """The hub id or folder of the target that a drafter says it is for."""
+    if names_head(name):
+        return None
     document = read_json(find_drafter(name) / "config.json")
     verifier = (document.get("speculators_config") or {}).get("verifier") or {}
     return (
@@ -174,10 +178,17 @@ class StoredDrafter:
     """
 
     def __init__(self, name: str, target: Target, strict: bool = True) -> None:
-        self.name, self.folder, self._target = name, find_drafter(name), target
+        self.name, self._target = name, target
         self.fault: str | None = None
         self.marked_ids: np.ndarray | None = None  # The vocabulary according to t2d.
         self.training = TrainingNotes()
+        self._checkpoint: Checkpoint | StoredHead
+        self._stored_as: dict[str, str] = {}
+        if names_head(name):
+            self.folder, self.document, self.is_released = target.folder, Json(), True
+            self.blueprint, self._checkpoint = open_head(name, target)
+            return
+        self.folder = find_drafter(name)
         path = self.folder / "config.json"
         self.document = read_json(path)
         self.is_released = "format" not in self.document  # It is in a layout that engines load.
@@ -211,8 +222,8 @@ class StoredDrafter:
         return self._with_tables(dataclasses.replace(blueprint, ids=ids), released.stores)
 
     def _open(self) -> None:
-        self._checkpoint = open_weights(self.name, self.folder)
-        self._stored_as = {our_name(stored): stored for stored in self._checkpoint.names}
+        self._checkpoint = checkpoint = open_weights(self.name, self.folder)
+        self._stored_as = {our_name(stored): stored for stored in checkpoint.names}
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return read_as_ours(self._checkpoint, self._stored_as.get(name, name), shape)
@@ -254,7 +265,7 @@ class StoredDrafter:
             f"(target_layer_ids, or aux_hidden_state_layer_ids less 1), but {here.name} has "
             f"{here.layers}.",
         )
-        if made_for and made_for.fingerprint != here.fingerprint:
+        if made_for and here.fingerprint and made_for.fingerprint not in ("", here.fingerprint):
             warnings.warn(
                 f"The drafter {self.name} was trained for other weights ({made_for.name}, "
                 f"{made_for.fingerprint}) than these ({here.name}, {here.fingerprint}). The "

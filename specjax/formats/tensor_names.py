@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from specjax.target.checkpoint import Checkpoint
+from specjax.target.mtp import StoredHead
 
 Tensors = dict[str, np.ndarray]
 
@@ -36,7 +37,9 @@ def our_name(stored: str) -> str:
     return stored
 
 
-def read_as_ours(checkpoint: Checkpoint, stored: str, shape: tuple[int, ...]) -> np.ndarray:
+def read_as_ours(
+    checkpoint: Checkpoint | StoredHead, stored: str, shape: tuple[int, ...]
+) -> np.ndarray:
     if not stored.endswith(".base_kernel"):
         return checkpoint.read(stored, shape)
     kernel = checkpoint.read(stored, (2, 2, shape[-1])).astype(np.float32)

@@ -37,8 +37,8 @@ class Attention(nnx.Module):
 
     @property
     def heads(self) -> Heads:
-        query_gain = self.query_norm.gain[...] if self.query_norm else None
-        key_gain = self.key_norm.gain[...] if self.key_norm else None
+        query_gain = self.query_norm.multiplier if self.query_norm else None
+        key_gain = self.key_norm.multiplier if self.key_norm else None
         return Heads(
             self.kv_heads, self.dim, self.window, query_gain, key_gain, self.epsilon, self.mesh
         )

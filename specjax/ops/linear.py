@@ -44,7 +44,7 @@ class Linear(nnx.Module):
         skip: int = 0,  # Leaves out this many leading maps.
     ) -> jax.Array:
         biases = [bias[...].astype(x.dtype) for bias in self.biases]
-        gain, epsilon = (None, 0.0) if norm is None else (norm.gain[...], norm.epsilon)
+        gain, epsilon = (None, 0.0) if norm is None else (norm.multiplier, norm.epsilon)
         return self.weight.multiply(Product(x, count, gain, epsilon, biases, gated, residual, skip))
 
 

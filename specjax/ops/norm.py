@@ -11,10 +11,14 @@ from specjax.ops.weights import Source
 class Norm(nnx.Module):
     def __init__(self, source: Source, name: str, width: int, epsilon: float) -> None:
         self.gain = source.variable(f"{name}.weight", width)
-        self.epsilon = epsilon
+        self.epsilon, self.offset = epsilon, source.gain_offset
+
+    @property
+    def multiplier(self) -> jax.Array:
+        return self.gain[...] + self.offset if self.offset else self.gain[...]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return unit_rms(x, self.epsilon) * self.gain[...].astype(x.dtype)
+        return unit_rms(x, self.epsilon) * self.multiplier.astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):

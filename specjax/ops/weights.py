@@ -38,6 +38,7 @@ class Source:
     mesh: Mesh | None = None
     abstract: bool = False  # Variables hold a shape, a type and a sharding, and no values.
     prefix: str = ""
+    gain_offset: float = 0.0  # Norms multiply by their stored weight plus this.
 
     @property
     def backend(self) -> Backend:

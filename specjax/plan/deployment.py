@@ -8,6 +8,7 @@ from specjax.drafters.kinds import recipe_of
 from specjax.drafters.settings import Recipe
 from specjax.drafters.tree import default_width
 from specjax.formats.engines import ENGINES, algorithm, launch_command, method_of, served_algorithm
+from specjax.formats.mtp import names_head
 from specjax.formats.stored import read_blueprint
 from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserError
@@ -24,7 +25,7 @@ _TREE_DEPTH = 7
 class Offer(NamedTuple):
     """A drafter as an engine would be given it."""
 
-    method: str | None  # ngram, eagle3, dflash, dspark or draft_model.
+    method: str | None  # ngram, eagle3, dflash, dspark, mtp or draft_model.
     path: str
     engines: Sequence[str]  # Those that serve it.
     branches: int = 1  # 0 for a tree whose width follows its budget.
@@ -32,6 +33,9 @@ class Offer(NamedTuple):
     window: int = 0
 
     def model(self, engine: str) -> str:
+        """Empty for the target's own MTP head."""
+        if names_head(self.path):
+            return self.path.partition(":")[2]
         return self.path if self.exported else f"{self.path.rstrip('/')}-{engine}"
 
     def export(self, engine: str) -> list[str] | None:
@@ -66,7 +70,7 @@ def _named(drafter: str, stated_method: str | None, engines: Sequence[str]) -> O
                 exported=is_exported,
                 window=max(blueprint.network.decoder.windows),
             )
-    known = stated_method or (drafter if drafter == "ngram" else None)
+    known = stated_method or (drafter if drafter in ("ngram", "mtp") else None)
     return Offer(known, drafter, engines if known else [])
 
 
@@ -83,7 +87,7 @@ def _speculative_config(offer: Offer, schedule: Sequence[LoadRange], sampled: bo
     if offer.method == "ngram":
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": _LONGEST_MATCH}
     else:
-        config["model"] = offer.model("vllm")
+        config |= {"model": model} if (model := offer.model("vllm")) else {}
         config |= {"draft_sample_method": "probabilistic"} if sampled else {}
     config["num_speculative_tokens"] = max(drafts for *_, drafts in ranges)
     if len(ranges) > 1:  # A schedule can cost CUDA graphs, so none is given without need.

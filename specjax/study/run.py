@@ -9,6 +9,7 @@ import numpy as np
 
 from specjax.data.corpus import load_corpus
 from specjax.data.prompts import Prompt
+from specjax.formats.mtp import has_head
 from specjax.io.documents import Format
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path, spare_others
@@ -122,6 +123,11 @@ def _set_up(options: StudyOptions, progress: Progress, announce: Announce) -> Ex
     training = _training_prompts(options, announce) if trains else []
     _spare_users_files(folder, options)
     target = None if options.dry_run else options.model.load()
+    if target and has_head(target) and not any(own.name == "mtp" for own in contenders):
+        announce("The target has an MTP head, which joins the study as the drafter to beat.")
+        contenders += parse_contenders(
+            (), ["mtp"], dataclasses.replace(study, live=()), options.training
+        )
     study, contenders = descriptions.restrict(study, contenders, target)
     manifest = _open(folder, target)
 

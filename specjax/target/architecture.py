@@ -43,6 +43,15 @@ class AttentionSpec:
         return is_whole and self.borrows_from is None and not any(extras)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    query_rank: int  # 0 if queries have no bottleneck.
+    kv_rank: int
+    value_dim: int
+    interleaved: bool  # Neighbouring channels turn together.
+    sharpness: float  # YaRN's factor on the scores.
+
+
 @dataclasses.dataclass(frozen=True)
 class DeltaNetSpec:
     key_heads: int
@@ -67,6 +76,15 @@ class ExpertsSpec:
     each: MlpSpec
     normalized: bool  # The active experts' shares add up to 1.
     shared: MlpSpec | None = None  # One more, which every token takes through a gate.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedExpertsSpec(ExpertsSpec):
+    """DeepSeek's: sigmoid scores, experts from the best groups only, and no gate on `shared`."""
+
+    groups: int
+    active_groups: int
+    scale: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +125,13 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     conventions: Conventions = Conventions()
     layer_vocabulary: int = 0  # Of the layers' own embeddings.
+    mtp_layout: str | None = None  # How the family stores an MTP head, if it can have one.
+
+    @property
+    def mtp_layer(self) -> LayerSpec:
+        """An MTP head's layer is the model's last, with full attention."""
+        mixers = [own.mixer for own in self.layers if isinstance(own.mixer, AttentionSpec)]
+        return dataclasses.replace(self.layers[-1], mixer=mixers[-1])
 
 
 def plain_layer(config: DecoderConfig, window: int = 0, sparse: bool = False) -> LayerSpec:

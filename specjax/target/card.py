@@ -16,6 +16,7 @@ from specjax.target.adapter import Adapter
 from specjax.target.architecture import Architecture
 from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, origin, stem
 from specjax.target.config import parse_model
+from specjax.target.fp8 import scale_block
 from specjax.target.keys import text_part
 from specjax.target.shape import DecoderConfig
 from specjax.target.sizes import read_sizes
@@ -44,9 +45,7 @@ class Identity:
 class ModelCard:
     identity: Identity
     config: DecoderConfig  # Its sizes, as those of a plain decoder.
-    architecture: Architecture = dataclasses.field(
-        repr=False
-    )  # With a `refusal`, it has no layers.
+    architecture: Architecture = dataclasses.field(repr=False)  # No layers, for an unknown family.
     end_tokens: tuple[int, ...]
     folder: Path  # The base's, if there is an adapter.
     origin: str  # The same as a hub id or an absolute path.
@@ -104,17 +103,27 @@ def _find(name: str, given: str | None) -> tuple[str, Path, Adapter | None]:
         ) from None
 
 
+def _describe(folder: Path, document: Json, where: str) -> tuple[DecoderConfig, Architecture, str]:
+    """As much as we understand of the model, and why we cannot run it."""
+    try:
+        config, architecture = parse_model(document, where)
+    except UserError as error:
+        config, conventions = read_sizes(folder, document, where)
+        return config, Architecture((), conventions), str(error)
+    try:
+        scale_block(text_part(document))
+    except UserError as error:
+        return config, architecture, f"{where}: {str(error).rstrip('.')}."
+    return config, architecture, ""
+
+
 def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     """Reads, or fetches, a model's configuration and tokenizer, and none of its weights."""
     given = None if adapter is None else os.fspath(adapter)
     name, folder, lora = _find(os.fspath(path), given)
     require((folder / "config.json").exists(), f"{name} is not a model: it has no config.json.")
     document, where = read_json(folder / "config.json"), f"{name}/config.json"
-    try:
-        (config, architecture), refusal = parse_model(document, where), ""
-    except UserError as error:
-        config, conventions = read_sizes(folder, document, where)
-        architecture, refusal = Architecture((), conventions), str(error)
+    config, architecture, refusal = _describe(folder, document, where)
     homes = [lora.folder, folder] if lora else [folder]
     if lora and lora.vocabulary:
         config = dataclasses.replace(config, vocabulary=lora.vocabulary)

@@ -28,12 +28,12 @@ _TYPES: dict[str, Any] = {
 }
 # Multimodal releases nest the language model. An adapter's names have a prefix of their own.
 _NESTED = re.compile(r"^(base_model\.model\.)?(?:model\.language_model\.|language_model\.model\.)")
-# Tensors that text does not need: other modalities, MTP heads, and what follows from the config.
+# Tensors that text does not need: other modalities, and what follows from the config.
 _IDLE = re.compile(
-    r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)\."
     r"|inv_freq$"
 )
-_FUSED = re.compile(r".*\.experts\.(gate_up|down)_proj")
+_FUSED = re.compile(r".*\.experts\.(gate_up|gate|up|down)_proj(\.weight)?")
 
 
 def _is_whole(folder: Path, patterns: Sequence[str]) -> bool:
@@ -42,7 +42,7 @@ def _is_whole(folder: Path, patterns: Sequence[str]) -> bool:
     if INDEX not in patterns:
         return (folder / "config.json").exists()
     try:
-        return all(file.exists() for file in _weight_files(folder))
+        return all(file.exists() for file in weight_files(folder))
     except UserError:
         return False
 
@@ -127,7 +127,7 @@ def shards_by_tensor(folder: Path) -> dict[str, str]:
     return {text_name(name): shard for name, shard in shards.items()}
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     return [folder / shard for shard in sorted(set(shards_by_tensor(folder).values()))]
@@ -165,9 +165,18 @@ def _layout(file: Path) -> dict[str, _Stored]:
     }
 
 
+def stored_bytes(file: Path) -> dict[str, np.ndarray]:
+    """A file's tensors as they are named and typed there, mapped rather than read."""
+    tensors = {}
+    for name, (_, dtype, shape, offset) in _layout(file).items():
+        require(dtype in _TYPES, f"{file}: {name} is quantised ({dtype}), so we cannot copy it.")
+        tensors[name] = np.memmap(file, _TYPES[dtype], "r", offset, shape)
+    return tensors
+
+
 def _each_expert(name: str, fused: _Stored) -> dict[str, _Stored]:
     """transformers 5 may save a layer's experts as one tensor. These are its parts' usual names."""
-    home, _, leaf = name.rpartition(".")
+    home, _, leaf = name.removesuffix(".weight").rpartition(".")
     parts = leaf.split("_")[:-1]
     if len(fused.shape) != 3 or fused.dtype not in _TYPES:
         return {name: fused}
@@ -191,7 +200,7 @@ class Checkpoint:
         self._folder, self._scale_block = folder, scale_block
         self._stored: dict[str, _Stored] = {}
         self._samples: dict[str, bytes] = {}
-        for file in files or _weight_files(folder):
+        for file in files or weight_files(folder):
             self._stored |= {text_name(name): own for name, own in _layout(file).items()}
         for name in [name for name in self._stored if _FUSED.fullmatch(name)]:
             self._stored |= _each_expert(name, self._stored.pop(name))

@@ -7,7 +7,6 @@ from specjax.io.errors import UserError, require
 from specjax.target.architecture import Architecture, AttentionSpec, plain_architecture
 from specjax.target.conventions import read_conventions
 from specjax.target.families import FAMILIES, Family
-from specjax.target.fp8 import scale_block
 from specjax.target.keys import Keys, LayerType, Rope, text_part
 from specjax.target.shape import DecoderConfig
 
@@ -93,7 +92,6 @@ def parse_model(document: Json, where: str) -> tuple[DecoderConfig, Architecture
     document = text_part(document)
     try:
         family = _family(document)
-        scale_block(document)  # Refuses other quantisations than FP8.
         keys = validated(Keys, _stated(document, family), where, strict=False)
 
         @functools.cache
@@ -117,7 +115,7 @@ def parse_model(document: Json, where: str) -> tuple[DecoderConfig, Architecture
         raise UserError(message if message.startswith(where) else f"{where}: {message}.") from None
     conventions = read_conventions(document, config.width, where)
     vocabulary = keys.vocab_size_per_layer_input if layers[0].own_embedding else 0
-    return config, Architecture(layers, conventions, vocabulary)
+    return config, Architecture(layers, conventions, vocabulary, family.mtp_layout)
 
 
 def parse_config(document: Json, where: str) -> DecoderConfig:

@@ -15,7 +15,7 @@ from specjax.ops.weights import Source
 from specjax.target.architecture import Architecture, plain_architecture
 from specjax.target.ends import Ends, with_gains
 from specjax.target.layers import DecoderLayer, LayerEmbeddings
-from specjax.target.mixers import ForwardPass
+from specjax.target.mixer import ForwardPass
 from specjax.target.shape import DecoderConfig
 
 

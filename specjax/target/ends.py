@@ -1,7 +1,6 @@
 """A model's two ends, which are all that a drafter borrows of its weights."""
 
 import dataclasses
-import re
 from typing import Any
 
 import jax
@@ -16,19 +15,10 @@ from specjax.target.architecture import Conventions
 from specjax.target.shape import DecoderConfig
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
-_GAIN = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 
 
 def with_gains(source: Source, conventions: Conventions) -> Source:
-    """A source whose norms hold what they multiply by, however the family stores them."""
-    if not conventions.gains_less_one:
-        return source
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = source.read(name, shape)
-        return tensor.astype(np.float32) + 1 if _GAIN.search(name) else tensor
-
-    return dataclasses.replace(source, read=read)
+    return dataclasses.replace(source, gain_offset=float(conventions.gains_less_one))
 
 
 class OutputHead(Linear):

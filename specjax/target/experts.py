@@ -5,8 +5,9 @@ at a time. Work therefore follows the choices and no token is dropped. On a mesh
 the model axis holds some of the experts, and their results are summed.
 """
 
-import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,51 +16,95 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from specjax.ops.mesh import DATA, MODEL
-from specjax.ops.weights import Source
+from specjax.ops.weights import Constant, Source
 from specjax.target.architecture import ExpertsSpec
 from specjax.target.mlp import Mlp
 
 _LARGEST_TILE = 512
 
 
-def _stacked(source: Source, count: int) -> Source:
-    """A source that gives each tensor of all the experts at once, along a new first axis."""
+class _Stacked(Source):
+    """Gives each tensor of all the experts at once, along a new first axis, and frozen."""
 
+    def variable(self, name: str, *shape: int, kind: type[nnx.Variable] = Constant) -> nnx.Variable:
+        return super().variable(name, *shape, kind=kind)
+
+
+def _stacked(source: Source, count: int) -> Source:
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if source.abstract:
             return source.read(name, (count, *shape))
         leaf = name.removeprefix(source.prefix)
         return np.stack([source.tensor(f"{index}.{leaf}", *shape) for index in range(count)])
 
-    return dataclasses.replace(source, read=read)
+    return _Stacked(**vars(source) | {"read": read})
 
 
+class _Tile(NamedTuple):
+    """Some tokens of one expert. Past its end, their indices are out of range."""
+
+    run: Callable[[jax.Array, jax.Array], jax.Array]  # From rows [n,D] and shares [n], to [n,D].
+    tokens: jax.Array  # [n]
+    pairs: jax.Array  # [n]: places in the flattened choices.
+
+
+def _over_tiles(stack: Mlp, chosen: jax.Array, add: Callable[[_Tile, Any], Any], sums: Any) -> Any:
+    experts, active = len(jax.tree.leaves(stack)[0]), chosen.shape[1]
+    size = min(_LARGEST_TILE, max(8, 1 << (chosen.size // experts).bit_length()))
+    chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
+    order = jnp.argsort(chosen)
+    edges = jnp.searchsorted(chosen[order], jnp.arange(experts + 1))
+
+    def take_tile(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        start, sums = carry
+        expert = chosen[order[start]]
+        count = jnp.minimum(size, edges[expert + 1] - start)
+        pairs = order.take(start + jnp.arange(size), mode="clip")
+        pairs = jnp.where(jnp.arange(size) < count, pairs, chosen.size)
+        mlp = jax.tree.map(lambda weights: weights[expert], stack)
+
+        def run(rows: jax.Array, shares: jax.Array) -> jax.Array:
+            return mlp(rows[None], count[None])[0] * shares[:, None]
+
+        return start + count, add(_Tile(run, pairs // active, pairs), sums)
+
+    return jax.lax.while_loop(lambda own: own[0] < edges[-1], take_tile, (jnp.int32(0), sums))[1]
+
+
+def _inputs(tile: _Tile, x: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x.take(tile.tokens, 0, mode="clip"), shares.take(tile.pairs, mode="clip")
+
+
+@jax.custom_vjp
 def _mix(
     stack: Mlp,
     x: jax.Array,  # [N,D]
     chosen: jax.Array,  # [N,A]: experts. Those that we do not hold are left out.
     shares: jax.Array,  # [N,A]
 ) -> jax.Array:
-    experts, active = len(jax.tree.leaves(stack)[0]), chosen.shape[1]
-    tile = min(_LARGEST_TILE, max(8, 1 << (chosen.size // experts).bit_length()))
-    chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).reshape(-1)
-    order = jnp.argsort(chosen)
-    edges = jnp.searchsorted(chosen[order], jnp.arange(experts + 1))
+    def add(tile: _Tile, total: jax.Array) -> jax.Array:
+        return total.at[tile.tokens].add(tile.run(*_inputs(tile, x, shares)), mode="drop")
 
-    def take_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, total = carry
-        expert = chosen[order[start]]
-        count = jnp.minimum(tile, edges[expert + 1] - start)
-        pairs = order.take(start + jnp.arange(tile), mode="clip")
-        tokens = jnp.where(jnp.arange(tile) < count, pairs // active, len(x))
-        mlp = jax.tree.map(lambda weights: weights[expert], stack)
-        weighed = (
-            mlp(x.take(tokens, 0, mode="clip")[None], count[None])[0] * shares.reshape(-1, 1)[pairs]
+    return _over_tiles(stack, chosen, add, jnp.zeros(x.shape, jnp.float32))
+
+
+def _mix_backward(given: tuple, cotangent: jax.Array) -> tuple:
+    """The same loop, since JAX cannot reverse it. The experts' own weights get no gradient."""
+    stack, x, chosen, shares = given
+
+    def add(tile: _Tile, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        _, pull_back = jax.vjp(tile.run, *_inputs(tile, x, shares))
+        of_rows, of_shares = pull_back(cotangent.take(tile.tokens, 0, mode="clip"))
+        return (
+            sums[0].at[tile.tokens].add(of_rows, mode="drop"),
+            sums[1].at[tile.pairs].add(of_shares, mode="drop"),
         )
-        return start + count, total.at[tokens].add(weighed, mode="drop")
 
-    empty = (jnp.int32(0), jnp.zeros(x.shape, jnp.float32))
-    return jax.lax.while_loop(lambda carry: carry[0] < edges[-1], take_tile, empty)[1]
+    of_x, of_shares = _over_tiles(stack, chosen, add, (jnp.zeros_like(x), jnp.zeros(shares.size)))
+    return None, of_x, None, of_shares.reshape(shares.shape)
+
+
+_mix.defvjp(lambda *given: (_mix(*given), given), _mix_backward)
 
 
 class Experts(nnx.Module):

@@ -1,6 +1,7 @@
 """The families that our decoder runs: each a row of defaults, and a function to its layers."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from specjax.target.architecture import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
+    GroupedExpertsSpec,
+    LatentAttentionSpec,
     LayerSpec,
     MlpAndExpertsSpec,
     MlpSpec,
@@ -81,6 +84,65 @@ def _qwen_hybrid(interleaved: bool) -> Layers:
         return found
 
     return layers
+
+
+def _with_grouped_experts(keys: Keys, attention: AttentionSpec) -> list[LayerSpec]:
+    require(keys.hidden_act in ("silu", "swish"), f"hidden_act {keys.hidden_act} is not silu")
+    in_group, rest = divmod(keys.n_routed_experts, keys.n_group)
+    require(
+        in_group > 1
+        and not rest
+        and keys.topk_group <= keys.n_group
+        and keys.num_experts_per_tok <= in_group * keys.topk_group,
+        "n_group, topk_group and num_experts_per_tok do not fit n_routed_experts",
+    )
+    width = keys.moe_intermediate_size or keys.intermediate_size
+    experts = GroupedExpertsSpec(
+        keys.n_routed_experts,
+        keys.num_experts_per_tok,
+        MlpSpec(width),
+        keys.norm_topk_prob,
+        MlpSpec(width * keys.n_shared_experts) if keys.n_shared_experts else None,
+        groups=keys.n_group,
+        active_groups=keys.topk_group,
+        scale=keys.routed_scaling_factor,
+    )
+    dense = MlpSpec(keys.intermediate_size)
+    return [
+        LayerSpec(attention, dense if index < keys.first_k_dense_replace else experts)
+        for index in range(keys.num_hidden_layers)
+    ]
+
+
+def _deepseek(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec]:
+    rope, head_dim = ropes("full_attention"), keys.qk_nope_head_dim + keys.qk_rope_head_dim
+    require(not keys.attention_bias, "attention_bias is not supported in latent attention")
+    require(keys.v_head_dim <= head_dim, "v_head_dim is wider than a key")
+    growth = 0.1 * rope.mscale_all_dim * math.log(max(config.rotary.factor, 1))
+    attention = LatentAttentionSpec(
+        config.heads,
+        config.heads,
+        head_dim,
+        rope.positions(keys.qk_rope_head_dim),
+        query_rank=keys.q_lora_rank or 0,
+        kv_rank=keys.kv_lora_rank,
+        value_dim=keys.v_head_dim,
+        interleaved=keys.rope_interleave,
+        sharpness=(1 + growth) ** 2,
+    )
+    return _with_grouped_experts(keys, attention)
+
+
+def _glm(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec]:
+    attention = AttentionSpec(
+        config.heads,
+        config.kv_heads,
+        config.head_dim,
+        ropes("full_attention").positions(config.head_dim),
+        head_norms=keys.use_qk_norm,
+        qkv_bias=keys.attention_bias,
+    )
+    return _with_grouped_experts(keys, attention)
 
 
 def _gemma_layer(keys: Keys, config: DecoderConfig, ropes: Ropes, kind: LayerType) -> LayerSpec:
@@ -168,6 +230,7 @@ class Family(NamedTuple):
     fixed: Json  # What it assumes whatever the file says.
     head_norms: bool = False
     qkv_bias: bool = False  # Always.
+    mtp_layout: str | None = None
 
 
 _DENSE = {"num_experts": 0, "num_local_experts": 0}
@@ -209,6 +272,28 @@ _SMOLLM3 = {
     "num_key_value_heads": 4,
     "rope_theta": 2e6,
     "tie_word_embeddings": True,
+}
+_DEEPSEEK = {
+    "max_position_embeddings": 4096,
+    "moe_intermediate_size": 2048,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+    "norm_topk_prob": True,
+    "q_lora_rank": 1536,
+}
+_GLM = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "partial_rotary_factor": 0.5,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 1,
+    "norm_topk_prob": True,
 }
 _GEMMA = {
     "hidden_size": 2304,
@@ -256,7 +341,12 @@ FAMILIES = {
     ),
     "smollm3": Family(("SmolLM3",), _smollm3, _SMOLLM3, _DENSE),
     "qwen3_5": Family(
-        ("Qwen3_5",), _qwen_hybrid(False), _HYBRID, _QWEN_FIXED | _NO_WINDOW, head_norms=True
+        ("Qwen3_5",),
+        _qwen_hybrid(False),
+        _HYBRID,
+        _QWEN_FIXED | _NO_WINDOW,
+        head_norms=True,
+        mtp_layout="qwen",
     ),
     "qwen3_5_moe": Family(
         ("Qwen3_5Moe",),
@@ -264,6 +354,7 @@ FAMILIES = {
         _HYBRID_EXPERTS,
         _NO_WINDOW | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
         head_norms=True,
+        mtp_layout="qwen",
     ),
     "qwen3_next": Family(
         ("Qwen3Next",),
@@ -271,7 +362,12 @@ FAMILIES = {
         _HYBRID_EXPERTS | {"num_experts": 512, "num_experts_per_tok": 10},
         _NO_WINDOW,
         head_norms=True,
+        mtp_layout="qwen",
     ),
+    "deepseek_v3": Family(
+        ("DeepseekV3",), _deepseek, _DEEPSEEK, _DENSE | _NO_WINDOW, mtp_layout="deepseek"
+    ),
+    "glm4_moe": Family(("Glm4Moe",), _glm, _GLM, _DENSE | _NO_WINDOW, mtp_layout="deepseek"),
     "gemma3": Family(("Gemma3",), _gemma3, _GEMMA3, _DENSE | _NO_WINDOW, head_norms=True),
     "gemma4": Family(("Gemma4",), _gemma4, _GEMMA4, _NO_WINDOW, head_norms=True),
     "gemma4_unified": Family(

@@ -1,5 +1,6 @@
 """The sublayers that take each token alone: an MLP, a mixture of experts, or both."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ from flax import nnx
 from specjax.ops.linear import Linear
 from specjax.ops.matrices import unit_rms
 from specjax.ops.norm import Norm
-from specjax.ops.weights import Source
-from specjax.target.architecture import ExpertsSpec, MlpAndExpertsSpec, MlpSpec
+from specjax.ops.weights import Constant, Source
+from specjax.target.architecture import ExpertsSpec, GroupedExpertsSpec, MlpAndExpertsSpec, MlpSpec
 from specjax.target.experts import Experts
 from specjax.target.mlp import Mlp
 
@@ -66,6 +67,41 @@ class MixtureOfExperts(FeedForward):
         return _added(y, residual)
 
 
+class GroupedExperts(FeedForward):
+    """DeepSeek-V3's (arXiv 2412.19437). A bias sways the choice of experts, not their shares."""
+
+    def __init__(
+        self, source: Source, spec: GroupedExpertsSpec, width: int, epsilon: float
+    ) -> None:
+        source, self.spec = source.scope("mlp"), spec
+        exact = dataclasses.replace(source, dtype=jnp.float32)
+        self.router = Linear(exact, {"gate": spec.experts}, width)
+        self.bias = exact.variable("gate.e_score_correction_bias", spec.experts, kind=Constant)
+        self.experts = Experts(source.scope("experts"), spec, width)
+        self.shared = (
+            Mlp(source.scope("shared_experts"), spec.shared, width) if spec.shared else None
+        )
+
+    def _choices(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        spec, scores = self.spec, jax.nn.sigmoid(logits)
+        grouped = (scores + self.bias[...]).reshape(*scores.shape[:-1], spec.groups, -1)
+        best_groups = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), spec.active_groups)[1]
+        is_open = (best_groups[..., None] == jnp.arange(spec.groups)).any(-2)
+        offers = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        chosen = jax.lax.top_k(offers, spec.active)[1]
+        shares = jnp.take_along_axis(scores, chosen, axis=-1)
+        if spec.normalized:
+            shares /= shares.sum(-1, keepdims=True) + 1e-20
+        return chosen, shares * spec.scale
+
+    def __call__(
+        self, x: jax.Array, norm: Norm, count: jax.Array | None, residual: jax.Array | None
+    ) -> jax.Array:
+        x = norm(x)
+        y = self.experts(x, *self._choices(self.router(x.astype(jnp.float32), count)), count)
+        return _added(self.shared(x, count, residual=y) if self.shared else y, residual)
+
+
 class MlpAndExperts(FeedForward):
     """Gemma 4's."""
 
@@ -93,5 +129,6 @@ class MlpAndExperts(FeedForward):
 FEED_FORWARDS: dict[type, Any] = {
     MlpSpec: DenseMlp,
     ExpertsSpec: MixtureOfExperts,
+    GroupedExpertsSpec: GroupedExperts,
     MlpAndExpertsSpec: MlpAndExperts,
 }

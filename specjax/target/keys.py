@@ -144,6 +144,24 @@ class Keys(pydantic.BaseModel):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
 
+    n_routed_experts: Size = 256
+    n_shared_experts: Count = 1
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: float = 1.0
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Literal[1] = 1
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    use_qk_norm: bool = False
+
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size = 512
+    qk_rope_head_dim: Size = 64
+    qk_nope_head_dim: Size = 128
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
     linear_key_head_dim: Size = 128

@@ -10,10 +10,24 @@ from specjax.ops.linear import Embedding, Linear
 from specjax.ops.norm import Norm
 from specjax.ops.state import LayerState
 from specjax.ops.weights import Source
-from specjax.target.architecture import LayerSpec, plain_layer
+from specjax.target.architecture import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    plain_layer,
+)
+from specjax.target.delta_net import GatedDeltaNet
 from specjax.target.feed_forward import FEED_FORWARDS
-from specjax.target.mixers import MIXERS, ForwardPass
+from specjax.target.mixer import ForwardPass
+from specjax.target.self_attention import LatentAttention, SelfAttention
 from specjax.target.shape import DecoderConfig
+
+MIXERS: dict[type, Any] = {
+    AttentionSpec: SelfAttention,
+    LatentAttentionSpec: LatentAttention,
+    DeltaNetSpec: GatedDeltaNet,
+}
 
 
 class LayerEmbeddings(nnx.Module):

@@ -24,6 +24,7 @@ from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
 from specjax.target.ends import Ends
 from specjax.target.keys import text_part
+from specjax.target.mtp import HEAD_LAYOUTS
 from specjax.target.partial import EndsCheckpoint
 
 _OTHER_ROUTES = (
@@ -125,6 +126,9 @@ def _with_layers(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | 
             for part in ("k_proj", "v_proj", "k_norm"):
                 if (name := f"model.layers.{index}.self_attn.{part}.weight") in checkpoint:
                     checkpoint.pass_over(name)
+    if layout := HEAD_LAYOUTS.get(card.architecture.mtp_layout or ""):
+        for name in layout.among(checkpoint.names, config.layers):
+            checkpoint.pass_over(name)
     checkpoint.require_all_read()
     fingerprint = checkpoint.fingerprint()
     if card.lora:

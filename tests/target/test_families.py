@@ -37,7 +37,28 @@ YARN = {
 ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA = {**HEADS, **ALTERNATING, "num_hidden_layers": 4, "final_logit_softcapping": 9.0}
 GEMMA4 = {**GEMMA, "global_head_dim": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GROUPED = {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {
+    "num_key_value_heads": 2,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 20,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
+}
 FAMILIES = {
+    "deepseek_v3": ("DeepseekV3", GROUPED | LATENT),
+    "glm4_moe": ("Glm4Moe", HEADS | GROUPED | {"use_qk_norm": True, "attention_bias": True}),
     "ministral": ("Ministral", {**HEADS, **ALTERNATING, "num_hidden_layers": 4}),
     "ministral3": ("Ministral3", HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}}),
     "smollm3": (
