@@ -1,25 +1,32 @@
 """From prompts or a log to a corpus."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from specjax.chat.tokenizer import has_tokenizer
 from specjax.data.corpus import Corpus, Sample, find_dating
 from specjax.data.corpus_settings import CorpusOptions
+from specjax.data.endpoint import Endpoint
 from specjax.data.layout import LEDGER
 from specjax.data.rewriting import served
 from specjax.data.turns import Renderer, Turn
 from specjax.data.writing import LOGGED, is_writer, spare_users_files, write_turns
 from specjax.io.errors import require
 from specjax.io.files import local_path
+from specjax.io.http import Server
 from specjax.io.keywords import as_keywords
 from specjax.io.ledger import RowCount, RowLedger
 from specjax.io.progress import Progress, silent
 from specjax.io.spreadsheets import write_csv
 from specjax.target.card import ModelCard
+
+if TYPE_CHECKING:
+    from specjax.data.extraction.source import FromEngine
 
 Announce = Callable[[str], None]
 
@@ -74,6 +81,48 @@ def _answer_here(
     )
 
 
+def _open_engine(options: CorpusOptions) -> "FromEngine":
+    from specjax.data.extraction.opening import connect
+    from specjax.data.extraction.sglang import capturable
+    from specjax.drafters.kinds import recipe_taps
+    from specjax.drafters.recipes import check_taps
+
+    target = options.model.load(layers=False)
+    usual = recipe_taps(target.config.layers)
+    if options.extraction.hidden_states == "sglang":
+        usual = tuple(capturable(usual, target))
+    taps = usual if options.taps is None else options.taps
+    check_taps(taps, target.config.layers)
+    engine = connect(options.extraction, target, taps)
+    engine.choose(options.taps or engine.layers)
+    return engine
+
+
+def _answering_endpoint(
+    options: CorpusOptions, card: ModelCard, engine: "FromEngine | None"
+) -> Endpoint | None:
+    """The engine that gives the hidden states also answers, unless --endpoint is another."""
+    if options.answers == "logged":
+        return None
+    urls = [Server(url).url for url in options.server.endpoint]
+    if engine and engine.server and urls in ([], [engine.server.url]):
+        return Endpoint(engine.server, card, options.server.served_model)
+    require(
+        bool(urls) or not engine,
+        "A folder of hidden states cannot answer prompts. Give --answers=logged.",
+    )
+    return next(iter(options.server.connect(card)), None)
+
+
+def _cache(
+    engine: "FromEngine", corpus: Corpus, mode: str, progress: Progress, announce: Announce
+) -> None:
+    from specjax.data import features
+
+    if features.cached(engine, corpus, engine.target, mode, progress, announce) is engine:
+        announce("No hidden states were cached (see --features), so training will ask for them.")
+
+
 def _marked(sample: Sample, card: ModelCard) -> str:
     """Less the middle of a long prompt or answer."""
     parts = (sample.tokens[: sample.prompt_length], sample.tokens[sample.prompt_length :])
@@ -114,7 +163,8 @@ def build_corpus(
     """Makes a corpus of prompts or logs, to train a drafter on. Call it again to resume or extend.
 
     The target answers every assistant turn, here or at `endpoint`, unless `answers="logged"`.
-    Only answering here needs the weights. `announce` is told what was read and left out.
+    Only answering here needs the layers. With `hidden_states`, that engine answers, and its hidden
+    states are cached. `announce` is told what was read and left out.
     """
     folder, keeps = local_path(options.output), options.answers == "logged"
     require("://" not in options.output, f"{options.output} is a URL. Mount it, or write locally.")
@@ -128,7 +178,8 @@ def build_corpus(
     announce(f"Rows read: {', '.join(f'{n} as {shape}' for shape, n in ledger.shapes.items())}.")
 
     card, decoding = options.model.card(), options.decoding
-    endpoint = next(iter(options.server.connect(card)), None)
+    engine = None if options.extraction.needs_layers else _open_engine(options)
+    endpoint = _answering_endpoint(options, card, engine)
     context = endpoint.context if endpoint else card.context
     renderer = Renderer(card, ledger, context, keeps, decoding.thinking, find_dating(folder))
     turns = renderer.turns(conversations)
@@ -148,4 +199,7 @@ def build_corpus(
         if ledger.entries:
             write_csv(folder / LEDGER, [entry._asdict() for entry in ledger.entries])
             announce(f"{folder / LEDGER} lists each of them.")
+    if engine:
+        with contextlib.closing(engine):
+            _cache(engine, corpus, options.features, progress, announce)
     return _summary(options.output, corpus, card, ledger)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from specjax.data.endpoint_settings import Endpoints
+from specjax.data.extraction.settings import Extraction
 from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.io.errors import require
@@ -32,11 +33,14 @@ class CorpusOptions:
     features: Literal["auto", "cached", "online"] = option(
         "auto",
         "Cache the target's hidden states as it answers, or leave them for training to compute. "
-        "auto caches on a CPU, if they take under 32 GiB and half the free disk.",
+        "auto caches on a CPU or from an engine, if they take under 32 GiB and half the free disk.",
     )
     taps: tuple[int, ...] | None = option(
-        None, "The layers whose hidden states are cached. Default: those of every recipe."
+        None,
+        "The layers whose hidden states are cached. Default: those of every recipe, or all that "
+        "the engine gives.",
     )
+    extraction: Extraction = dataclasses.field(default_factory=Extraction)
 
     def __post_init__(self) -> None:
         at_least(1, self, "concurrency")

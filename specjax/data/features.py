@@ -1,9 +1,11 @@
 """The cache of hidden states beside a corpus, which the flags call its features.
 
 A file holds those of one shard, for every token but each sample's last. Its name has the digest
-of the shard's tokens and the taps, and its folder's the target's fingerprint.
+of the shard's tokens and the taps, and its folder's the target's fingerprint. A shard that
+comes from an engine grows in a .part file, so that a failure loses no sequence.
 """
 
+import fcntl
 import os
 import re
 import shutil
@@ -23,6 +25,7 @@ from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.io.progress import Progress, silent
 from specjax.ops.backend import tuning_here
+from specjax.ops.mesh import to_host
 from specjax.target.loading import Target
 
 _NAME = re.compile(r"[0-9a-f]+-taps((?:_-?[0-9]+)+)\.npy")
@@ -36,9 +39,10 @@ def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
     return 2 * tokens * (len(taps) + 1) * target.config.width
 
 
-def worth_caching(mode: str, size: int, folder: Path) -> bool:
+def worth_caching(mode: str, size: int, folder: Path, from_engine: bool = False) -> bool:
     """The mode auto caches where the target's forward pass costs more, if there is room."""
-    if mode != "auto" or not tuning_here().caches_hidden_states or jax.process_count() > 1:
+    is_slower = from_engine or tuning_here().caches_hidden_states
+    if mode != "auto" or not is_slower or jax.process_count() > 1:
         return mode == "cached"
     home = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return os.access(home, os.W_OK) and size < min(32 * 2**30, shutil.disk_usage(home).free // 2)
@@ -66,24 +70,59 @@ class Location(NamedTuple):
 
 
 class FromCache(HiddenStateSource):
-    def __init__(self, locations: Sequence[Location], taps: tuple[int, ...]) -> None:
-        self._locations, self.taps = locations, taps
+    def __init__(
+        self, locations: Sequence[Location], taps: tuple[int, ...], has_final: bool = True
+    ) -> None:
+        self._locations, self.taps, self.has_final = locations, taps, has_final
 
     def read(self, passages: Sequence[Passage]) -> Iterable[np.ndarray]:
         return (self._locations[number].read()[: len(tokens)] for number, tokens in passages)
 
 
+def _weights_name(target: Target) -> str:
+    """Without its layers a target has no fingerprint, and is known by its name and final norm."""
+    if target.identity.fingerprint:
+        return f"{target.identity.fingerprint}-{target.dtype}"
+    norm = (to_host(x).astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(target.ends.norm))
+    return f"{zlib.crc32(b''.join([os.fsencode(target.identity.name), *norm])):08x}-engine"
+
+
 class FeatureCache:
-    def __init__(self, corpus_folder: Path, target: Target, taps: tuple[int, ...]) -> None:
-        # Without its layers a target has no fingerprint, and is known by where it came from.
-        weights = target.identity.fingerprint or f"{zlib.crc32(os.fsencode(target.origin)):08x}"
-        self._root, self._taps = corpus_folder / "features" / f"{weights}-{target.dtype}", taps
+    def __init__(
+        self, corpus_folder: Path, target: Target, taps: tuple[int, ...], has_final: bool = True
+    ) -> None:
+        name = _weights_name(target) + ("" if has_final else "-no-final")
+        self._root, self._taps, self._has_final = corpus_folder / "features" / name, taps, has_final
+        self._row = (len(taps) + 1, target.config.width)
+
+    def _path(self, shard: Sequence[Sample]) -> Path:
+        return self._root / f"{digest(shard)}-taps_{'_'.join(map(str, self._taps))}.npy"
 
     def write(self, shard: Sequence[Sample], states: Sequence[np.ndarray]) -> None:
-        name = f"{digest(shard)}-taps_{'_'.join(map(str, self._taps))}.npy"
         if jax.process_index() == 0:
-            with replacing(self._root / name) as scratch:
+            with replacing(self._path(shard)) as scratch:
                 np.save(scratch, np.concatenate(states).view(np.uint16))
+
+    def _grow(self, path: Path, passages: Sequence[Passage], source: HiddenStateSource) -> None:
+        """Appends each passage as it comes, after those that an earlier run finished."""
+        rows = np.cumsum([0, *(len(passage.tokens) for passage in passages)])
+        header = {"descr": "<u2", "fortran_order": False, "shape": (int(rows[-1]), *self._row)}
+        part = path.with_suffix(".part")
+        self._root.mkdir(parents=True, exist_ok=True)
+        with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:  # noqa: PTH123
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if path.exists():  # Another run wrote it meanwhile.
+                part.unlink(missing_ok=True)
+                return
+            np.lib.format.write_array_header_1_0(file, header)
+            ends = file.tell() + 2 * np.prod(self._row) * rows
+            finished = int((ends[1:] <= file.seek(0, os.SEEK_END)).sum())
+            file.seek(ends[finished])
+            for states in source.read(passages[finished:]):
+                file.write(states.tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+            part.replace(path)
 
     def _find(self, shard: Sequence[Sample]) -> tuple[Path, list[int]] | None:
         """A file that has our taps, perhaps among others, and our columns in it."""
@@ -109,7 +148,16 @@ class FeatureCache:
         for done, (first, shard) in enumerate(shards.items()):
             progress("Caching hidden states", done, len(shards))
             passages = [Passage(n, sample.tokens[:-1]) for n, sample in enumerate(shard, first)]
-            self.write(shard, list(source.read(passages)))
+            if source.forward():  # Every process takes part in that.
+                self.write(shard, list(source.read(passages)))
+                continue
+            try:
+                self._grow(self._path(shard), passages, source)
+            except OSError as error:
+                raise UserError(f"{self._root} cannot be written: {error.strerror}.") from None
+            except UserError as error:
+                kept = "The hidden states so far are kept, and the same command resumes."
+                raise UserError(f"{kept} {error}") from None
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("features")
 
@@ -122,6 +170,12 @@ class FeatureCache:
             entries += [Location(*found, rows) for rows in map(slice, edges, edges[1:])]
         return entries
 
+    def whole(self, corpus: Corpus) -> FromCache | None:
+        """The cache as a source, unless it lacks a shard."""
+        if self.missing(corpus):
+            return None
+        return FromCache(self.index(corpus), self._taps, self._has_final)
+
 
 def cached(
     source: HiddenStateSource,
@@ -132,14 +186,14 @@ def cached(
     announce: Callable[[str], None],
 ) -> HiddenStateSource:
     """The cache, filled from `source` where it lacks a shard; or `source`, as --features says."""
-    if mode == "online":
+    if mode == "online" or isinstance(source, FromCache):
         return source
-    cache = FeatureCache(corpus.folder, target, source.taps)
+    cache = FeatureCache(corpus.folder, target, source.taps, source.has_final)
     if missing := cache.missing(corpus):
         tokens = sum(len(sample.tokens) - 1 for shard in missing.values() for sample in shard)
         size = cache_bytes(tokens, source.taps, target)
-        if not worth_caching(mode, size, corpus.folder):
+        if not worth_caching(mode, size, corpus.folder, from_engine=not source.forward()):
             return source
         announce(f"Caching {size / 1e9:.2f} GB of hidden states in {corpus.folder / 'features'}.")
         cache.fill(missing, source, progress)
-    return FromCache(cache.index(corpus), source.taps)
+    return FromCache(cache.index(corpus), source.taps, source.has_final)

@@ -33,6 +33,7 @@ class Passage(NamedTuple):
 
 class HiddenStateSource(abc.ABC):
     taps: tuple[int, ...]
+    has_final = True  # If not, the final hidden state is zeros, and there is no teacher.
 
     @abc.abstractmethod
     def read(self, passages: Sequence[Passage]) -> Iterable[np.ndarray]:
@@ -45,6 +46,12 @@ class HiddenStateSource(abc.ABC):
     def forward(self) -> Forward | None:
         """If they can be computed on the devices, training does so in its step, and reads none."""
         return None
+
+    def expect(self, passages: Sequence[Passage]) -> None:  # noqa: B027  Few need it.
+        """These will be read next, so a slow source may begin on them."""
+
+    def close(self) -> None:  # noqa: B027
+        """Nothing more will be read."""
 
 
 @functools.partial(jax.jit, static_argnames="taps")

@@ -95,6 +95,7 @@ class Server:
     key_variable: str = "OPENAI_API_KEY"
     retries: int = 5
     timeout: float = 300.0  # Seconds without output. Keep-alive comments are no output.
+    max_bytes: int = _MAX_BYTES
 
     def __post_init__(self) -> None:
         url = self.url.strip() if "://" in self.url else f"http://{self.url.strip()}"
@@ -172,7 +173,8 @@ class Server:
                 if time.monotonic() > deadline:
                     raise self.stalled()
                 size += len(chunk)
-                require(size <= _MAX_BYTES, f"{reply.url} sent over {_MAX_BYTES} bytes at once.")
+                most = self.max_bytes
+                require(size <= most, f"{reply.url} sent over {most} bytes at once.")
                 yield chunk
             yield b"\n\n"  # Ends a last event that the server left open.
 

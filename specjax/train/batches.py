@@ -88,6 +88,9 @@ class Batcher:
         self.examples, self.mesh, self.forward = examples, target.mesh, source.forward()
         self._source, self._row = source, (len(source.taps) + 1, target.config.width)
 
+    def _passages(self, indices: Sequence[int]) -> list[Passage]:
+        return [Passage(index, self.examples.samples[index].tokens[:-1]) for index in indices]
+
     def gather(
         self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int, size: int = 0
     ) -> TrainingBatch:
@@ -101,18 +104,25 @@ class Batcher:
             row[: len(chosen)] = chosen
         if self.forward is not None:
             return TrainingBatch(tokens, length, None, padded)
-        passages = [Passage(i, s.tokens[:-1]) for i, s in zip(indices, samples, strict=True)]
+        passages = self._passages(indices)
         states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
         for row, n, own in zip(states, length, self._source.read(passages), strict=True):
             row[: n - 1] = own
         return TrainingBatch(tokens, length, states, padded)
 
-    def draw(self, seed: int, step: int, size: int, anchors: int) -> TrainingBatch:
-        """Each epoch takes the training samples in a new order, and new anchors in them."""
+    def _indices(self, seed: int, step: int, size: int) -> list[int]:
         pool = self.examples.training
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(pool))
         orders = {e: np.random.default_rng([seed, 0, e]).permutation(pool) for e in set(epochs)}
-        indices = [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]
+        return [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]
+
+    def prefetch(self, seed: int, step: int, size: int) -> None:
+        if self.forward is None:
+            self._source.expect(self._passages(self._indices(seed, step, size)))
+
+    def draw(self, seed: int, step: int, size: int, anchors: int) -> TrainingBatch:
+        """Each epoch takes the training samples in a new order, and new anchors in them."""
+        indices = self._indices(seed, step, size)
         rng = np.random.default_rng([seed, 1, step])
         chosen = [
             rng.permutation(anchor_positions(self.examples.samples[i]))[:anchors] for i in indices

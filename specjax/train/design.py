@@ -43,6 +43,16 @@ def checked_recipe(training: Training) -> Recipe:
     return recipe
 
 
+def without_teacher(recipe: Recipe, training: Training) -> Recipe:
+    """For hidden states that lack the final one, from which the teacher's logits come."""
+    cause = "needs the target's final hidden state, which SGLang does not give"
+    route = "or take the hidden states from vLLM"
+    loss = training.design.loss or "ce"
+    require(loss == "ce", f"--loss={loss} {cause}. Give --loss=ce, {route}.")
+    require(not recipe.confidence, f"A confidence head {cause}. Give --confidence=false, {route}.")
+    return dataclasses.replace(recipe, loss="ce")
+
+
 def _replicas(target: Target) -> int:
     return target.mesh.size(DATA) if target.mesh else 1
 

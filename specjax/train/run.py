@@ -15,6 +15,7 @@ import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, digest, load_corpus
+from specjax.data.extraction.opening import open_source
 from specjax.data.hidden_states import FromDecoder, HiddenStateSource
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import build
@@ -157,6 +158,8 @@ class _Run:
         own = self.settings
         for number in range(done, own.steps):
             batch = self.batcher.draw(own.seed, number, own.batch_size, own.anchors)
+            if number + 1 < own.steps:
+                self.batcher.prefetch(own.seed, number + 1, own.batch_size)
             yield in_microbatches(batch, self.microbatches, self.batcher.mesh)
 
     def go_on(self, done: int, progress: Progress, signals: set[int]) -> None:
@@ -215,10 +218,15 @@ def train(
     recipe, blueprint, start_from = _choose(training, target, examples)
     sizes = design.sizes_for(training, target, examples)
     microbatches = design.choose_microbatches(sizes.batch_size, bookkeeping, target)
-    outline = design.Outline(recipe, blueprint, sizes)
-    settings = _settings(training, outline, examples, corpus, target)
 
     with contextlib.ExitStack() as stack:
+        source = (hidden_states or functools.partial(FromDecoder, target))(blueprint.network.taps)
+        stack.callback(source.close)
+        if not source.has_final:
+            recipe = design.without_teacher(recipe, training)
+            announce("SGLang gives no final hidden state, so the loss is cross-entropy.")
+        outline = design.Outline(recipe, blueprint, sizes)
+        settings = _settings(training, outline, examples, corpus, target)
         if hosts.is_chief():
             stack.enter_context(exclusive(folder))
             open_run(folder, settings)
@@ -226,7 +234,6 @@ def train(
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(where)))
         notes = checkpoints.notes() or Notes(0, {}, Score())
         settings.require_same(notes.settings, where, "--checkpoints")
-        source = (hidden_states or functools.partial(FromDecoder, target))(blueprint.network.taps)
         source = features.cached(source, corpus, target, bookkeeping.features, progress, announce)
         batcher = Batcher(examples, target, source)
         trainer = Trainer(
@@ -289,12 +296,15 @@ def train_drafter(
     design.checked_recipe(options.training)  # Before anything loads.
     data = options.data
     corpus = data if isinstance(data, Corpus) else load_corpus(convert("data", data, str))
+    target = options.model.load(every_device=True, layers=options.extraction.needs_layers)
+    with_cache = None if options.bookkeeping.features == "online" else corpus
     trained = train(
-        options.model.load(every_device=True),
+        target,
         corpus,
         local_path(options.output),
         options.training,
         options.bookkeeping,
+        hidden_states=functools.partial(open_source, options.extraction, target, with_cache),
         progress=progress,
         announce=announce,
         on_metrics=on_metrics,

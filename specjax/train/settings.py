@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from specjax.data.extraction.settings import Extraction
 from specjax.decode.settings import Model
 from specjax.drafters.settings import Training
 from specjax.io.options import Object, at_least, option, required
@@ -14,8 +15,8 @@ class Bookkeeping:
 
     features: Literal["auto", "cached", "online"] = option(
         "auto",
-        "Cache the target's hidden states beside the corpus, or compute them at each step. auto "
-        "caches on a CPU, if they take under 32 GiB and half the free disk.",
+        "Cache the target's hidden states beside the corpus, or get them at each step. auto "
+        "caches on a CPU or from an engine, if they take under 32 GiB and half the free disk.",
     )
     evaluate_every: int | None = option(
         None, "Steps between measurements of held-out acceptance. Default: a tenth of the run."
@@ -47,3 +48,4 @@ class TrainOptions:
     model: Model
     training: Training
     bookkeeping: Bookkeeping
+    extraction: Extraction = dataclasses.field(default_factory=Extraction)

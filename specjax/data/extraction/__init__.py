@@ -1,0 +1,1 @@
+"""Hidden states that an engine extracts, for targets whose layers we never load."""

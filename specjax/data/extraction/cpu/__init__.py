@@ -1,0 +1,1 @@
+"""Goes on the PYTHONPATH of vLLM, so it holds the connector and nothing else."""
