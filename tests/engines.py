@@ -62,13 +62,14 @@ def ask(url, body=None):
 
 
 @contextlib.contextmanager
-def vllm(arguments, log):
+def vllm(arguments, log, variables=None):
     """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path."""
     port = free_port()
     command = [os.environ["VLLM"], *arguments, *SMALL, "--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
+        environment = _environment() | (variables or {})
         server = subprocess.Popen(
-            command, env=_environment(), stdout=output, stderr=output, start_new_session=True
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900

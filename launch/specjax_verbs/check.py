@@ -1,7 +1,8 @@
 """Tests that a drafter leaves the output as it is, and looks for a convention that it gets wrong.
 
 Exits with an error if a test fails or a fault is found. With --conformance it tests a recipe's
-code instead, on a tiny model.
+code instead, on a tiny model. With --data it only looks for a convention, by replay. With
+--hidden_states alone it compares an engine's hidden states with our decoder's.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ def _show_diagnosis(diagnosis: "Diagnosis") -> None:
 
 
 def run(options: Options) -> None:
-    from specjax.checks.checking import RecipeCheck, check_drafter
+    from specjax.checks.checking import HiddenStatesCheck, RecipeCheck, ReplayCheck, check_drafter
 
     with console.progress() as progress:
         result = check_drafter(options=options.checking, progress=progress)
@@ -75,6 +76,12 @@ def run(options: Options) -> None:
     elif isinstance(result, RecipeCheck):
         for finding in result.findings:
             print(f"{_verdict(finding.passed)}  {finding.test}: {finding.detail}.")
+    elif isinstance(result, HiddenStatesCheck):
+        for own in result.layers:
+            print(f"Layer {own.layer}: {_verdict(not own.fault)}. Relative error {own.error:.2g}.")
+    elif isinstance(result, ReplayCheck):
+        _show_diagnosis(result.diagnosis)
+        print("Nothing was decoded, so losslessness was not tested.")
     else:
         _show_equality(result.greedy)
         _show_fit(result.distribution)

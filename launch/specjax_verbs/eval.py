@@ -10,6 +10,7 @@ from .. import console
 from . import served, views
 
 if TYPE_CHECKING:
+    from specjax.perf.replayed import ReplayedEvaluation
     from specjax.perf.results import EvaluationRow, LocalEvaluation
 
 
@@ -76,8 +77,26 @@ def show(evaluation: "LocalEvaluation") -> None:
         print("A speed-up without an interval had too few prompts for one, and may be chance.")
 
 
+def _show_replay(evaluation: "ReplayedEvaluation") -> None:
+    has_sets = len(evaluation.results) > len(evaluation.pooled)
+    console.print_table(
+        ("Prompts", "Drafter", "Budget", "Answers", "Rounds", "Acceptance length"),
+        (
+            [
+                *(row.prompt_set, row.drafter),
+                *map(str, (row.budget, row.prompts, row.rounds)),
+                f"{row.acceptance_length:.2f}",
+            ]
+            for row in evaluation.results + (evaluation.pooled if has_sets else [])
+        ),
+        title=f"{evaluation.target.name}, by replay",
+        labels=2,
+    )
+
+
 def run(options: Options) -> None:
     from specjax.perf.evaluation import evaluate
+    from specjax.perf.replayed import ReplayedEvaluation
     from specjax.perf.serving_results import ServedEvaluation
 
     with served.showing_partial(options.json), console.progress() as progress:
@@ -86,5 +105,7 @@ def run(options: Options) -> None:
         served.show(result, options.json)
     elif options.json:
         console.print_json(result.to_json())
+    elif isinstance(result, ReplayedEvaluation):
+        _show_replay(result)
     else:
         show(result)

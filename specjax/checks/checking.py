@@ -1,5 +1,6 @@
 """All the checks of one drafter, or of one recipe's code."""
 
+import contextlib
 import dataclasses
 import warnings
 
@@ -8,15 +9,21 @@ import numpy as np
 from specjax.chat.tokenizer import has_tokenizer
 from specjax.checks import distribution
 from specjax.checks.conformance import Finding, conformance
-from specjax.checks.diagnosis import Diagnosis, diagnose
+from specjax.checks.diagnosis import Diagnosis, diagnose, diagnose_records, taps_to_try
 from specjax.checks.equality import Equality, greedy_equality
+from specjax.checks.layers import LayerComparison, compare_layers
 from specjax.checks.settings import Checking
+from specjax.data.corpus import as_corpus
+from specjax.data.extraction.opening import connect, open_source
+from specjax.data.extraction.speculators import FromSpeculators
+from specjax.data.replaying import records_of, replay_settings
 from specjax.decode.requests import to_tokens
 from specjax.drafters.interface import Drafter
+from specjax.drafters.recipes import spread_taps
 from specjax.formats.drafter import default_drafter, is_trained, load_drafter, split_name
 from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import Format, Json, as_json
-from specjax.io.errors import UserNotice
+from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
@@ -58,6 +65,21 @@ class RecipeCheck(Check):
     findings: list[Finding]
 
 
+@dataclasses.dataclass(frozen=True)
+class ReplayCheck(Check):
+    drafter: str
+    diagnosis: Diagnosis
+    convention: str | None  # One that the drafter gets wrong.
+    settings: Decoding
+    provenance: Json
+
+
+@dataclasses.dataclass(frozen=True)
+class HiddenStatesCheck(Check):
+    layers: list[LayerComparison]
+    provenance: Json
+
+
 def _prompts(options: Checking, target: Target) -> list[list[int]]:
     if options.source.sources == ["examples"] and not has_tokenizer(target.tokenizer_folder):
         message = "The target has no tokenizer, so the prompts are random token ids."
@@ -86,17 +108,70 @@ def _sampled(decoding: Decoding) -> Decoding:
     return dataclasses.replace(decoding, sampling=sampling)
 
 
+def _faults(stored: StoredDrafter | None, diagnosis: Diagnosis | None) -> list[str]:
+    if diagnosis and diagnosis.remedy:
+        return [diagnosis.remedy.change]
+    return [stored.fault.rstrip(".")] if stored and stored.fault else []
+
+
+def _by_replay(options: Checking, progress: Progress) -> ReplayCheck:
+    corpus, extraction = as_corpus(options.data), options.extraction
+    target = options.model.load(layers=extraction.needs_layers)
+    name, _, stored = _open(options.drafter, target)
+    require(bool(stored), "With --data, --drafter must be the name of a trained drafter.")
+    assert stored
+    decoding, taps = replay_settings(corpus, target, options.decoding), taps_to_try(stored, target)
+    try:
+        source = open_source(extraction, target, corpus, taps)
+    except UserError:  # If more than layers was lacking, this fails too, and says so.
+        source = open_source(extraction, target, corpus, stored.blueprint.network.taps)
+        message = f"Taps that are off by one were not tried: that needs layers {list(taps)}."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    with contextlib.closing(source):
+        records = list(records_of(corpus, target, source, decoding, options.limit))
+    diagnosis = diagnose_records(stored, target, records, decoding, progress)
+    convention = diagnosis.remedy.convention if diagnosis.remedy else None
+    faults = _faults(stored, diagnosis)
+    return ReplayCheck(faults, name, diagnosis, convention, decoding, target.provenance())
+
+
+def _against_ours(options: Checking) -> HiddenStatesCheck:
+    refusal = options.model.card().refusal
+    require(
+        not refusal,
+        f"{refusal} So we have no hidden states to compare with the engine's. With --data and "
+        "--drafter, `check` needs none.",
+    )
+    target = options.model.load()
+    usual = spread_taps(5, target.config.layers)
+    with contextlib.closing(connect(options.extraction, target, usual)) as engine:
+        if isinstance(engine, FromSpeculators):  # It has only its own texts.
+            layers = compare_layers(engine, target, engine.sequences(options.limit))
+        else:
+            layers = compare_layers(engine, target, _prompts(options, target))
+    return HiddenStatesCheck(
+        [own.fault for own in layers if own.fault], layers, target.provenance()
+    )
+
+
 @as_keywords("options")
-def check_drafter(*, options: Checking, progress: Progress = silent) -> DrafterCheck | RecipeCheck:
+def check_drafter(
+    *, options: Checking, progress: Progress = silent
+) -> DrafterCheck | RecipeCheck | ReplayCheck | HiddenStatesCheck:
     """Tests that a drafter leaves the output as it is, and looks for a convention it gets wrong.
 
     A failed test raises nothing: see the result's `passed` and `failures`. With `conformance`, it
-    tests a recipe's code instead, on a tiny model.
+    tests a recipe's code instead, on a tiny model. With `data`, it only looks for a convention, by
+    replay. With `hidden_states` alone, it compares an engine's with our decoder's.
     """
     if options.conformance and options.model.recipe:
         findings = conformance(options.model.recipe)
         failed = [f"not so: {finding.test}" for finding in findings if not finding.passed]
         return RecipeCheck(failed, options.model.recipe, findings)
+    if options.data is not None:
+        return _by_replay(options, progress)
+    if options.extraction.hidden_states:
+        return _against_ours(options)
 
     target = options.model.load()
     prompts, (name, drafter, stored) = _prompts(options, target), _open(options.drafter, target)
@@ -117,12 +192,8 @@ def check_drafter(*, options: Checking, progress: Progress = silent) -> DrafterC
         failures.append("greedy answers differ by more than rounding")
     if not fit.passed:
         failures.append("sampled answers do not follow the target's distribution")
-    if remedy:
-        failures.append(remedy.change)
-    elif stored and stored.fault:
-        failures.append(stored.fault.rstrip("."))
     return DrafterCheck(
-        failures,
+        failures + _faults(stored, diagnosis),
         drafter=name,
         lossless=greedy.passed and fit.passed,
         greedy=greedy,

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.stats
 
 from specjax.decode.replay import Record, record, replay
-from specjax.decode.requests import numbered
+from specjax.decode.requests import acceptance_length, numbered
 from specjax.drafters.learned import Blueprint
 from specjax.formats.stored import StoredDrafter
 from specjax.io.progress import Progress, silent
@@ -103,16 +103,10 @@ def _score(
     decoding: Decoding,
 ) -> tuple[float, np.ndarray]:
     """The acceptance length, and the drafts accepted from every anchor."""
-    scores = []
-    for own in replay(target, stored.build(blueprint), records, decoding):
-        scores.append(np.minimum(own.accepted, np.arange(len(own.accepted))[::-1]))
-    rounds = 0
-    for accepted in scores:
-        place = 0
-        while place < len(accepted):
-            place, rounds = place + accepted[place] + 1, rounds + 1
-    everywhere = np.concatenate(scores)
-    return max(len(everywhere), 1) / max(rounds, 1), everywhere
+    replays = list(replay(target, stored.build(blueprint), records, decoding))
+    scores = [np.minimum(own.accepted, np.arange(len(own.accepted))[::-1]) for own in replays]
+    rounds = [length for own in replays for length in own.round_lengths()]
+    return acceptance_length(rounds), np.concatenate(scores)
 
 
 def diagnose(
@@ -123,9 +117,26 @@ def diagnose(
     progress: Progress = silent,
 ) -> Diagnosis:
     """Replays each neighbour on the same greedy answers."""
-    others, decoding = list(neighbours(stored, target)), Decoding(max_new_tokens, min_confidence=0)
-    taps = set(stored.blueprint.network.taps).union(*(n.blueprint.network.taps for n in others))
-    records = list(record(target, numbered(prompts), decoding, sorted(taps)))
+    decoding = Decoding(max_new_tokens, min_confidence=0)
+    records = list(record(target, numbered(prompts), decoding, taps_to_try(stored, target)))
+    return diagnose_records(stored, target, records, decoding, progress)
+
+
+def taps_to_try(stored: StoredDrafter, target: Target) -> tuple[int, ...]:
+    theirs = (own.blueprint.network.taps for own in neighbours(stored, target))
+    return tuple(sorted(set(stored.blueprint.network.taps).union(*theirs)))
+
+
+def diagnose_records(
+    stored: StoredDrafter,
+    target: Target,
+    records: list[Record],
+    decoding: Decoding,
+    progress: Progress = silent,
+) -> Diagnosis:
+    """Tries the neighbours whose hidden states the records have."""
+    known = set(records[0].taps)
+    others = [own for own in neighbours(stored, target) if set(own.blueprint.network.taps) <= known]
     length, accepted = _score(stored, stored.blueprint, target, records, decoding)
     trials = []
     for done, (convention, change, blueprint) in enumerate(others):

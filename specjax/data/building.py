@@ -179,27 +179,27 @@ def build_corpus(
 
     card, decoding = options.model.card(), options.decoding
     engine = None if options.extraction.needs_layers else _open_engine(options)
-    endpoint = _answering_endpoint(options, card, engine)
-    context = endpoint.context if endpoint else card.context
-    renderer = Renderer(card, ledger, context, keeps, decoding.thinking, find_dating(folder))
-    turns = renderer.turns(conversations)
-    for line in (told := ledger.lines()):
-        announce(line)
-    if endpoint or keeps:
-        concurrency = options.concurrency or 16
-        answerer = served(endpoint, decoding, concurrency, ledger) if endpoint else LOGGED
-        corpus = write_turns(folder, turns, answerer, card.provenance(), progress, announce)
-    else:
-        corpus = _answer_here(options, turns, folder, progress, announce)
-    for line in ledger.lines():
-        if line not in told:
+    with contextlib.closing(engine) if engine else contextlib.nullcontext():
+        endpoint = _answering_endpoint(options, card, engine)
+        context = endpoint.context if endpoint else card.context
+        renderer = Renderer(card, ledger, context, keeps, decoding.thinking, find_dating(folder))
+        turns = renderer.turns(conversations)
+        for line in (told := ledger.lines()):
             announce(line)
-    if is_writer():
-        (folder / LEDGER).unlink(missing_ok=True)
-        if ledger.entries:
-            write_csv(folder / LEDGER, [entry._asdict() for entry in ledger.entries])
-            announce(f"{folder / LEDGER} lists each of them.")
-    if engine:
-        with contextlib.closing(engine):
+        if endpoint or keeps:
+            concurrency = options.concurrency or 16
+            answerer = served(endpoint, decoding, concurrency, ledger) if endpoint else LOGGED
+            corpus = write_turns(folder, turns, answerer, card.provenance(), progress, announce)
+        else:
+            corpus = _answer_here(options, turns, folder, progress, announce)
+        for line in ledger.lines():
+            if line not in told:
+                announce(line)
+        if is_writer():
+            (folder / LEDGER).unlink(missing_ok=True)
+            if ledger.entries:
+                write_csv(folder / LEDGER, [entry._asdict() for entry in ledger.entries])
+                announce(f"{folder / LEDGER} lists each of them.")
+        if engine:
             _cache(engine, corpus, options.features, progress, announce)
     return _summary(options.output, corpus, card, ledger)

@@ -16,6 +16,7 @@ import safetensors.numpy
 from specjax.data.layout import FORMAT, JOURNAL, MANIFEST, SHARDS
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import PathLike, local_path, replacing
+from specjax.io.keywords import convert
 from specjax.target.card import Identity, ModelCard
 
 
@@ -175,3 +176,8 @@ def load_corpus(path: PathLike) -> Corpus:
         [each.task for each in stored],
         unanswered=max(manifest.samples - len(stored), int(was_stopped)),
     )
+
+
+def as_corpus(data: object) -> Corpus:
+    """What --data names. From Python it may be loaded already."""
+    return data if isinstance(data, Corpus) else load_corpus(convert("data", data, str))

@@ -1,13 +1,14 @@
 """What a drafter proposes after a given text, on the host, to compare or inspect."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
+from specjax.decode.replay import propose_on
 from specjax.decode.requests import Request
-from specjax.decode.runner import Runner
+from specjax.decode.runner import Runner, choose_budget
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
 from specjax.ops.mesh import to_host
@@ -25,14 +26,22 @@ class FirstProposal:
 
 
 def propose_after(
-    target: Target, drafter: Drafter, tokens: Sequence[int], budget: int | None = None
+    target: Target,
+    drafter: Drafter,
+    tokens: Sequence[int],
+    budget: int | None = None,
+    hidden_states: Mapping[int, np.ndarray] | None = None,  # [n − 1,D] by layer, for the target's.
 ) -> FirstProposal:
     """The K = budget − 1 greedy drafts after `tokens`, whose last is the anchor."""
     require(len(tokens) > 1, "first_proposal needs at least one token before the anchor.")
-    decoding = Decoding(1, min_confidence=0)
-    runner = Runner(target, drafter, decoding, longest_prompt=len(tokens), budget=budget)
-    row = runner.prefill(Request(0, tokens), anchored=True)
-    proposal = jax.tree.map(to_host, runner.propose(row))
+    if hidden_states is None:
+        decoding = Decoding(1, min_confidence=0)
+        runner = Runner(target, drafter, decoding, longest_prompt=len(tokens), budget=budget)
+        proposal = runner.propose(runner.prefill(Request(0, tokens), anchored=True))
+    else:
+        taps = np.stack([hidden_states[tap] for tap in drafter.taps], 1)
+        proposal = propose_on(target, drafter, tokens, taps, choose_budget(drafter, budget))
+    proposal = jax.tree.map(to_host, proposal)
     scores = proposal.logits[0]
     logits = np.full((len(scores), target.config.vocabulary), -np.inf, np.float32)
     ids = np.broadcast_to(proposal.ids, proposal.logits.shape)[0]

@@ -61,6 +61,14 @@ class Replay(NamedTuple):
     accepted: np.ndarray  # Those past the answer's end mean nothing.
     drafted: np.ndarray
 
+    def round_lengths(self) -> list[int]:
+        """The tokens that each round of decoding would add."""
+        lengths, anchor = [], 0
+        while left := len(self.accepted) - anchor:
+            lengths.append(min(int(self.accepted[anchor]) + 1, left))
+            anchor += lengths[-1]
+        return lengths
+
 
 def _window(rows: Sequence[np.ndarray], starts: Iterable[int], size: int) -> np.ndarray:
     """[B,size,...]: each row from its start, then zeros."""
@@ -85,6 +93,33 @@ def _by_layer(target: Target, layers: Sequence[int], state: np.ndarray) -> dict[
     return {layer: state[:, i].astype(target.dtype) for i, layer in enumerate(layers)}
 
 
+def recorded(
+    target: Target,  # Its layers are not needed.
+    number: int,
+    tokens: np.ndarray,  # [n]
+    start: int,  # Of the answer.
+    layers: Sequence[int],  # The last is the final hidden state's.
+    states: np.ndarray,  # [n − 1,layers,D]
+    decoding: Decoding,
+    measure: bool = True,  # False leaves p and the entropy NaN. Only sampled drafts need p.
+) -> Record:
+    found, answer = _by_layer(target, layers, states), tokens[start:]
+    measured = [
+        _measure(
+            target.ends.head,
+            _window([found[layers[-1]]], [start - 1 + done], _CHUNK),
+            _window([answer], [done], _CHUNK),
+            np.int32(min(_CHUNK, len(answer) - done)),
+            Sampler.of(decoding.sampling),
+        )
+        if measure
+        else np.full((2, _CHUNK), np.nan, np.float32)
+        for done in range(0, len(answer), _CHUNK)
+    ]
+    probability, entropy = np.hstack(measured)[:, : len(answer)]
+    return Record(number, tokens, probability, entropy, found)
+
+
 def record(
     target: Target, requests: Sequence[Request], decoding: Decoding, taps: Sequence[int]
 ) -> Iterator[Record]:
@@ -102,21 +137,11 @@ def record(
         keep_drafter_state=True,
     )
     for answer in scheduler.run(requests):
-        start, new = len(answer.request.prompt), np.array(answer.token_ids, np.int32)
-        found = _by_layer(target, layers, answer.drafter_state[: start + len(new) - 1])
-        measured = [
-            _measure(
-                target.decoder.head,
-                _window([found[layers[-1]]], [start - 1 + done], _CHUNK),
-                _window([new], [done], _CHUNK),
-                np.int32(min(_CHUNK, len(new) - done)),
-                Sampler.of(decoding.sampling),
-            )
-            for done in range(0, len(new), _CHUNK)
-        ]
-        chance, entropy = np.hstack(measured)[:, : len(new)]
-        tokens = np.array([*answer.request.prompt, *new], np.int32)
-        yield Record(answer.request.number, tokens, chance, entropy, {t: found[t] for t in taps})
+        number, prompt = answer.request.number, answer.request.prompt
+        tokens = np.array([*prompt, *answer.token_ids], np.int32)
+        states = answer.drafter_state[: len(tokens) - 1]
+        own = recorded(target, number, tokens, len(prompt), layers, states, decoding)
+        yield own._replace(taps={tap: own.taps[tap] for tap in taps})
 
 
 def with_taps(target: Target, own: Record, taps: Sequence[int]) -> Record:
@@ -199,6 +224,30 @@ def _score(
 def _start(drafter: Drafter, history: History, each: Controls) -> Batch:
     zeros = jnp.zeros_like(history.tokens)
     return Batch(history, each, zeros, zeros, [], drafter.start(*zeros.shape))
+
+
+@functools.partial(jax.jit, static_argnames="program")
+def _propose(drafter: Drafter, batch: Batch, program: Program) -> Proposal:
+    return draft(drafter, batch, program)[0]
+
+
+def propose_on(
+    target: Target,  # Its layers are not needed.
+    drafter: Drafter,
+    tokens: Sequence[int],  # [n]: the last is the anchor.
+    hidden_states: np.ndarray,  # [n − 1,F,D]: of the drafter's taps.
+    budget: int,
+) -> Proposal:
+    """The greedy proposal of a batch of one."""
+    size, first = len(tokens), np.zeros(1, np.int32)
+    capacity = _capacity(target, size + max(budget, drafter.scratch))
+    known = _window([np.array(tokens, np.int32)], [0], capacity)
+    each = controls(target, Decoding(budget + 1, min_confidence=0), 0, size, ())
+    batch = _start(drafter, History._make([known, first + size, np.ones(1, bool)]), each)
+    for done in range(0, size - 1, _CHUNK):
+        shown = _window([hidden_states.astype(target.dtype)], [done], _CHUNK)
+        batch = _observe(drafter, batch, shown, first + done, first + min(_CHUNK, size - 1 - done))
+    return _propose(drafter, batch, Program.serving(budget - 1, [Decoding().sampling]))
 
 
 def _capacity(target: Target, needed: int) -> int:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode.proposal import propose_after
+from specjax.decode.settings import Model
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import build, kind_of
 from specjax.formats.drafter import is_trained, split_name
@@ -37,11 +38,13 @@ from specjax.formats.stored import (
 )
 from specjax.formats.tensor_names import Tensors, as_released
 from specjax.formats.weight_files import PICKLES
+from specjax.io.documents import read_json
 from specjax.io.errors import UserError, require
 from specjax.io.files import exclusive, local_path, spare_inputs, spare_others, write_text
 from specjax.io.keywords import as_keywords
 from specjax.target.card import open_card
 from specjax.target.checkpoint import INDEX, weight_files
+from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 from specjax.target.mtp import StoredHead
 
@@ -111,7 +114,12 @@ def _compare(original: StoredDrafter, copy: StoredDrafter, target: Target) -> fl
     largest, rng = 0.0, np.random.default_rng(0)
     for size in (3, min(60, target.config.context - 2)):
         tokens = rng.integers(target.config.vocabulary, size=size).tolist()
-        ours, theirs = (propose_after(target, d, tokens, drafters[0].budget) for d in drafters)
+        states = None
+        if not isinstance(target.ends, Decoder):  # Any will do, if both drafters get the same.
+            shape = (size - 1, target.config.width)
+            states = {tap: rng.standard_normal(shape) for tap in drafters[0].taps}
+        budget = drafters[0].budget
+        ours, theirs = (propose_after(target, d, tokens, budget, states) for d in drafters)
         for k, kept in enumerate(np.isfinite(ours.logits)):
             scale = np.abs(ours.logits[k, kept]).max()
             gap = np.abs(ours.logits[k, kept] - theirs.logits[k, kept]).max()
@@ -188,6 +196,13 @@ def export(name: str, target: Target, to: str, folder: Path) -> Export:
     return Export(str(folder), fit.layout, method(network), network.drafts, difference, command)
 
 
+def _needs_layers(name: str, model: Model) -> bool:
+    """They give a fingerprint to hold against the drafter's, which has none if an engine's did."""
+    document = read_json(find_drafter(name) / _CONFIG)
+    made_for = document.get("target") or document.get(EXPORTED_FOR) or {}
+    return made_for.get("fingerprint") != "" and not model.card().refusal
+
+
 @as_keywords("options")
 def export_drafter(options: Exporting) -> Export:
     """Writes a drafter in a layout that an engine loads, and gives the command that serves it.
@@ -204,6 +219,7 @@ def export_drafter(options: Exporting) -> Export:
     origin = options.target or target_of(name)
     require(bool(origin), f"{name} does not say which target it is for. Give --target.")
     is_head = names_head(name) or kind_of(read_blueprint(name)).name == "mtp"
-    target = dataclasses.replace(options.model, target=origin).load(layers=not is_head)
+    model = dataclasses.replace(options.model, target=origin)
+    target = model.load(layers=not is_head and _needs_layers(name, model))
     result = export(name, target, options.format, local_path(output))
     return dataclasses.replace(result, output=output)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from specjax.data.corpus import as_corpus
 from specjax.decode.requests import to_tokens
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import default_drafter, load_drafter
@@ -11,6 +12,7 @@ from specjax.io.errors import require
 from specjax.io.files import spare_inputs
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
+from specjax.perf import replayed
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.costs import PLAIN
 from specjax.perf.results import FORMAT, LocalEvaluation
@@ -44,6 +46,37 @@ def _loaded(name: str, given: Any, target: Target) -> Drafter:
     return drafter
 
 
+def _drafters(options: EvaluationOptions, target: Target) -> dict[str, Drafter]:
+    named = _named(options.drafters or (PLAIN, "ngram", default_drafter(target)))
+    return {name: _loaded(name, given, target) for name, given in dict(named).items()}
+
+
+def _by_replay(options: EvaluationOptions, progress: Progress) -> replayed.ReplayedEvaluation:
+    corpus = as_corpus(options.data)
+    spare_inputs(
+        options.output,
+        ours=bool(options.output and replayed.FORMAT.wrote(options.output)),
+        data=corpus.folder,
+        drafters=options.drafters,
+        target=options.model.target,
+        hidden_states=options.extraction.hidden_states,
+    )
+    target = options.model.load(layers=options.extraction.needs_layers)
+    evaluation = replayed.replay_drafters(
+        target,
+        _drafters(options, target),
+        corpus,
+        options.extraction,
+        options.decoding,
+        budgets=list(map(int, options.budgets)),
+        limit=options.source.limit,
+        progress=progress,
+    )
+    if options.output:
+        replayed.FORMAT.write(options.output, evaluation)
+    return evaluation
+
+
 def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
     spare_inputs(
         options.output,
@@ -54,8 +87,7 @@ def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
     )
     prompts = options.source.read()
     target, decoding = options.model.load(), options.decoding
-    named = _named(options.drafters or (PLAIN, "ngram", default_drafter(target)))
-    drafters = {name: _loaded(name, given, target) for name, given in dict(named).items()}
+    drafters = _drafters(options, target)
     sets: dict[str, list[list[int]]] = {}
     for prompt in prompts:
         tokens = to_tokens(prompt.messages, target, decoding.thinking, prompt.where)
@@ -80,12 +112,15 @@ def evaluate(
     *,
     progress: Progress = silent,
     announce: Callable[[str], None] = lambda message: None,
-) -> LocalEvaluation | ServedEvaluation:
+) -> LocalEvaluation | ServedEvaluation | replayed.ReplayedEvaluation:
     """Measures drafters' acceptance length and end-to-end speed-up over plain decoding.
 
     `target` may be loaded already. So may `drafters`; a mapping gives each its name. With
     `endpoint`, running servers are measured instead. `make_plan` takes the result as `timings`.
+    With `data`, a corpus's answers are replayed, which gives acceptance lengths and no timings.
     """
+    if options.data is not None:
+        return _by_replay(options, progress)
     if not options.served.server.endpoint:
         return _here(options, progress)
     require(

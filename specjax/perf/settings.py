@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from specjax.data.extraction.settings import Extraction
 from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.io.errors import require
@@ -30,6 +31,12 @@ class EvaluationOptions:
     )
     concurrency: tuple[int, ...] = option((1,), "How many requests are decoded at a time.")
     output: str | None = option(None, "Also write the result to this JSON file.")
+    data: str | Object = option(
+        None,
+        "A corpus of test prompts: give only acceptance lengths, by replay of its answers. With "
+        "--hidden_states, that needs none of the target's layers.",
+    )
+    extraction: Extraction = dataclasses.field(default_factory=Extraction)
 
     def __post_init__(self) -> None:
         at_least(1, self, "concurrency")
@@ -39,3 +46,17 @@ class EvaluationOptions:
                 f"--budgets has {budget}, but takes numbers of at least 1, or adaptive.",
             )
         require(bool(self.concurrency), "--concurrency needs at least one number.")
+        require(
+            self.data is not None or self.extraction.needs_layers,
+            "--hidden_states needs --data: a corpus of test prompts, from `specjax data`.",
+        )
+        if self.data is not None:
+            unusable = {
+                "--prompts": self.source.sources != ["examples"],
+                "--endpoint": self.served.server.endpoint,
+                "--concurrency": self.concurrency != (1,),
+                "--budgets=adaptive": ADAPTIVE in self.budgets,
+                "--max_new_tokens": self.decoding.max_new_tokens != Decoding().max_new_tokens,
+            }
+            for flag, is_given in unusable.items():
+                require(not is_given, f"--data replays answers and decodes none. Drop {flag}.")

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from specjax.data import features
-from specjax.data.corpus import Corpus, digest, load_corpus
+from specjax.data.corpus import Corpus, as_corpus, digest
 from specjax.data.extraction.opening import open_source
 from specjax.data.hidden_states import FromDecoder, HiddenStateSource
 from specjax.drafters.blueprint import Blueprint
@@ -26,7 +26,7 @@ from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import Json, as_json
 from specjax.io.errors import Terminated, UserError, UserNotice, require
 from specjax.io.files import exclusive, local_path
-from specjax.io.keywords import as_keywords, convert
+from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.target.loading import Target
 from specjax.train import design, hosts
@@ -294,8 +294,7 @@ def train_drafter(
     require(callable(on_metrics), "on_metrics must be a function of one `TrainingMetrics`.")
     require("://" not in options.output, "--output must be a folder. --checkpoints takes a bucket.")
     design.checked_recipe(options.training)  # Before anything loads.
-    data = options.data
-    corpus = data if isinstance(data, Corpus) else load_corpus(convert("data", data, str))
+    corpus = as_corpus(options.data)
     target = options.model.load(every_device=True, layers=options.extraction.needs_layers)
     with_cache = None if options.bookkeeping.features == "online" else corpus
     trained = train(

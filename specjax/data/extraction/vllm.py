@@ -114,22 +114,44 @@ class TidyServer(Server):
 
     folder: Path | None = None  # Known after the first reply.
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._running: set[str] = set()
+        self._is_closed = False
+
     @contextlib.contextmanager
     def named_request(self) -> Iterator[Json]:
         name = f"specjax-{secrets.token_hex(8)}"
+        self._running.add(name)
         try:
+            require(not self._is_closed, f"{self.url} is no longer asked.")
             yield {"request_id": name}
         finally:
-            for lock in self.folder.glob(f"*{name}*.safetensors.lock") if self.folder else ():
-                _is_written(lock, min(self.timeout, _PATIENCE))
-                _remove(lock)
+            try:
+                self._remove_files(name)
+            finally:
+                self._running.remove(name)
+
+    def _remove_files(self, name: str) -> None:
+        for lock in self.folder.glob(f"*{name}*.safetensors.lock") if self.folder else ():
+            _is_written(lock, min(self.timeout, _PATIENCE))
+            _remove(lock)
 
     def events(self, path: str, body: Json | None = None) -> Iterator[Json]:
         if body is None or "request_id" in body:
             yield from super().events(path, body)
             return
         with self.named_request() as name:
-            yield from super().events(path, body | name)
+            for event in super().events(path, body | name):
+                if self._is_closed:  # vLLM takes the end of the connection for an abort.
+                    break
+                yield event
+
+    def close(self) -> None:
+        """Breaks off the answers that nobody waits for, and lets them remove their files."""
+        self._is_closed, deadline = True, time.monotonic() + 2 * _PATIENCE
+        while self._running and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 class FromVllm(FromEngine):
@@ -150,6 +172,10 @@ class FromVllm(FromEngine):
 
     def remedy(self, taps: Sequence[int]) -> str:
         return how_to_start(self.target, taps)
+
+    def close(self) -> None:
+        super().close()
+        self.server.close()
 
     def _find_layers(self, given: Sequence[int] | None) -> tuple[int, ...]:
         assert self.server.folder
