@@ -235,7 +235,9 @@ def test_a_drafter_proposes_and_is_exported_without_layers(target, ends, tmp_pat
         given.logits, propose_after(target, drafter, tokens).logits, atol=1e-3
     )
     save_drafter(tmp_path / "drafter", blueprint, tiny.drafter(ends, blueprint, True), ends, {})
-    export = specjax.export_drafter(drafter=tmp_path / "drafter", output=tmp_path / "export")
+    export = specjax.export_drafter(
+        drafter=tmp_path / "drafter", output=tmp_path / "export", format="vllm"
+    )
     assert export.command[:2] == ["vllm", "serve"]
 
 
@@ -285,7 +287,9 @@ def test_training_eval_and_check_need_no_layers(target, ends, corpus, shared, tm
     assert main(["check", *flags, f"--drafter={streamed.output}"]) == 0
     assert "off by one were not tried" in capsys.readouterr().err
 
-    export = specjax.export_drafter(drafter=streamed, output=tmp_path / "export").output
+    export = specjax.export_drafter(
+        drafter=streamed, output=tmp_path / "export", format="vllm"
+    ).output
     config = json.loads((tmp_path / "export" / "config.json").read_text())
     config["aux_hidden_state_layer_ids"] = [2, 3]
     (tmp_path / "export" / "config.json").write_text(json.dumps(config))
