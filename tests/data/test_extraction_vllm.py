@@ -127,10 +127,10 @@ def test_smollm2_learns_from_vllm_as_from_our_decoder(tmp_path):
             with contextlib.closing(open_source(Extraction(url), target, corpus, taps)) as source:
                 cached(source, corpus, target, "cached", silent, print)
     theirs = specjax.train_drafter(target=ends, hidden_states="vllm", output=home / "vllm", **shape)
-    ours = specjax.train_drafter(output=home / "own", **shape)
-    print(f"Held out: {theirs.acceptance_length:.3f} from vLLM, {ours.acceptance_length:.3f} ours")
     longest = max(len(tokens) - start for tokens, start in load_corpus(home / "test").samples)
     lengths = replayed_and_served(ends, whole, theirs.output, home / "test", tmp_path, longest)
+    ours = specjax.train_drafter(output=home / "own", **shape)
+    print(f"Held out: {theirs.acceptance_length:.3f} from vLLM, {ours.acceptance_length:.3f} ours")
     assert theirs.acceptance_length == pytest.approx(ours.acceptance_length, rel=0.03)
     assert lengths[0] == pytest.approx(lengths[1], rel=0.03)
     assert theirs.acceptance_length >= 1.5
