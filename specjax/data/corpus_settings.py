@@ -43,6 +43,7 @@ class CorpusOptions:
     extraction: Extraction = dataclasses.field(default_factory=Extraction)
 
     def __post_init__(self) -> None:
+        require(bool(self.output), "--output is empty. Give the folder of the corpus.")
         at_least(1, self, "concurrency")
         require(len(self.server.endpoint) <= 1, "`specjax data` takes one --endpoint.")
         require(
