@@ -259,7 +259,8 @@ def test_eval_by_replay_is_live_decoding(target, ends, corpus, capsys):
 @pytest.mark.slow
 def test_training_eval_and_check_need_no_layers(target, ends, corpus, shared, tmp_path, capsys):
     def train(name, **settings):
-        own = SHORT | {"recipe": "dflash", "steps": 150, "learning_rate": 0.01, "taps": (0, 1)}
+        own = SHORT | {"recipe": "dflash", "taps": (0, 1), "learning_rate": 0.01}
+        own |= {"steps": 150, "evaluate_every": 150}
         return specjax.train_drafter(data=corpus, output=tmp_path / name, **own | settings)
 
     def weights(trained):
