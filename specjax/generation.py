@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +14,9 @@ from specjax.decode.scheduler import Scheduler
 from specjax.decode.settings import Model
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import load_drafter
-from specjax.io.errors import require
+from specjax.io.errors import UserNotice, require
 from specjax.io.files import PathLike
-from specjax.io.keywords import as_keywords, convert
+from specjax.io.keywords import as_keywords, convert, spelled
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
@@ -26,23 +28,36 @@ _STREAMING_ROUNDS = 2  # Between pieces of text.
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
+    """An answer: its `text`, and how the rounds went."""
+
     token_ids: list[int]  # The new tokens, with the end token if one came.
     finish_reason: str  # "stop" at an end token, else "length".
     round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
-    _target: Target = dataclasses.field(repr=False, compare=False)
+    _decode: Callable[[list[int]], str] = dataclasses.field(repr=False, compare=False)
 
     @functools.cached_property
     def text(self) -> str:
         ended = self.finish_reason == "stop"
-        return self._target.chat.decode(self.token_ids[:-1] if ended else self.token_ids)
+        return self._decode(self.token_ids[:-1] if ended else self.token_ids)
 
     @property
     def acceptance_length(self) -> float:
         return acceptance_length(self.round_lengths)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the text, and so needs no target."""
+        return {**vars(self), "text": self.text, "_decode": None}
+
 
 def _generation(answer: Answer, target: Target) -> Generation:
-    return Generation(answer.token_ids, answer.finish_reason, answer.round_lengths, target)
+    return Generation(
+        answer.token_ids,
+        answer.finish_reason,
+        answer.round_lengths,
+        lambda token_ids: target.chat.decode(
+            token_ids
+        ),  # The tokenizer loads only if it is called.
+    )
 
 
 def _loaded(
@@ -104,13 +119,23 @@ def generate(
         budget: Tokens verified in a round, or an `adaptive_budget`. By default, the drafter's own.
         on_text: Is given the answer piece by piece.
     """
-    require(on_text is None or callable(on_text), "on_text must be a function of one string.")
     target, drafter = _loaded(target, drafter)
     request = Request(0, to_tokens(prompt, target, decoding.thinking))
     scheduler = _scheduler((target, drafter), [request.prompt], decoding, budget, 1)
     if on_text:
         return _stream(scheduler, request, on_text)
     return _generation(scheduler.answer([request])[0], target)
+
+
+def _each(prompts: Iterable[Prompt]) -> list[Any]:
+    """A lone text, message or conversation is one prompt."""
+    require(isinstance(prompts, Iterable), f"prompts is {prompts!r}, but must be a list.")
+    if isinstance(prompts, str) and os.path.isfile(prompts):  # noqa: PTH113  Path's raises if long.
+        message = f"{prompts} is answered as a text. `build_corpus` answers the prompts in a file."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    roles = {own.get("role") if isinstance(own, Mapping) else None for own in listed}
+    return [listed] if len(roles) > 1 and None not in roles else listed
 
 
 @as_keywords("decoding")
@@ -124,9 +149,7 @@ def generate_many(
     decoding: Decoding,
 ) -> list[Generation]:
     """Like `generate`, for `concurrency` prompts at a time. Answers come in the prompts' order."""
-    if isinstance(prompts, str | Mapping):
-        prompts = [prompts]
-    require(isinstance(prompts, Iterable), f"prompts is {prompts!r}, but must be a list.")
+    prompts = _each(prompts)
     concurrency = convert("concurrency", concurrency, int)
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
     target, drafter = _loaded(target, drafter)
@@ -140,6 +163,7 @@ def generate_many(
     return [_generation(answer, target) for answer in scheduler.answer(numbered(tokens))]
 
 
+@spelled
 def first_proposal(
     target: Target | PathLike,
     drafter: Drafter | PathLike,

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 
 import numpy as np
@@ -163,7 +164,8 @@ def test_python_callers_may_pass_what_they_have(target, target_folder):
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"max_new_tokens": 2.5}, "whole number"),
         ({"budget": "many"}, "budget is 'many'"),
-        ({"on_text": "stdout"}, "on_text"),
+        ({"on_text": "stdout"}, "on_text is 'stdout', but must be a function"),
+        ({"num_speculative_tokens": 3}, "Use budget, which is one more"),
         ({"prompt": None}, "must be a text"),
         ({"prompt": [1.5, 2]}, "must be a text"),
         ({"prompt": ["Hi", "there"]}, "must be a text"),
@@ -174,6 +176,27 @@ def test_python_callers_may_pass_what_they_have(target, target_folder):
 def test_a_wrong_value_or_keyword_is_named(target, arguments, message):
     with pytest.raises(specjax.UserError, match=message):
         specjax.generate(**{"target": target, "drafter": None, "prompt": [1]} | arguments)
+
+
+def test_a_conversation_is_one_prompt_but_users_turns_are_many(target):
+    roles = ("user", "assistant", "user")
+    talk = [{"role": role, "content": "Hi"} for role in roles]
+    assert specjax.generate_many(target, None, talk, max_new_tokens=9) == [
+        specjax.generate(target, None, talk, max_new_tokens=9)
+    ]
+    assert len(specjax.generate_many(target, None, talk[::2], max_new_tokens=9)) == 2
+
+
+def test_a_copy_of_an_answer_holds_its_text_and_no_target(target):
+    answer = specjax.generate(target, None, "Hi", max_new_tokens=9, on_text=None)
+    twin = copy.deepcopy(answer)
+    assert twin == answer and twin.text == answer.text
+    assert {type(value) for value in vars(twin).values()} == {list, str, type(None)}
+
+
+def test_loaders_name_an_unknown_keyword(target_folder):
+    with pytest.raises(specjax.UserError, match=r"torch_dtype.*Use dtype"):
+        specjax.load_target(target_folder, torch_dtype="float32")
 
 
 def test_streamed_pieces_make_the_text(target):

@@ -16,8 +16,8 @@ class Options:
     decoding: Decoding
     drafter: str | None = option(
         None,
-        "none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. Default: "
-        "bundled for the target that it was trained for, else ngram.",
+        "none, ngram, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "Default: bundled for the target that it was trained for, else ngram.",
     )
     budget: int | None = option(None, "Tokens verified in a round. Default: the drafter's own.")
 

@@ -49,6 +49,8 @@ class CorpusSummary(os.PathLike[str]):
     def __fspath__(self) -> str:
         return os.fspath(local_path(self.output))
 
+    __str__ = __fspath__
+
 
 def _answer_here(
     options: CorpusOptions,

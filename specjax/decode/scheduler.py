@@ -56,6 +56,11 @@ class Scheduler:
             )
             require(jax.process_count() == 1, "An adaptive budget is for one process.")
             self.controller = Controller(budget)
+            require(
+                self.controller.sizes[-1] <= (drafter.max_budget or self.controller.sizes[-1]),
+                f"The adaptive budget goes up to {self.controller.sizes[-1]}, but this drafter "
+                f"fills {drafter.max_budget}. Measure it with this drafter.",
+            )
             concurrency = budget.concurrency
             budget = max(self.controller.sizes)
         self.runner = Runner(

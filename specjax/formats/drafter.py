@@ -14,7 +14,7 @@ from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_drafter
 from specjax.io.documents import read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
-from specjax.io.keywords import convert
+from specjax.io.keywords import convert, spelled
 from specjax.ops.linear import quantized
 from specjax.target.loading import Target, load_target
 
@@ -64,6 +64,7 @@ def _branches(modifiers: list[str], trained: int) -> int | None:
     return int(width) if width else None
 
 
+@spelled
 def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
     """Loads "none", "ngram", "bundled", or the folder or hub id of a drafter or a smaller model.
 

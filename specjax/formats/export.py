@@ -53,12 +53,19 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
 @dataclasses.dataclass(frozen=True)
 class Export:
+    """What was written. It is also a path, so it can be given wherever a drafter is named."""
+
     output: str
     layout: str  # zlab, deepspec, specforge or speculators; or an MTP head's, qwen or deepseek.
     method: str  # The engines' name for it: eagle3, dflash, dspark or mtp.
     drafts: int  # In a round: vLLM's num_speculative_tokens.
     largest_difference: float  # Between the logits of the drafter and of its reloaded copy.
     command: list[str] | None  # The arguments that serve it, if it is for an engine.
+
+    def __fspath__(self) -> str:
+        return self.output
+
+    __str__ = __fspath__
 
 
 def _require_free(folder: Path, name: str) -> None:

@@ -8,7 +8,7 @@ import numbers
 import os
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -18,6 +18,12 @@ from specjax.io.options import Option, alternatives, assemble, flatten, members
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+# Other tools' words for ours.
+_SYNONYMS = {
+    "lr": "learning_rate",
+    "num_speculative_tokens": "budget, which is one more",
+    "torch_dtype": "dtype",
+}
 _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -97,6 +103,11 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         raise UserError(f"{name} is {shown}, but must be {_nouns(kind)}.") from None
 
 
+def _hint(word: str, known: Collection[str]) -> str:
+    ours = _SYNONYMS.get(word, "")
+    return f" Use {ours}." if ours.partition(",")[0] in known else did_you_mean(word, known)
+
+
 def _bound(
     name: str, signature: inspect.Signature, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> inspect.BoundArguments:
@@ -104,7 +115,28 @@ def _bound(
         return signature.bind(*arguments, **keywords)
     except TypeError as error:
         unknown = next((word for word in keywords if word not in signature.parameters), "")
-        raise UserError(f"{name}: {error}.{did_you_mean(unknown, signature.parameters)}") from None
+        raise UserError(f"{name}: {error}.{_hint(unknown, signature.parameters)}") from None
+
+
+def _check_callbacks(given: inspect.BoundArguments) -> None:
+    """None stands for a callback's default."""
+    for name, value in list(given.arguments.items()):
+        kinds = alternatives(given.signature.parameters[name].annotation)
+        if typing.get_origin(kinds[0]) is Callable and not callable(value):
+            require(value is None, f"{name} is {value!r}, but must be a function.")
+            del given.arguments[name]
+
+
+def spelled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes an unknown or missing argument a `UserError`."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        _bound(function.__qualname__, signature, arguments, keywords)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -177,12 +209,13 @@ def as_keywords(parameter: str) -> Callable[[Callable[..., Result]], Callable[..
                     require(
                         isinstance(value, groups.get(name, ())),
                         f"{function.__name__} has no keyword {name}."
-                        + did_you_mean(name, [*options, *others]),
+                        + _hint(name, [*options, *others]),
                     )
                 values[name] = value
             given = _bound(
                 function.__name__, inspect.Signature([*others.values()]), arguments, keywords
             )
+            _check_callbacks(given)
             whole = assemble(kind, values, values.get(parameter))
             return function(**given.arguments, **{parameter: whole})
 

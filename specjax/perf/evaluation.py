@@ -7,6 +7,7 @@ from typing import Any
 from specjax.data.corpus import as_corpus
 from specjax.decode.requests import to_tokens
 from specjax.drafters.interface import Drafter
+from specjax.drafters.lookup import Lookup
 from specjax.formats.drafter import default_drafter, load_drafter
 from specjax.io.errors import require
 from specjax.io.files import spare_inputs
@@ -43,6 +44,14 @@ def _loaded(name: str, given: Any, target: Target) -> Drafter:
         f"drafters has a {type(given).__name__}, but takes names and results of `load_drafter`.",
     )
     require(name != PLAIN or drafter.budget == 1, f"The name {PLAIN} is for plain decoding.")
+    require(
+        name != "ngram" or (isinstance(drafter, Lookup) and not drafter.learned),
+        "The name ngram is for prompt lookup, which a plan would tell the engine to run.",
+    )
+    require(
+        name not in ("mtp", "bundled") or not is_name or given == name,
+        f"The name {name} is another drafter's. Give {given} a name of its own.",
+    )
     return drafter
 
 

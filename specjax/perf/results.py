@@ -62,6 +62,8 @@ class EvaluationRow:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalEvaluation(Provenance):
+    """Drafters beside plain decoding, in our own loop."""
+
     results: list[EvaluationRow]  # For each drafter, prompt set, budget and concurrency.
     pooled: list[EvaluationRow]  # The same over all sets.
     timings: StoredTimings = dataclasses.field(repr=False)  # With the steps as they were here.

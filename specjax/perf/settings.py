@@ -21,7 +21,7 @@ class EvaluationOptions:
     served: ServerComparison
     drafters: tuple[str | Object, ...] = option(
         (),
-        "Each is none, ngram, bundled, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "Each is none, ngram, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup. "
         "Default: none, ngram and, for the target that it was trained for, bundled.",
     )
     budgets: tuple[str | int, ...] = option(

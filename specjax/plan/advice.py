@@ -32,10 +32,12 @@ def _plainly(planner: Planner, task: str) -> Iterator[str]:
     speedups = speedups * timed if (speedups * timed).max() > 1 + EQUAL else speedups
     index, at = np.unravel_index(speedups.argmax(), speedups.shape)
     nearest = planner.choice(task, int(at) + 1, int(index))
+    lowest = min(planner.timed)
+    scope = "at any load" if lowest == 1 else f"from {lowest} requests, the fewest that were timed"
     if nearest.speedup <= 1 + EQUAL:
-        yield "Decode plainly: no drafter is faster at any load."
+        yield f"Decode plainly: no drafter is faster {scope}."
         return
-    yield "Decode plainly: no drafter is clearly faster at any load."
+    yield f"Decode plainly: no drafter is clearly faster {scope}."
     yield (
         f"The nearest is {nearest.drafter} at budget {nearest.budget}, with {nearest.speedup:.2f}× "
         f"for {_requests([nearest.concurrency])}, but its interval ({_interval(nearest)}) does "

@@ -78,6 +78,9 @@ class Forecaster:
         speedup, *ends = np.transpose([*map(_speedup, rows.values(), plain)])
         measured = dict(zip(rows, plain * speedup, strict=True))
         speeds = _through(measured, lambda at: self._predicted(candidate, at), loads)
+        # A round costs no less than a plain step, whatever lines through few timings say.
+        most = max(candidate.tasks[self._task].acceptance_length, *speedup)
+        speeds = np.minimum(speeds, most * self.plain(loads))
         return speeds, np.stack([np.interp(loads, at, end / speedup) for end in ends], -1)
 
     def _modelled(self, candidate: Candidate, loads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

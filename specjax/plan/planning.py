@@ -61,8 +61,14 @@ def _servable(
     unserved = dict.fromkeys(
         c.drafter for c in found[1:] if engine not in offers[c.drafter].engines
     )
-    note = f"Left out, as {serving.title} cannot serve them: {', '.join(unserved)}."
-    return [c for c in found if c.drafter not in unserved], [note] if unserved else []
+    reasons = {
+        f"{serving.title} cannot serve them": [name for name in unserved if offers[name].method],
+        "neither the timings' method nor a folder tells their kind": [
+            name for name in unserved if not offers[name].method
+        ],
+    }
+    notes = [f"Left out, as {why}: {', '.join(names)}." for why, names in reasons.items() if names]
+    return [c for c in found if c.drafter not in unserved], notes
 
 
 def _study_notes(study: StudyResults, model: CostModel, pair: Temperatures) -> Iterator[str]:

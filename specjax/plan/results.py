@@ -79,6 +79,8 @@ class SglangSettings(EngineSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Which drafter and budget pay at each load, and the engines' settings for them."""
+
     target: str | None
     task: str
     temperatures: str

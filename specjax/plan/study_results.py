@@ -168,6 +168,8 @@ class StudyResults(Provenance):
         require(not unknown, f"acceptance has {', '.join(unknown)}, which drafters lacks.")
 
     def rows(self, task: str | None = None, temperatures: str | None = None) -> list[AcceptanceRow]:
+        tasks = dict.fromkeys(row.task for row in self.acceptance)
+        require(task in (None, *tasks), f"The study has no task {task}, but {', '.join(tasks)}.")
         rows = (row for row in self.acceptance if task in (None, row.task))
         return [row for row in rows if temperatures in (None, row.temperatures)]
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from specjax.io.documents import Json, provenance, read_json
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
-from specjax.io.keywords import convert
+from specjax.io.keywords import convert, spelled
 from specjax.ops import platform
 from specjax.ops.backend import XLA, Backend
 from specjax.ops.mesh import MODEL, Mesh, make_mesh
@@ -139,6 +139,7 @@ def _with_layers(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | 
     return Target(**vars(card), ends=decoder, dtype=dtype)
 
 
+@spelled
 def load_target(
     path: PathLike,
     dtype: str = "auto",

@@ -59,6 +59,8 @@ class TrainedDrafter:
     def __fspath__(self) -> str:
         return self.output
 
+    __str__ = __fspath__
+
     def as_json(self) -> Json:
         """What `specjax train --json` prints."""
         best = as_json(Score(self.step, self.acceptance_length))

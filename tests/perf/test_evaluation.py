@@ -64,6 +64,9 @@ def test_the_cut_of_drafts_is_stated_and_spares_a_drafter_for_an_engine(evaluati
     [
         ({"drafters": [3]}, "takes names and results of `load_drafter`"),
         ({"drafters": {"none": "ngram"}}, "is for plain decoding"),
+        ({"drafters": {"ngram": "none"}}, "is for prompt lookup"),
+        ({"drafters": {"mtp": "ngram"}}, "a name of its own"),
+        ({"progress": "yes"}, "progress is 'yes', but must be a function"),
         ({"budgets": [0]}, "--budgets has 0"),
         ({"drafter": "ngram"}, "Did you mean drafters"),
         ({"drafters": [object()], "endpoint": "http://127.0.0.1:9"}, "takes no loaded drafter"),

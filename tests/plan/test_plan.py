@@ -86,7 +86,7 @@ def test_mistakes_are_named(capsys, tmp_path):
     assert "Give --study, --timings or both" in refusal()
     assert "Give the --output of `specjax study`" in refusal(f"--study={tmp_path}")
     assert "--task=code is unknown" in refusal(timings(tmp_path), "--task=code")
-    assert "vLLM cannot serve them: mine, slow" in refusal(timings(tmp_path, ""), "--engine=vllm")
+    assert "tells their kind: mine, slow" in refusal(timings(tmp_path, ""), "--engine=vllm")
     assert "no acceptance_length for mine" in refusal(
         timings(tmp_path, accepts={("none", 1): 1, ("mine", 2): ""})
     )

@@ -200,3 +200,17 @@ def test_a_users_own_settings_are_neither_overwritten_nor_deleted(tmp_path):
     with pytest.raises(UserError, match=r"holds vllm\.json"):
         make_plan(timings=evaluation([row("mine", 1, 0, 1)]), output=tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_no_speedup_is_forecast_above_the_acceptance_length():
+    """Lines through these two loads would give 2.95 for one request."""
+    steps = [Step("none", 1, n, 19 + n / 8) for n in (8, 16)]
+    steps += [Step("mine", 4, n, 1.25 * n, method="eagle3", acceptance_length=2) for n in (8, 16)]
+    rows = [row("mine", 2, 0, n) for n in (8, 16)]
+    timed = dataclasses.replace(evaluation(rows), timings=Timings(tuple(steps), engine="specjax"))
+    assert max(choice.speedup for choice in make_plan(timings=timed).choices) == pytest.approx(2)
+
+
+def test_advice_against_speculation_names_the_loads_that_were_timed():
+    plan = make_plan(timings=evaluation([row("mine", 1.01, 0, n) for n in (8, 16)]))
+    assert plan.advice[0].endswith("faster from 8 requests, the fewest that were timed.")
