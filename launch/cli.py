@@ -44,7 +44,7 @@ def _dispatch(command: str, package: str, verbs: Sequence[str], arguments: list[
     module = load(verb)
     if _HELP.intersection(rest):
         print(f"Usage: {command} {verb} [--flag=value ...]\n\n{(module.__doc__ or '').strip()}\n")
-        print(flags.describe(module.Options))
+        print(flags.describe(module.Options, with_presets=command == "specjax"))
     else:
         module.run(flags.parse(module.Options, rest))
 

@@ -1,6 +1,7 @@
 """Makes absl flags of options, and options of the parsed flags."""
 
 import dataclasses
+import itertools
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from absl import flags
 
 from specjax.io import limits
 from specjax.io.errors import UserError, did_you_mean, require
-from specjax.io.files import open_text
+from specjax.io.files import is_same_file, open_text
 from specjax.io.options import Options, alternatives, assemble, flatten
 
 _PRESETS = Path(__file__).with_name("presets")
@@ -42,10 +43,13 @@ def _leaves(options: type) -> Iterator[tuple[dataclasses.Field, Any]]:
     return ((field, alternatives(kind)[0]) for field, kind in flatten(options).values())
 
 
-def expand(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
+def expand(
+    arguments: Iterable[str], within: tuple[str, ...] = (), opened: list[str] | None = None
+) -> Iterator[str]:
     """With the lines of each --flagfile in its place. One that is no file may name a preset.
 
     absl would do it, but reads files in the locale's encoding and knows no byte-order mark.
+    Each file's name is added to `opened`.
     """
     arguments = iter(arguments)
     for argument in arguments:
@@ -60,7 +64,18 @@ def expand(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[s
         with open_text(_PRESETS / f"{name}.flags" if is_preset else name) as text:
             lines = [line.strip() for line in limits.lines(name, text)]
         given = (line for line in lines if line and not line.startswith(("#", "//")))
-        yield from expand(given, (*within, name))
+        if opened is not None and not is_preset:
+            opened.append(name)
+        yield from expand(given, (*within, name), opened)
+
+
+def _spare_flagfiles(given: dict[str, Any], flagfiles: list[str]) -> None:
+    """No other flag reads a file of flags, so one that names it would write it."""
+    for (flag, value), flagfile in itertools.product(given.items(), flagfiles):
+        require(
+            not (isinstance(value, str) and is_same_file(value, flagfile)),
+            f"--{flag} would overwrite {flagfile}, which --flagfile reads. Choose another file.",
+        )
 
 
 def _presets() -> list[str]:
@@ -75,8 +90,9 @@ def parse(options: type[Options], arguments: list[str]) -> Options:
             flags.DEFINE_boolean(field.name, None, field.metadata["help"], values)
         else:
             flags.DEFINE(_parser(kind), field.name, None, field.metadata["help"], values)
+    flagfiles: list[str] = []
     try:
-        _, *stray = values(["", *expand(arguments)])
+        _, *stray = values(["", *expand(arguments, opened=flagfiles)])
     except flags.UnrecognizedFlagError as error:
         hint = did_you_mean(f"--{error.flagname}", (f"--{name}" for name in values))
         raise UserError(f"Unknown flag --{error.flagname}.{hint} --help lists them.") from None
@@ -86,10 +102,12 @@ def parse(options: type[Options], arguments: list[str]) -> Options:
         raise UserError(str(error)) from None
     if stray:
         raise UserError(f"Unexpected {stray[0]!r}. Write --flag=value, and quote text with spaces.")
-    return assemble(options, {n: values[n].value for n in values if values[n].present})
+    given = {name: values[name].value for name in values if values[name].present}
+    _spare_flagfiles(given, flagfiles)
+    return assemble(options, given)
 
 
-def describe(options: type) -> str:
+def describe(options: type, with_presets: bool) -> str:
     """The flags of `options`, for `--help`."""
     entries = []
     for field, kind in _leaves(options):
@@ -103,6 +121,6 @@ def describe(options: type) -> str:
             shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
             head += f"  (default: {shown})"
         entries.append(f"  {head}\n{flags.text_wrap(field.metadata['help'], 96, ' ' * 6)}")
-    presets = ", ".join(_presets())
-    about = f"Reads more flags from a file, one a line, or from a preset of specjax: {presets}."
+    presets = f", or from a preset: {', '.join(_presets())}" if with_presets else ""
+    about = f"Reads more flags from a file, one a line{presets}."
     return "\n".join([*entries, f"  --flagfile\n{flags.text_wrap(about, 96, ' ' * 6)}"])

@@ -14,13 +14,21 @@ from retention.settings import Reading
 from retention.traces.cells import items, label_text, whole_number
 from retention.traces.clock import arrival
 from retention.traces.formats import LogLayout, awaited, infer_block_size, named, spellings
-from retention.traces.ids import key_of
+from retention.traces.ids import key_of, salted
+from retention.traces.prompts import Hasher
 from retention.traces.rows import Row
 from retention.traces.sessions import Sessions
 from retention.traces.trace import Label
+from specjax.chat.failures import STATUS_KEYS, has_failed_status, names_an_error
+from specjax.chat.fields import WRAPPERS, Fields
+from specjax.chat.settings import read_settings
 from specjax.io import limits
-from specjax.io.cells import NULLS
+from specjax.io.cells import NULLS, unpacked
 from specjax.io.errors import UserError, UserNotice
+
+# What a log of block ids may say of a request, as a log of requests does.
+_SCOPES = ("cache_salt", "extra_key", "lora_path", "lora_name")
+_OF_THE_REQUEST = frozenset({*_SCOPES, *STATUS_KEYS, "error"})
 
 
 class Collector:
@@ -35,11 +43,14 @@ class Collector:
         self._where = [(spellings(key.strip()), label_text(value)) for key, _, value in conditions]
         self._named = {key.strip(): "--where" for key, _, _ in conditions}
         self._named |= {reading.label: "--label"} if reading.label else {}
+        self._paths = [column for column in self._named if "." in column]
+        self._hasher = layout.flatten if isinstance(layout.flatten, Hasher) else None
+        self._failed = 0
         self._awaited = awaited(layout, reading)
         self.block_size = reading.block_size
         if self.block_size is None and layout.size is None:
             self.block_size = infer_block_size(
-                name, layout, [*filter(self._wanted, sample)] or sample
+                name, layout, [*filter(self._wanted, map(self._with_paths, sample))] or sample
             )
         self.times, self.ends, self.ids = array.array("d"), array.array("q", [0]), bytearray()
         self.sessions, self.tokens = Sessions(), array.array("i")
@@ -63,8 +74,13 @@ class Collector:
     def add(self, request: Row, line: int, session: int) -> None:
         """The slow way, and the oracle of `add_all`."""
         if self._named:
+            request = self._with_paths(request)
             self._columns.update(request)
         if self._where and not self._wanted(request):
+            return
+        says_more = not (self._hasher or _OF_THE_REQUEST.isdisjoint(request))
+        if says_more and (has_failed_status(request) or names_an_error(request)):
+            self._failed += 1
             return
         if not self._awaited.keys().isdisjoint(request.keys()):
             self._admit_columns(request, line)
@@ -98,6 +114,9 @@ class Collector:
                 )
             full = length // self.block_size
         keys = _keys(ids)
+        if says_more and (scopes := {key: request[key] for key in _SCOPES if key in request}):
+            scope = read_settings(Fields(scopes)).cache_scope
+            keys = array.array("Q", salted(keys, scope, layout.content))
         tokens = self._block_tokens(request, count)[:full] if self._with_tokens else None
 
         self.times.append(time)
@@ -115,11 +134,13 @@ class Collector:
 
     def add_all(self, stretch: Any, line: int) -> bool:
         """Takes every row of a stretch that begins at `line`, or, returning false, none."""
-        if self.layout.flatten or self._where or self._with_tokens or self.dated is not False:
+        needs_rows = self.layout.flatten or self._where or self._paths or self._with_tokens
+        if needs_rows or self.dated is not False:
             return False
         from retention.traces import bulk  # Arrow is not worth its import for a short log.
 
-        batch = bulk.parse(stretch, self.layout, self.block_size, self._awaited)
+        absent = _OF_THE_REQUEST.union(self._awaited)
+        batch = bulk.parse(stretch, self.layout, self.block_size, absent)
         if batch is None:
             return False
         self.times.frombytes(batch.times.tobytes())
@@ -137,13 +158,44 @@ class Collector:
         found = {}
         for label, (codes, seen) in self._labels.items():
             values, merged = np.unique([label_text(value) for value in seen], return_inverse=True)
+            if len(values) < len({text.strip() for text in seen}):
+                notice = (
+                    f"Values of {label} that differ only in white space, or as 1 and 1.0, are one."
+                )
+                warnings.warn(notice, UserNotice, stacklevel=2)
             found[label] = Label(merged.astype(np.int32)[np.asarray(codes)], tuple(values.tolist()))
         return found
 
     def require_named_columns(self) -> None:
-        """Call it at the end, since a column may first appear in the last row."""
+        """Call it at the end, since a column may first appear in the last row.
+
+        It also names the rows that were left out.
+        """
+        if self._failed:
+            notice = f"Requests that were rejected or failed are left out: {self._failed}."
+            warnings.warn(notice, UserNotice, stacklevel=2)
+        if self._hasher and (count := self._hasher.unjoined):
+            notice = f"Rows of a batch that lack their request or result are left out: {count}."
+            warnings.warn(notice, UserNotice, stacklevel=2)
+        logged = self._columns - {self.layout.ids} if self._hasher else self._columns
         for column, flag in self._named.items():
-            named(self._columns, column, flag)
+            named(logged, column, flag)
+
+    def _with_paths(self, request: Row) -> Row:
+        """With a column for each nested value that a flag names, such as `metadata.tenant`."""
+        for path in self._paths:
+            value: Any = request
+            for key in path.split("."):
+                value = unpacked(value)
+                if not isinstance(value, dict):
+                    value = None
+                elif (
+                    key in value or key not in WRAPPERS
+                ):  # A wrapper's fields are the row's by now.
+                    value = value.get(key)
+            if value is not None:
+                request = {path: value} | request
+        return request
 
     def _wanted(self, request: Row) -> bool:
         return all(

@@ -40,6 +40,14 @@ def salt_of(scope: str) -> int:
     return digest(scope.encode()) if scope else 0
 
 
+def salted(ids: Iterable[int], scope: str, content: bool) -> list[int]:
+    """Ids whose keys are those that `block_keys` gives for `scope`."""
+    own, salt = list(ids), salt_of(scope)
+    if content:  # As in vLLM, it enters the first block.
+        return [(first + salt * MULTIPLIERS[0]) & MASK for first in own[:1]] + own[1:]
+    return [(block + salt) & MASK for block in own]
+
+
 def block_keys(ids: Iterable[Any], *, content: bool = False, scope: str = "") -> list[int]:
     """The keys of one request's blocks. The oracle of `trie.number_blocks`."""
     salt = salt_of(scope)

@@ -2,13 +2,16 @@
 
 from typing import Any, Literal, NamedTuple
 
+from specjax.chat.failures import has_failed_status, is_error_body, names_an_error
 from specjax.chat.fields import Fields, whole_numbers
 from specjax.chat.messages import MessageReader, is_message
 from specjax.chat.records import Finish, LoggedAnswer
+from specjax.chat.streams import events_of, gathered
 from specjax.io.cells import unpacked, with_messages
 from specjax.io.documents import Json
 
 ANSWER_KEYS = ("response", "completion", "output", "answer", "out", "result")
+_INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("stop", "end_turn", "eos", "eos_token", "completed"), "end"),
     **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "end"),
@@ -26,6 +29,9 @@ class Response(NamedTuple):
     prompt_ids: Any = None  # vLLM returns them if it is asked to.
     created: Any = None
     latency: float = 0.0  # Seconds from the request to the row, if that is written at the end.
+    model: str | None = None
+    prompt_tokens: int | None = None
+    failed: bool = False  # An error came in place of an answer.
 
 
 def finish_of(reason: str, by_stop_string: bool = False) -> Finish:
@@ -35,24 +41,43 @@ def finish_of(reason: str, by_stop_string: bool = False) -> Finish:
     return _FINISHES.get(reason.lower(), "filtered")
 
 
+def _matched(choice: Json) -> list[Any]:
+    """vLLM and SGLang say which stop it was, or null for the end token. OpenAI does not."""
+    return [choice[key] for key in ("stop_reason", "matched_stop") if key in choice]
+
+
 def _finish(choice: Json, has_stop_strings: bool) -> Finish:
-    # vLLM and SGLang say which stop it was, or null for the end token. OpenAI does not.
-    matched = [choice[key] for key in ("stop_reason", "matched_stop") if key in choice]
+    matched = _matched(choice)
     by_stop_string = isinstance(matched[0], str) if matched else has_stop_strings
     return finish_of(str(choice.get("finish_reason") or "completed"), by_stop_string)
 
 
-def read_choice(choice: Json, reader: MessageReader, has_stop_strings: bool) -> LoggedAnswer:
+def turns_of(choice: Json) -> list[Any]:
     said = choice.get("message") or {"role": "assistant", "content": choice.get("text")}
-    turns = said if isinstance(said, list) else [said]
     if isinstance(said, dict) and not is_message(said):
-        turns = [said | {"role": "assistant"}]
-    ids = choice.get("token_ids")
+        return [said | {"role": "assistant"}]
+    return said if isinstance(said, list) else [said]
+
+
+def read_choice(choice: Json, reader: MessageReader, has_stop_strings: bool) -> LoggedAnswer:
+    ids, matched = choice.get("token_ids"), _matched(choice)
     return LoggedAnswer(
-        reader.messages(turns),
+        reader.answer(turns_of(choice)),
         _finish(choice, has_stop_strings),
         whole_numbers(ids, "the answer's ids") if ids else None,
+        stop_token=next((stop for stop in matched if type(stop) is int), None),
+        may_be_stopped=not matched and str(choice.get("finish_reason")).lower() == "stop",
     )
+
+
+def _with_facts(response: Response, body: Json) -> Response:
+    """Adds what the APIs of OpenAI and Anthropic all say of a request."""
+    usage = unpacked(body.get("usage"))
+    names = ("prompt_tokens",) if response.api in ("chat", "completions") else _INPUT_TOKENS
+    counts = [str(usage.get(name)) for name in names] if isinstance(usage, dict) else []
+    tokens = sum(int(count) for count in counts if count.isdecimal())
+    model = body.get("model") if isinstance(body.get("model"), str) else None
+    return response._replace(model=model or None, prompt_tokens=tokens or None)
 
 
 def _openai(body: Json) -> Response:
@@ -60,20 +85,21 @@ def _openai(body: Json) -> Response:
     if not (isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
         raise ValueError(f"choices must be a list of objects, not {choices!r:.40}")
     choices = sorted(choices, key=lambda choice: int(choice.get("index") or 0))
-    is_text = all("text" in choice and not choice.get("message") for choice in choices)
+    is_text = choices and all("text" in c and not c.get("message") for c in choices)
     facts = body.get("prompt_token_ids"), body.get("created")
-    return Response("completions" if is_text else "chat", tuple(choices), *facts)
+    return _with_facts(Response("completions" if is_text else "chat", tuple(choices), *facts), body)
 
 
 def _responses(body: Json) -> Response:
     reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
     choice = {"message": body.get("output"), "finish_reason": reason}
-    return Response("responses", (choice,), created=body.get("created_at"))
+    return _with_facts(Response("responses", (choice,), created=body.get("created_at")), body)
 
 
 def _anthropic(body: Json) -> Response:
     message = {"role": "assistant", "content": body.get("content")}
-    return Response("anthropic", ({"message": message, "finish_reason": body.get("stop_reason")},))
+    choice = {"message": message, "finish_reason": body.get("stop_reason")}
+    return _with_facts(Response("anthropic", (choice,)), body)
 
 
 def _sglang(outputs: list[Json]) -> Response:
@@ -99,19 +125,23 @@ def _are_items(output: Any) -> bool:
 
 
 def _of_an_api(body: Any) -> Response | None:
+    if events := events_of(body):
+        whole = gathered(events)
+        # A stream of an API that we do not know is still no answer.
+        return _of_an_api(whole) or Response(choices=({},), failed=is_error_body(whole))
     outputs = body if isinstance(body, list) else [body]
     if outputs and all(isinstance(output, dict) and "meta_info" in output for output in outputs):
         return _sglang(outputs)
     if not isinstance(body, dict):
         return None
-    if body.get("choices"):
+    if body.get("choices") or (body.get("choices") == [] and body.keys() & {"model", "created"}):
         return _openai(body)
     if body.get("type") == "message" and "stop_reason" in body:
         return _anthropic(body)
     if body.get("object") == "response" or _are_items(body.get("output")):
         return _responses(body)
     # The results of OpenAI's and Anthropic's batches.
-    return _of_an_api(body.get("body") or body.get("message"))
+    return _of_an_api(unpacked(body.get("body")) or body.get("message"))
 
 
 def read_response(fields: Fields) -> Response:
@@ -128,8 +158,22 @@ def read_response(fields: Fields) -> Response:
             raise ValueError(f"its {key} is not as its API writes it ({error})") from None
         if response:
             fields.discard(key)
-            return response
+            return response._replace(failed=True) if _failed(fields, response) else response
+    if _failed(fields, Response()):
+        fields.discard(*ANSWER_KEYS)
+        return Response(failed=True)
     return Response()
+
+
+def _failed(fields: Fields, response: Response) -> bool:
+    """An answer that began is judged by its finish reason."""
+    if any(response.choices):
+        return False
+    body, error = fields.peek(*ANSWER_KEYS), unpacked(fields.given.get("error"))
+    # Beside a question and its answer, text under `error` may be what the question is about.
+    is_data = isinstance(error, str) and body is not None and "model" not in fields.given
+    has_error = names_an_error(fields.given) and not is_data
+    return has_error or has_failed_status(fields.given) or is_error_body(body)
 
 
 def take_plain_answer(fields: Fields) -> Json | None:
@@ -137,9 +181,7 @@ def take_plain_answer(fields: Fields) -> Json | None:
     key = next(filter(fields.__contains__, ANSWER_KEYS), "")
     answer = fields.peek(key)
     answer = with_messages(answer) if isinstance(answer, str) else answer
-    if isinstance(answer, dict) and answer.keys() & {"status_code", "error"}:
-        fields.discard(key)  # The request failed.
-        return None
+    answer = str(answer) if type(answer) in (int, float) else answer  # As a CSV would have it.
     if isinstance(answer, str):
         thought = fields.take("reasoning") if isinstance(fields.peek("reasoning"), str) else None
         answer = {"role": "assistant", "content": answer, "reasoning": thought}
@@ -147,4 +189,15 @@ def take_plain_answer(fields: Fields) -> Json | None:
     if not (all(map(is_message, turns)) or _are_items(turns)):
         return None
     fields.discard(key)
-    return {"message": turns, "finish_reason": fields.take("finish_reason", "stop_reason")}
+    return {"message": turns} | take_finish(fields)
+
+
+def take_finish(fields: Fields) -> Json:
+    """What a flat row says of its answer's end, as a choice has it."""
+    if "finish_reason" not in fields:
+        return {"finish_reason": fields.take("stop_reason")}  # Anthropic's word.
+    keys = ("finish_reason", "stop_reason", "matched_stop")
+    ending = {key: fields.take(key) for key in keys if key in fields}
+    if ending.get("stop_reason") == ending["finish_reason"]:
+        del ending["stop_reason"]
+    return ending

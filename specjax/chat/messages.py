@@ -102,6 +102,11 @@ class MessageReader:
     # Keeps what no text model could read: a cache's log must still tell such prompts apart.
     keep_opaque: bool = False
     unread: list[str] = dataclasses.field(default_factory=list)
+    between_parts: str = "\n"
+
+    def answer(self, turns: Iterable[Any]) -> list[Json]:
+        """A response's parts are pieces of one text, with nothing between them."""
+        return dataclasses.replace(self, between_parts="").messages(turns)
 
     def messages(self, turns: Iterable[Any]) -> list[Json]:
         """Items of the Responses API that make up one turn of the assistant become one message."""
@@ -187,7 +192,7 @@ class MessageReader:
             content = json.dumps(content, ensure_ascii=False, default=str)  # It may be any JSON.
         found = self._content(content)
 
-        message: Json = {"role": role, "content": "\n".join(found.texts)}
+        message: Json = {"role": role, "content": self.between_parts.join(found.texts)}
         names = ("reasoning_content", "reasoning", "thinking")
         stated = [fields.take(name) for name in names if isinstance(fields.peek(name), str)]
         if thought := next(iter(stated), "\n".join(found.thoughts)):

@@ -1,5 +1,6 @@
 """Makes conversations of a row: the one reader of requests, for corpora and for caches."""
 
+import dataclasses
 import datetime
 import re
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from specjax.chat.answers import (
     Response,
     read_choice,
     read_response,
+    take_finish,
     take_plain_answer,
 )
-from specjax.chat.fields import Fields, field_name, unwrapped
+from specjax.chat.fields import Fields, field_name, unwrapped, whole_numbers
 from specjax.chat.messages import MessageReader, is_message
 from specjax.chat.records import OPEN, Conversation, Dialogue, LoggedAnswer, Tokens
 from specjax.chat.settings import (
@@ -64,7 +66,9 @@ def _answered(
     elif content[-1]["role"] == "assistant" and not content.prefill:
         is_transcript = row.is_the_response(content[-1]) if choices else not row.of_cache
         if is_transcript and not choices:
-            yield content, None
+            ending = take_finish(fields)
+            is_told = ending["finish_reason"] is not None
+            yield content, read_choice(ending, row.reader, False) if is_told else None
             return
         content = content.with_messages(content[:-1]) if is_transcript else content
 
@@ -74,7 +78,7 @@ def _answered(
     elif not choices:
         plain = take_plain_answer(fields)
         if isinstance(content, Tokens) and (ids := fields.take(*ANSWER_IDS)) is not None:
-            plain = (plain or {"finish_reason": fields.take("finish_reason")}) | {"token_ids": ids}
+            plain = (plain or take_finish(fields)) | {"token_ids": ids}
         choices, has_stop_strings = (plain,) if plain else (), False
     echoes = choices and isinstance(content, Dialogue) and fields.take_switch("echo")
     for choice in choices or [None]:
@@ -106,6 +110,7 @@ def _read(row: LoggedRow, key: str, where: str, default_task: str) -> list[Conve
     lift_options(fields)
     task, label = (str(fields.take(*keys) or "").strip() for keys in (_TASK_KEYS, _ID_KEYS))
     settings = read_settings(fields)
+    settings = dataclasses.replace(settings, model=settings.model or response.model)
     arrival = read_arrival(fields, response.created, response.latency)
     content = read(fields.given[key], row)
     if isinstance(content, Dialogue):
@@ -121,8 +126,10 @@ def _read(row: LoggedRow, key: str, where: str, default_task: str) -> list[Conve
         fields.discard("n")
     unread = tuple(dict.fromkeys([*fields.unread(), *row.reader.unread]))
     shape, task = _API_SHAPES.get(response.api, shape), task or default_task
+    ids = whole_numbers(response.prompt_ids, "prompt_token_ids") if response.prompt_ids else None
+    told = unread, ids, response.prompt_tokens, response.failed
     return [
-        Conversation(whole, shape, task, where, label, settings, arrival, answer, choice, unread)
+        Conversation(whole, shape, task, where, label, settings, arrival, answer, choice, *told)
         for choice, (whole, answer) in enumerate(answered)
     ]
 
@@ -144,6 +151,8 @@ def read_conversations(
     fields = Fields(unwrapped(row))
     _require_a_request(fields)
     response = read_response(fields)
+    if of_cache and response.failed:
+        raise NoRequest("its request was rejected or failed")
     if of_cache and response.prompt_ids:
         fields.given["prompt_token_ids"] = response.prompt_ids
     key = prompt_key(fields, of_cache)
@@ -154,6 +163,8 @@ def read_conversations(
 
     if not (prompts := several_prompts(fields.given[key], key)):
         return _read(logged(fields, response), key, where, default_task)
+    if len(prompts) > 1:  # These are of all together.
+        response = response._replace(prompt_ids=None, prompt_tokens=None)
     conversations, each = [], len(response.choices) // len(prompts)
     for index, prompt in enumerate(prompts):
         own = Fields(_separated(fields.given, len(prompts), index) | {key: prompt})

@@ -109,6 +109,8 @@ class LoggedAnswer(NamedTuple):
     messages: list[Json]  # Several if the log goes on past the first answer.
     finish: Finish = "end"
     token_ids: list[int] | None = None  # As the engine sampled them, if it says.
+    stop_token: int | None = None  # The token at which it stopped, if the engine says.
+    may_be_stopped: bool = False  # The log does not say if one of `stop_token_ids` ended it.
 
 
 class Conversation(NamedTuple):
@@ -122,6 +124,9 @@ class Conversation(NamedTuple):
     last_answer: LoggedAnswer | None = None  # If it was logged apart from the request.
     choice: int = 0  # Which of a request's several answers this is.
     unread: tuple[str, ...] = ()  # Fields that may matter, and are neither read nor known inert.
+    prompt_ids: list[int] | None = None  # Of the last request, if the engine returned them.
+    prompt_tokens: int | None = None  # How many those were, by the response's `usage`.
+    failed: bool = False  # Whether the last request got an error.
 
     def last_request(self) -> Dialogue | list[int]:
         """All before the last answer, or before the first that the log lacks."""

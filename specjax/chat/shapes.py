@@ -8,7 +8,7 @@ from typing import Any
 
 from specjax.chat.answers import (
     Response,
-    read_choice,
+    turns_of,
 )
 from specjax.chat.fields import Fields, is_filled, whole_numbers
 from specjax.chat.messages import MessageReader, is_message, is_prefill, require_whole
@@ -50,7 +50,9 @@ class LoggedRow:
         """Some gateways append the answer to the request's messages, and log the response too."""
         reader = MessageReader(keep_opaque=True)
         return any(
-            read_choice(c, reader, False).messages == [message] for c in self.response.choices
+            read(turns_of(choice)) == [message]
+            for choice in self.response.choices
+            for read in (reader.messages, reader.answer)
         )
 
 

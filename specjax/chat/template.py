@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.chat.dates import dated_template
-from specjax.chat.messages import MessageReader
+from specjax.chat.messages import MessageReader, is_message
 from specjax.chat.records import Dialogue, reasoning
 from specjax.chat.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
 from specjax.io import limits
@@ -22,8 +23,28 @@ from specjax.io.ledger import Unusable
 __all__ = ["TOKENIZER_FILES", "Chat", "Dialogue", "Messages", "has_tokenizer"]
 
 Messages = Sequence[Mapping[str, Any]]
+_SAID = ("content", "tool_calls", "reasoning_content")
 _JOINT = 256  # Characters of a prompt's end that an answer is tokenised after.
 _CUT = "\U0010fffdcut\U0010fffd"  # Marks, through a template, where an answer stopped.
+
+
+def _read(given: Json) -> list[Json]:
+    messages = MessageReader().messages([given])
+    is_empty = not any(value for m in messages for key, value in m.items() if key in _SAID)
+    if is_empty and is_message(given) and (messages[0]["role"] == "user" or "content" not in given):
+        raise ValueError(f"a message has no content (its keys are {', '.join(map(str, given))})")
+    return messages
+
+
+def _with_cut_call(answer: Json, ended: bool) -> tuple[Json, str] | None:
+    """If its last call is unfinished: the answer with a mark for the arguments, and their text."""
+    *whole, call = answer.get("tool_calls") or [{"function": {"arguments": None}}]
+    arguments = call["function"]["arguments"]
+    is_open = isinstance(arguments, str) and (not ended or arguments.lstrip().startswith("{"))
+    if not (is_open or (arguments == {} and not ended)):
+        return None
+    marked = call | {"function": call["function"] | {"arguments": _CUT}}
+    return answer | {"tool_calls": [*whole, marked]}, arguments or ""
 
 
 def _as_dialogue(prompt: str | Mapping[str, Any] | Messages, where: str) -> Dialogue:
@@ -36,7 +57,7 @@ def _as_dialogue(prompt: str | Mapping[str, Any] | Messages, where: str) -> Dial
             given = dict(turn) if isinstance(turn, Mapping) else {}
             # What a template takes as it is stays so, with any role and keys of its own.
             is_plain = all(isinstance(given.get(key), str) for key in ("role", "content"))
-            messages += [given] if is_plain else MessageReader().messages([given])
+            messages += [given] if is_plain else _read(given)
     except (ValueError, TypeError, Unusable) as problem:
         raise UserError(f"{where} is neither text nor messages: {problem}.") from None
     return Dialogue(messages)
@@ -46,7 +67,7 @@ class Chat:
     def __init__(self, source: Path | str) -> None:
         """`source` is a folder or, as a string, also a hub id."""
         self._source, self._tokenizer = source, load_tokenizer(source)
-        self._has_warned = False
+        self._notices: set[str] = set()
         self._today: datetime.date | None = None
 
     @property
@@ -80,6 +101,11 @@ class Chat:
                 return first.content
         return ""
 
+    def _notice(self, fact: str) -> None:
+        if fact not in self._notices:
+            self._notices.add(fact)
+            warnings.warn(f"{self._source} {fact}.", UserNotice, stacklevel=3)
+
     def is_rendered(self, text: str) -> bool:
         return bool(self._opening) and text.startswith(self._opening)
 
@@ -93,10 +119,7 @@ class Chat:
         if request.raw:
             return "".join(message["content"] for message in messages)
         if not self.has_template:
-            if not self._has_warned:
-                notice = f"{self._source} has no chat template, so prompts are continued as"
-                warnings.warn(f"{notice} plain text.", UserNotice, stacklevel=2)
-                self._has_warned = True
+            self._notice("has no chat template, so prompts are continued as plain text")
             return "\n\n".join(message["content"] for message in messages)
         date = request.date or self.today.isoformat()
         switch = {} if request.thinking is None else {"enable_thinking": request.thinking}
@@ -134,6 +157,8 @@ class Chat:
         `thinking` holds unless the request itself says. None leaves it to the template.
         """
         request = _as_dialogue(prompt, where)
+        if thinking and not self.can_think:
+            self._notice("has no enable_thinking in its chat template, so --thinking has no effect")
         request.thinking = thinking if request.thinking is None else request.thinking
         special = request.special_tokens
         special = request.raw or not self.has_template if special is None else special
@@ -161,18 +186,33 @@ class Chat:
             answer = answer | {field: answer[field] + _CUT}
             if field != "content" and _CUT not in self.render(request, answer, where):
                 return self.continuation(prompt, thought, where) if opens_a_thought else []
-        whole = self.render(request, answer, where).partition(_CUT)[0]
+        if cut_call := _with_cut_call(answer, ended):
+            marked, arguments = cut_call
+            whole, mark, after = self.render(request, marked, where).partition(_CUT)
+            if not mark:
+                return []
+            # A template may quote the mark, as it would any text.
+            whole = (whole.removesuffix('"') if after.startswith('"') else whole) + arguments
+        else:
+            whole = self.render(request, answer, where).partition(_CUT)[0]
         if whole.startswith(prompt):
             return self.continuation(prompt, whole[len(prompt) :], where)
-        # The answer then starts where it departs from others.
-        tokens = self.tokenize(whole, where)
-        others = (self.render(request, {"role": "assistant", "content": c}, where) for c in "Az")
-        columns = zip(tokens, *map(self.tokenize, others), strict=False)
-        tokens = tokens[len(list(itertools.takewhile(lambda c: len(set(c)) == 1, columns))) :]
+        others = [self.render(request, {"role": "assistant", "content": c}, where) for c in "Az"]
+        tokens = self._departure(prompt, whole, others, where)
         if thought and opens_a_thought and thought not in whole:
             # DeepSeek-R1's template opens a thought in the prompt, and never prints one.
             return self.continuation(prompt, f"{thought}\n</think>\n\n", where) + tokens
         return tokens
+
+    def _departure(self, prompt: str, whole: str, others: list[str], where: str) -> list[int]:
+        """The tokens of `whole` from where it departs from renderings of other answers."""
+        header = os.path.commonprefix([whole, *others])  # noqa: RUF071  These are no paths.
+        # One token could span the header's last word and the answer. A tag's name is no such word.
+        if header[-1:].isalnum() and not re.search(r"[<\[][/|｜]?\w*\Z", header[-40:]):
+            return self.continuation(prompt, whole[len(header) :], where)
+        tokens = self.tokenize(whole, where)
+        columns = zip(tokens, *map(self.tokenize, others), strict=False)
+        return tokens[len(list(itertools.takewhile(lambda c: len(set(c)) == 1, columns))) :]
 
     def continuation(self, prompt: str, text: str, where: str = "It") -> list[int]:
         """The tokens of `text` after a prompt. Alone, SentencePiece would put a space before it."""

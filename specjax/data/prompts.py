@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
 
+from specjax.chat.batches import batch_part
 from specjax.chat.reading import SEPARATE_PROMPTS, read_conversations
 from specjax.chat.records import Conversation, Dialogue, RequestSettings
 from specjax.chat.shapes import SHAPES
@@ -74,11 +75,9 @@ def _with_batch_results(rows: Iterable[_PlacedRow], ledger: RowLedger) -> Iterat
     requests: list[_PlacedRow] = []
     results: dict[str, collections.deque[_PlacedRow]] = collections.defaultdict(collections.deque)
     for placed in rows:
-        keys = placed.row.keys() if isinstance(placed.row, dict) else ()
-        asks, answers = "body" in keys or "params" in keys, "response" in keys or "result" in keys
-        if "custom_id" not in keys or asks == answers or not SHAPES.keys().isdisjoint(keys):
+        if not (part := batch_part(placed.row)):
             yield placed
-        elif asks:
+        elif part == "request":
             requests.append(placed)
         else:
             results[str(placed.row["custom_id"])].append(placed)

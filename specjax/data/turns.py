@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -18,14 +19,15 @@ from specjax.chat.records import (
 )
 from specjax.data.corpus import Dating, token_key
 from specjax.io.documents import Json
-from specjax.io.errors import UserError
+from specjax.io.errors import UserError, UserNotice
 from specjax.io.ledger import RowLedger, Unusable
 from specjax.target.card import ModelCard
 
 _UNENDED = {
-    "stop_string": "a stop string ended its answer, or may have, so it gets no end token",
+    "stop_string": "a stop string or token ended its answer, or may have, so it gets no end token",
     "aborted": "a fault or the client stopped its answer, so it gets no end token",
 }
+_REPEATED = "it repeats a turn of another row"
 
 
 class Turn(NamedTuple):
@@ -55,6 +57,23 @@ def answer_tokens(
     return tokens if end is None else tokens[: end + ended]
 
 
+def _letters(text: str) -> str:
+    return "".join(text.split())
+
+
+def _history_keys(dialogue: Dialogue) -> list[int]:
+    """For each message, a key of all up to it. Clients drop reasoning and change white space."""
+    keys = [0]
+    for number, message in enumerate(dialogue, 1):
+        text = message.get("content", "")
+        if dialogue.prefill and number == len(dialogue):
+            text = dialogue.prefill["content"] + text
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        said = _letters(text.rpartition("</think>")[2])
+        keys.append(hash((keys[-1], message["role"], said, repr(calls))))
+    return keys[1:]
+
+
 @dataclasses.dataclass
 class Renderer:
     target: ModelCard
@@ -65,10 +84,22 @@ class Renderer:
     dating: Dating = dataclasses.field(default_factory=Dating.today)
     _seen: set[int] = dataclasses.field(default_factory=set)
     _groups: dict[str, int] = dataclasses.field(default_factory=dict)
+    _responses: set[int] = dataclasses.field(default_factory=set)  # By `_history_keys`.
+    _doubts: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # And their places.
 
     def turns(self, conversations: Iterable[Conversation]) -> list[Turn]:
         """Raises an error if there is none. `ledger` explains those that are left out."""
+        conversations = list(conversations)
+        self._responses.update(
+            _history_keys(each.content)[-1]
+            for each in conversations
+            if self.keep_answers and each.last_answer and isinstance(each.content, Dialogue)
+        )
         turns = [turn for conversation in conversations for turn in self._turns(conversation)]
+        while self._doubts:
+            doubt, places = self._doubts.popitem()
+            notice = f"In {len(places)} of the requests, first at {places[0]}, {doubt}."
+            warnings.warn(notice, UserNotice, stacklevel=2)
         if not turns:
             raise UserError(" ".join(["No turn is left to train on.", *self.ledger.lines()]))
         return turns
@@ -79,6 +110,7 @@ class Renderer:
             places = [span.start for span in content.answers]
         else:
             places = [i for i, message in enumerate(content) if message["role"] == "assistant"]
+        keys = _history_keys(content) if self._responses and isinstance(content, Dialogue) else []
         for number, place in list(enumerate(places, 1))[start:]:
             where = conversation.where + f", answer {number}" * (len(places) > 1)
             is_open = isinstance(content, Dialogue) and content[place] is OPEN
@@ -88,8 +120,14 @@ class Renderer:
                 group = group or token_key(prompt)
                 if conversation.label:
                     group = self._groups.setdefault(conversation.label, group)
+                is_history = number < len(places) and not is_open
+                # Only the row that has it as its response can tell how it ended.
+                if is_history and keys and keys[place] in self._responses:
+                    raise Unusable(_REPEATED)
+                if self.keep_answers and request is not None and place == len(content) - 1:
+                    prompt = self._as_served(conversation, prompt, request, where)
                 answer = self._answer(conversation, number, prompt, request, where)
-                self._require_new(prompt, answer, is_history=number < len(places) and not is_open)
+                self._require_new(prompt, answer, is_history)
             except (Unusable, UserError) as reason:
                 self.ledger.drop(where, reason)
                 if is_open:
@@ -134,12 +172,48 @@ class Renderer:
                 request.date = self.dating.date.isoformat()
             if not any(message["role"] == "user" for message in request):
                 raise Unusable("the assistant speaks before the user; it stays as context")
-            tokens = self.target.chat.encode(request, where="it")
+            tokens = self.target.chat.encode(request, self.thinking, "it")
             if not request.raw and self.target.chat.is_rendered(request[0]["content"]):
                 raise Unusable("its text has the chat template applied already; give messages")
+        return self._checked_prompt(tokens), request
+
+    def _are_the_targets(self, ids: list[int], text: str, where: str) -> bool:
+        """Whether logged ids spell the start of their text, as another tokenizer's would not."""
+        is_known = 0 <= min(ids) <= max(ids) < self.target.identity.vocabulary
+        if is_known and _letters(text)[:20] in _letters(self.target.chat.decode(ids, True)):
+            return True
+        doubt = "the logged token ids do not spell the text with this tokenizer, so text is used"
+        self._doubts.setdefault(doubt, []).append(where)
+        return False
+
+    def _as_served(
+        self, conversation: Conversation, rendered: np.ndarray, request: Dialogue, where: str
+    ) -> np.ndarray:
+        """The engine's own prompt, if it returned one. Its count of tokens checks ours."""
+        ids, count = conversation.prompt_ids, conversation.prompt_tokens
+        asked = [message["content"] for message in request if message["role"] == "user"]
+        if ids and self._are_the_targets(ids, asked[-1], where):
+            return self._checked_prompt(ids)
+        if count and count != len(rendered):
+            doubt = (
+                "the response's usage counts other prompt tokens than the chat template gives. The "
+                "server had another template, model or system prompt; log with return_token_ids"
+            )
+            self._doubts.setdefault(doubt, []).append(f"{where} ({count}, not {len(rendered)})")
+        return rendered
+
+    def _checked_prompt(self, tokens: list[int]) -> np.ndarray:
         if len(tokens) >= self.context:
             raise Unusable(f"its prompt fills the context of {self.context} tokens")
-        return self._checked(tokens), request
+        return self._checked(tokens)
+
+    def _with_stop_tokens(self, logged: LoggedAnswer, settings: RequestSettings) -> LoggedAnswer:
+        """One of the request's own stop tokens ends an answer as a stop string does."""
+        own = set(settings.stop_token_ids or ()) - set(self.target.end_tokens)
+        if logged.finish == "end" and (logged.stop_token in own or (own and logged.may_be_stopped)):
+            return logged._replace(finish="stop_string")
+        is_an_end = logged.finish == "end" and logged.stop_token in self.target.end_tokens
+        return logged if is_an_end else logged._replace(stop_token=None)
 
     def _answer(
         self,
@@ -154,6 +228,9 @@ class Renderer:
         content, logged = conversation.content, conversation.last_answer
         if request is not None and len(request) < len(content) - 1:
             logged = None  # This turn is history.
+        elif conversation.failed:
+            raise Unusable("the log has no answer to keep, as its request failed")
+        logged = logged and self._with_stop_tokens(logged, conversation.settings)
         if logged and logged.finish == "filtered":
             raise Unusable("a filter ended its answer, or a reason that we do not know")
         if isinstance(content, Tokens):
@@ -163,11 +240,15 @@ class Renderer:
             )
         else:
             assert request is not None
-            if logged and logged.token_ids and request.raw:
-                tokens = logged.token_ids
+            said, ids = content[len(request)], logged and logged.token_ids
+            if ids and (request.raw or self._are_the_targets(ids, said.get("content", ""), where)):
+                tokens = ids
             else:
-                ended = not logged or logged.finish == "end"
-                tokens = self._said(request, content[len(request)], where, ended)
+                tokens = self._said(request, said, where, not logged or logged.finish == "end")
+        if tokens and logged and logged.stop_token not in (None, tokens[-1]):
+            assert logged.stop_token is not None  # Engines leave it out of the text.
+            has_an_end = tokens[-1] in self.target.end_tokens
+            tokens = [*tokens[: len(tokens) - has_an_end], logged.stop_token]
         if (
             tokens
             and logged
@@ -200,7 +281,7 @@ class Renderer:
             if not answer["content"].strip():
                 raise Unusable("it is a tool call, which the model's chat template does not print")
             self.ledger.shorten(where, "the model's chat template does not print its tool calls")
-        if "".join(thought.split())[:20] not in "".join(text.split()):
+        if _letters(thought)[:20] not in _letters(text):
             self.ledger.shorten(where, "the model's chat template does not print its reasoning")
         return tokens
 
@@ -208,5 +289,5 @@ class Renderer:
         """A request's history has the turns of earlier requests. Repeated requests all count."""
         key = token_key(prompt if answer is None else np.concatenate([prompt, answer]))
         if is_history and key in self._seen:
-            raise Unusable("it repeats a turn of an earlier row")
+            raise Unusable(_REPEATED)
         self._seen.add(key)

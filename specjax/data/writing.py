@@ -22,7 +22,7 @@ from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST, SHARDS
 from specjax.data.turns import Turn
 from specjax.io.documents import Json, differences
 from specjax.io.errors import UserError, require
-from specjax.io.files import exclusive, spare_others
+from specjax.io.files import exclusive, is_model_folder, spare_others
 from specjax.io.progress import Progress, silent
 
 
@@ -64,8 +64,12 @@ def _key(turn: Turn) -> int:
 
 def spare_users_files(folder: Path) -> None:
     """Refuses a folder in which a corpus would replace files that we did not make."""
-    names = (MANIFEST, SHARDS, JOURNAL, LEDGER)
-    spare_others(folder, *names, ours=FORMAT.wrote(folder / MANIFEST))
+    ours = FORMAT.wrote(folder / MANIFEST)
+    require(  # Engines load every .safetensors file there as weights.
+        ours or not is_model_folder(folder),
+        f"{folder} holds a model, whose weights a corpus would join. Choose another --output.",
+    )
+    spare_others(folder, MANIFEST, SHARDS, JOURNAL, LEDGER, ours=ours)
 
 
 def _open_manifest(folder: Path, provenance: Json, settings: Json, dating: Dating) -> Json:

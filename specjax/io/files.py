@@ -5,6 +5,7 @@ import contextlib
 import glob
 import io
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +22,13 @@ PathLike = str | os.PathLike[str]
 LOCK = ".specjax.lock"
 _SCRATCH = f".specjax-{'[0-9a-f]' * 8}.partial*"
 _DEVICES = ("/dev", "/dev/fd")  # /dev/stdout is a link, which may lead to a plain file.
+STAMP_BYTES = 100
+_STAMP = re.compile(rb'\s*\{\s*"format": ?"((?:specjax-|retention )[\w -]+)"')
+_WEIGHTS = (".safetensors", ".gguf")
+_BESIDE_WEIGHTS = re.compile(
+    r"(\w+_)?config\.json|tokenizer.*|vocab\..*|merges\.txt|chat_template\..*|\w+_tokens\w*\.json"
+    r"|.*\.(index\.json|bin)"
+)
 # The marks of UTF-32 begin with those of UTF-16, so they are tried first.
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -65,10 +73,14 @@ def decoded(name: PathLike, stream: io.BufferedReader, strict: bool = True) -> I
     head = stream.peek(4)
     marked = next((kind for mark, kind in _ENCODINGS.items() if head.startswith(mark)), None)
     errors = "strict" if strict else "replace" if marked else "surrogateescape"
+    text = io.TextIOWrapper(stream, marked or "utf-8-sig", errors)
     try:
-        yield io.TextIOWrapper(stream, marked or "utf-8-sig", errors)
+        yield text
     except UnicodeError as error:
         raise UserError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    finally:
+        if not text.closed:
+            text.detach()  # Whoever opened the stream closes it.
 
 
 @contextlib.contextmanager
@@ -89,6 +101,11 @@ def _identity(path: Path) -> tuple[int, int] | None:
             status = path.stat()
             return status.st_dev, status.st_ino
     return None
+
+
+def is_same_file(name: PathLike, other: PathLike) -> bool:
+    identity = _identity(local_path(name))
+    return identity is not None and identity == _identity(local_path(other))
 
 
 def _paths_named(names: object) -> Iterator[Path]:
@@ -129,12 +146,51 @@ def _require_writable(name: PathLike) -> None:
         raise UserError(f"{name} cannot be written: {error.strerror or error}.") from None
 
 
-def spare_inputs(*outputs: PathLike | None, ours: bool = False, **inputs: object) -> None:
+def stamp_of(head: bytes) -> str | None:
+    """The format of a document of ours, given its first `STAMP_BYTES`. None for any other file."""
+    stamp = _STAMP.match(head)
+    return stamp[1].decode() if stamp else None
+
+
+def _head(path: Path, size: int) -> bytes:
+    with contextlib.suppress(OSError, ValueError):
+        if not _is_stream(path):
+            with path.open("rb") as file:
+                return file.read(size)
+    return b""
+
+
+def is_model_folder(folder: Path) -> bool:
+    """A drafter's is one too."""
+    config = _head(folder / "config.json", 2**20)
+    return b'"model_type"' in config or bool(config and (folder / "model.safetensors").exists())
+
+
+def _spare_document(path: PathLike, replacement: str | None) -> None:
+    """A document of ours gives way only to one of its own format."""
+    stored = stamp_of(_head(local_path(path), STAMP_BYTES))
+    require(
+        stored in (None, replacement),
+        f"{path} is a {stored} file, which this command would overwrite. Choose another --output.",
+    )
+
+
+def _spare_model(path: PathLike) -> None:
+    file = local_path(path)
+    is_beside = _BESIDE_WEIGHTS.fullmatch(file.name) and is_model_folder(file.parent)
+    require(
+        not (file.suffix in _WEIGHTS or is_beside),
+        f"{path} is a file of a model or a corpus, which is not replaced. Choose another --output.",
+    )
+
+
+def spare_inputs(*outputs: PathLike | None, ours: bool | None = None, **inputs: object) -> None:
     """Refuses to write a file that is also read, under whatever name. Call it before the work.
 
     Args:
         outputs: Files. One that could not be written is refused too.
-        ours: Whether they are an earlier run's results, which may lie in a folder that is read.
+        ours: For files that the user named: whether they are an earlier run's results, which may
+            lie in a folder that is read. A model's file is then refused, as is another document.
         inputs: Each flag with its value: a path, a pattern, a folder or a list of those. Any other
             value, such as None or a loaded model, names no file.
     """
@@ -150,6 +206,10 @@ def spare_inputs(*outputs: PathLike | None, ours: bool = False, **inputs: object
                     f"Writing {output} would overwrite what is in {path}, which --{flag} reads. "
                     "Choose another --output.",
                 )
+        if ours is not None:
+            _spare_model(output)
+        if ours is False:
+            _spare_document(output, None)
 
 
 def spare_others(folder: PathLike, *names: str, ours: bool, flag: str = "output") -> None:
@@ -198,6 +258,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    _spare_document(path, stamp_of(text[:STAMP_BYTES].encode(errors="replace")))
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 

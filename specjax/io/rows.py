@@ -22,12 +22,18 @@ BETWEEN_OBJECTS = re.compile(r"[\s\x1a\ufeff,\[\]]*")  # One after another, or i
 _SPACE = re.compile(r"[\s\x1a\ufeff]*")  # Files that were joined keep their marks.
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")  # 1,500 could be either.
 _STAMP = re.compile(r"\[\d{4}-\d\d-\d\d[ T][^\]]*\] (?=\{)")
+_NESTED = re.compile(r"(request|response|body|params|proxy_server_request|obj|out)(\.\w+)+")
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
 def column_name(header: str) -> str:
     """`Time (ms)` and `time_ms` are one column."""
     return re.sub(r"\W+", "_", header.lower()).strip("_")
+
+
+def nested_name(header: str) -> str:
+    """As `column_name`, but a path into a call, as `pandas.json_normalize` writes it, stays one."""
+    return header if _NESTED.fullmatch(header) else column_name(header)
 
 
 def to_float(value: Any) -> float:
@@ -87,7 +93,9 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def find_header(head: Sequence[str], fits: Callable[[list[str]], bool]) -> Header | None:
+def find_header(
+    head: Sequence[str], fits: Callable[[list[str]], bool], naming: Callable[[str], str]
+) -> Header | None:
     """The first line whose cells fit, under the delimiter that gives the most of them."""
     for number, line in enumerate(head, 1):
         start = line[:10_000].replace("\0", "")
@@ -95,7 +103,7 @@ def find_header(head: Sequence[str], fits: Callable[[list[str]], bool]) -> Heade
             Header(number, columns, delimiter)
             for delimiter in ",;\t|"
             for cells in csv.reader([start], delimiter=delimiter, skipinitialspace=True)
-            if fits(columns := [*map(column_name, cells)])
+            if fits(columns := [*map(naming, cells)])
         ]
         if found:
             return max(found, key=lambda header: len(header.columns))
@@ -128,7 +136,7 @@ def csv_rows(
             yield (last := line)
 
     def repeats_header(cells: list[str]) -> bool:  # As files that were joined do.
-        return all(column_name(c[:200]) == n for c, n in zip(cells, columns, strict=False))
+        return all(n in (c, column_name(c[:200])) for c, n in zip(cells, columns, strict=False))
 
     csv.field_size_limit(limits.TEXT_CHARACTERS)  # One cell holds a whole prompt.
     reader = csv.reader(body(), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -158,7 +166,9 @@ def is_arrow(stream: io.BufferedReader) -> bool:
     return stream.peek(8).startswith(_ARROW)
 
 
-def arrow_batches(file: Packed, size: int) -> Iterator[tuple[int, Any]]:
+def arrow_batches(
+    file: Packed, size: int, naming: Callable[[str], str]
+) -> Iterator[tuple[int, Any]]:
     """Batches of about `size` rows, each with the number of its first."""
     import pyarrow.parquet
 
@@ -177,7 +187,7 @@ def arrow_batches(file: Packed, size: int) -> Iterator[tuple[int, Any]]:
             batches = pyarrow.ipc.open_stream(source)
         for whole in batches:
             file.allowance.spend(file.level + 1, whole.nbytes)  # They compress within.
-            named = whole.rename_columns([*map(column_name, whole.schema.names)])
+            named = whole.rename_columns([*map(naming, whole.schema.names)])
             for start in range(0, len(named), size):
                 yield number + start, named.slice(start, size)
             number += len(named)

@@ -1,13 +1,18 @@
 """Finds the files of a log: a path, a pattern, a folder or a bucket, and archives within those."""
 
+import contextlib
+import functools
+import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import Any
 
 import fsspec
 
-from specjax.io.errors import UserError
-from specjax.io.files import open_packed
+from specjax.io.errors import UserError, UserNotice
+from specjax.io.files import STAMP_BYTES, open_packed, stamp_of
 from specjax.io.packing import COMPRESSIONS, Choice, Packed, account_for, visible
 
 TABLES = frozenset({".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"})
@@ -15,6 +20,7 @@ ARCHIVES = frozenset({".zip", ".tar", ".tgz"})
 
 # What follows the suffix of a rotated log, as in log.jsonl.1, log.csv-20260101.gz or a.log.old.
 _ROTATION = re.compile(r"([._-](\d[\d:tz+]*|old))+$")
+_PACKING = re.compile(f"({'|'.join(map(re.escape, [*COMPRESSIONS, *ARCHIVES]))})+$")
 
 
 def natural_order(name: str) -> str:
@@ -36,15 +42,25 @@ def with_suffix(names: Sequence[str], suffixes: Collection[str]) -> list[str]:
 
 def _listed(source: str, choose: Choice) -> dict[str, int]:
     system, path = fsspec.core.url_to_fs(source)
+
+    def without_ours(listed: dict[str, Any]) -> dict[str, Any]:
+        """A command's results may lie beside the log that it reads."""
+        return {
+            file: info
+            for file, info in listed.items()
+            if not (file.endswith(".json") and info["type"] == "file" and info["size"])
+            or not stamp_of(system.cat_file(file, 0, STAMP_BYTES))
+        }
+
     if system.isdir(path):
-        listed = system.find(path, detail=True)
+        listed = without_ours(system.find(path, detail=True))
         inside = {file[len(path) :].lstrip("/"): info for file, info in listed.items()}
         chosen = choose(list(inside))
         account_for(source, list(inside), chosen)
         return {f"{source.rstrip('/')}/{name}": inside[name]["size"] or 0 for name in chosen}
     if system.exists(path):
         return {source: system.size(path) or 0}
-    listed = system.glob(path, detail=True) if re.search(r"[*?\[]", path) else {}
+    listed = without_ours(system.glob(path, detail=True)) if re.search(r"[*?\[]", path) else {}
     files = [file for file, info in listed.items() if info["type"] != "directory"]
     if not files:
         raise UserError(f"{source}: no such file. Check the path.")
@@ -52,6 +68,40 @@ def _listed(source: str, choose: Choice) -> dict[str, int]:
         system.unstrip_protocol(file) if "://" in source else file: listed[file]["size"] or 0
         for file in sorted(files, key=natural_order)
     }
+
+
+def _chunks(file: str, choose: Choice) -> Generator[bytes, None, None]:
+    for content in contents(file, choose):
+        yield from iter(functools.partial(content.stream.read, 2**16), b"")
+
+
+def _begins_with(file: str, other: str, choose: Choice) -> bool:
+    with (
+        contextlib.closing(_chunks(file, choose)) as whole,
+        contextlib.closing(_chunks(other, choose)) as part,
+    ):
+        return all(next(whole, b"").startswith(chunk) for chunk in part)
+
+
+def _without_copies(files: dict[str, int], choose: Choice) -> dict[str, int]:
+    """Less each file whose content is also in a packed or unpacked one of its name."""
+    namesakes: dict[str, list[str]] = {}
+    for file in filter(files.__getitem__, files):  # A pipe has no size, and is read only once.
+        unpacked = _PACKING.sub("", file)
+        namesakes.setdefault(unpacked.removesuffix(suffix_of(unpacked)), []).append(file)
+    kept = dict(files)
+    for names in namesakes.values():
+        for original, copy in itertools.permutations(sorted(names, key=_is_packed), 2):
+            may_be = {original, copy} <= kept.keys() and (_is_packed(original) or _is_packed(copy))
+            if may_be and _begins_with(original, copy, choose):
+                del kept[copy]
+                notice = f"{copy} is not read, as {original} holds all of it."
+                warnings.warn(notice, UserNotice, stacklevel=2)
+    return kept
+
+
+def _is_packed(file: str) -> bool:
+    return bool(_PACKING.search(file))
 
 
 def find(sources: Sequence[str], choose: Choice) -> dict[str, int]:
@@ -66,7 +116,7 @@ def find(sources: Sequence[str], choose: Choice) -> dict[str, int]:
             raise UserError(f"{source} cannot be opened: {error}") from None
         for name, size in listed.items():
             found.setdefault(name if "://" in name else os.path.realpath(name), (name, size))
-    return dict(found.values())
+    return _without_copies(dict(found.values()), choose)
 
 
 def contents(file: str, choose: Choice) -> Iterator[Packed]:

@@ -38,6 +38,7 @@ class Reader:
     # Is offered a stretch of JSON lines or of Arrow, with its first line's number. Returns whether
     # it took all of it, in which case its rows are not yielded.
     take_all: Callable[[Any, int], bool] | None = None
+    naming: Callable[[str], str] = rows.column_name  # Of a table's columns.
 
 
 class RowStream:
@@ -58,7 +59,8 @@ class RowStream:
 
     def _arrow(self) -> rows.Rows:
         take_all = self._reader.take_all
-        for first, batch in rows.arrow_batches(self._file, _STRETCH_ROWS if take_all else 256):
+        size = _STRETCH_ROWS if take_all else 256
+        for first, batch in rows.arrow_batches(self._file, size, self._reader.naming):
             if not (take_all and take_all(batch, first)):
                 yield from enumerate(map(_without_padding, batch.to_pylist()), first)
 
@@ -104,7 +106,9 @@ class RowStream:
         reader = self._reader
         least = 1 if named_csv and reader.bare else 2
         header = rows.find_header(
-            head, lambda columns: len(columns) >= least and any(map(reader.is_main, columns))
+            head,
+            lambda columns: len(columns) >= least and any(map(reader.is_main, columns)),
+            reader.naming,
         )
         # Any text may be a prompt, so a header must leave no doubt unless the file's name agrees.
         doubtful = reader.bare and not named_csv

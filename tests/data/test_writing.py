@@ -15,7 +15,7 @@ import specjax
 from specjax.data.corpus import digest, load_corpus, token_key
 from specjax.data.layout import JOURNAL, MANIFEST, SHARDS
 from specjax.data.turns import Turn
-from specjax.data.writing import Answered, Answerer, write_turns
+from specjax.data.writing import Answered, Answerer, spare_users_files, write_turns
 from tests import tiny
 from tests.templates import with_template
 
@@ -142,3 +142,11 @@ def test_a_corpus_may_lie_in_the_folder_of_its_log(dated, tmp_path):
     (tmp_path / "dropped.csv").write_text("Now mine")
     with pytest.raises(specjax.UserError, match="not made by this command"):
         build(dated, tmp_path, tmp_path)
+
+
+def test_a_corpus_is_not_written_among_a_models_weights(tmp_path):
+    (tmp_path / "config.json").write_text('{"theme": "dark"}')
+    spare_users_files(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
+    with pytest.raises(UserError, match="holds a model"):
+        spare_users_files(tmp_path)

@@ -1,10 +1,20 @@
 import os
+import warnings
 
 import fsspec
 import pytest
 
+from specjax.io.documents import Format
 from specjax.io.errors import UserError
-from specjax.io.files import exclusive, open_text, replacing, spare_inputs, spare_others, write_text
+from specjax.io.files import (
+    decoded,
+    exclusive,
+    open_text,
+    replacing,
+    spare_inputs,
+    spare_others,
+    write_text,
+)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -91,3 +101,36 @@ def test_a_model_s_subfolder_is_no_part_of_it(tmp_path):
     spare_inputs(tmp_path / "served" / "config.json", drafter=tmp_path)
     with pytest.raises(UserError, match="would overwrite"):
         spare_inputs(tmp_path / "config.json", drafter=tmp_path)
+
+
+def test_a_document_gives_way_only_to_its_own_format(tmp_path):
+    path, own = tmp_path / "a.json", Format("specjax-corpus", 1)
+    path.write_text("The user named it.")
+    for _ in range(2):
+        own.write(path, {})
+    for replace in (
+        lambda: Format("retention profile", 1).write(path, {}),
+        lambda: write_text(path, "<html>"),
+        lambda: spare_inputs(path, ours=False),
+    ):
+        with pytest.raises(UserError, match="is a specjax-corpus file"):
+            replace()
+    assert own.wrote(path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_models_file_is_no_output(tmp_path, name):
+    for file in (name, "config.json", "eval.json"):
+        (tmp_path / file).write_text('{"model_type": "qwen3"}')
+    spare_inputs(tmp_path / "eval.json", ours=False)
+    with pytest.raises(UserError, match="file of a model"):
+        spare_inputs(tmp_path / name, ours=True)
+
+
+def test_reading_text_leaves_nothing_open(tmp_path):
+    (path := tmp_path / "a").write_text("x")
+    with warnings.catch_warnings(record=True, action="always") as caught, path.open("rb") as stream:
+        with decoded(path, stream) as text:
+            assert text.read() == "x"
+        del text
+    assert not caught
