@@ -336,6 +336,7 @@ def test_a_damaged_row_is_read_or_explained(card, row, place, value, of_cache):
     parent[key] = value
     with contextlib.suppress(ValueError, Unusable):
         conversations = read_conversations(row, "here", of_cache=of_cache)
+        warnings.filterwarnings("ignore", ".*token ids do not spell")
         assert Renderer(card, RowLedger(), 4000, keep_answers=not of_cache).turns(conversations)
 
 

@@ -16,6 +16,7 @@ from specjax.data.corpus import digest, load_corpus, token_key
 from specjax.data.layout import JOURNAL, MANIFEST, SHARDS
 from specjax.data.turns import Turn
 from specjax.data.writing import Answered, Answerer, spare_users_files, write_turns
+from specjax.io.errors import UserError
 from tests import tiny
 from tests.templates import with_template
 
