@@ -93,6 +93,7 @@ class FeatureCache:
     ) -> None:
         name = _weights_name(target) + ("" if has_final else "-no-final")
         self._root, self._taps, self._has_final = corpus_folder / "features" / name, taps, has_final
+        self._final_tap = target.config.layers if has_final else None
         self._row = (len(taps) + 1, target.config.width)
 
     def _path(self, shard: Sequence[Sample]) -> Path:
@@ -128,9 +129,10 @@ class FeatureCache:
         """A file that has our taps, perhaps among others, and our columns in it."""
         for path in sorted(self._root.glob(f"{digest(shard)}-taps_*.npy")):
             if match := _NAME.fullmatch(path.name):  # Not someone's copy of it.
-                stored = [int(tap) for tap in match[1].split("_")[1:]]
+                stored: list[int | None] = [int(tap) for tap in match[1].split("_")[1:]]
+                stored.append(self._final_tap)  # An MTP head reads that one.
                 if set(self._taps) <= set(stored):
-                    return path, [*map(stored.index, self._taps), len(stored)]
+                    return path, [*map(stored.index, self._taps), len(stored) - 1]
         return None
 
     def missing(self, corpus: Corpus) -> dict[int, list[Sample]]:

@@ -5,6 +5,7 @@ import specjax
 from specjax.data.answering import write_corpus
 from specjax.data.corpus import digest, load_corpus
 from specjax.data.features import FeatureCache
+from specjax.data.hidden_states import FromDecoder
 from specjax.data.layout import JOURNAL
 from specjax.io.files import exclusive
 from specjax.settings import Decoding, Sampling
@@ -62,9 +63,9 @@ def test_other_prompts_settings_or_a_second_writer_are_refused(target, whole):
 def test_recorded_and_recomputed_features_are_the_targets_taps(target, whole):
     assert not FeatureCache(whole.folder, target, (1,)).missing(whole)
     other = FeatureCache(whole.folder, target, (2, 0))
-    other.fill(other.missing(whole))
+    other.fill(other.missing(whole), FromDecoder(target, (2, 0)))
     tokens = whole.samples[40].tokens
-    for taps in [(1,), (2, 0)]:
+    for taps in [(1,), (2, 0), (3,)]:
         cached = FeatureCache(whole.folder, target, taps).index(whole)[40].read()
         exact = tiny.forward(target, tokens[:-1], (*taps, 3))[1]
         np.testing.assert_allclose(np.float32(cached), exact, rtol=2**-8, atol=1e-5)
