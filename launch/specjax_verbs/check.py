@@ -16,7 +16,7 @@ from .. import console
 
 if TYPE_CHECKING:
     from specjax.checks.diagnosis import Diagnosis
-    from specjax.checks.distribution import Fit
+    from specjax.checks.distribution import GoodnessOfFit
     from specjax.checks.equality import Equality
 
 
@@ -42,7 +42,7 @@ def _show_equality(equality: "Equality") -> None:
         print(f"  {place}: {kind}, with logits {miss.margin:.2g} apart.")
 
 
-def _show_fit(fit: "Fit") -> None:
+def _show_fit(fit: "GoodnessOfFit") -> None:
     from specjax.checks.distribution import LEVEL, POWER
 
     print(

@@ -52,7 +52,7 @@ class DrafterCheck(Check):
     drafter: str
     lossless: bool
     greedy: Equality
-    distribution: distribution.Fit
+    distribution: distribution.GoodnessOfFit
     diagnosis: Diagnosis | None  # Of a trained drafter that was given by name.
     convention: str | None  # One that the drafter gets wrong.
     settings: Decoding

@@ -29,7 +29,7 @@ _TRIALS = 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Fit:
+class GoodnessOfFit:
     temperature: float
     tokens: int
     p_value: float
@@ -73,7 +73,7 @@ def fit(
     decoding: Decoding,
     tokens: int,
     budget: int | None = None,
-) -> Fit:
+) -> GoodnessOfFit:
     """Samples answers through the real loop until they hold `tokens`, and scores them anew."""
     longest = max(map(len, prompts))
     scheduler = Scheduler(
@@ -95,4 +95,6 @@ def fit(
     p_value = scipy.stats.kstest(ahead + rng.random(len(own)) * own, "uniform").pvalue
     impossible = int((nudged == 0).sum())
     temperature = decoding.sampling.temperature
-    return Fit(temperature, len(own), float(p_value), impossible, _detects(likeliest, rng))
+    return GoodnessOfFit(
+        temperature, len(own), float(p_value), impossible, _detects(likeliest, rng)
+    )

@@ -42,13 +42,13 @@ _ENTROPY_TOKENS = 64  # The study's entropy is over this many of the likeliest.
 class Record(NamedTuple):
     number: int  # The request's.
     tokens: np.ndarray  # [n]: the prompt, then the answer.
-    chance: np.ndarray  # [answer]: p of each token.
+    probability: np.ndarray  # [answer]: the target's, of each token.
     entropy: np.ndarray  # [answer]: of the target at temperature 1, where each was chosen.
     taps: Mapping[int, np.ndarray]  # [n − 1,D] by layer, unrounded.
 
     @property
     def start(self) -> int:
-        return len(self.tokens) - len(self.chance)
+        return len(self.tokens) - len(self.probability)
 
     @property
     def answer(self) -> np.ndarray:
@@ -293,7 +293,7 @@ def _replay_batch(
             batch,
             _window(hidden_states, start + done, _CHUNK),
             _window([own.answer for own in padded], after, size),
-            _window([own.chance for own in padded], after, size),
+            _window([own.probability for own in padded], after, size),
             np.clip(anchors - done, 0, _CHUNK),
             program,
         )

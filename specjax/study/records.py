@@ -12,7 +12,7 @@ from specjax.io.errors import UserError
 from specjax.io.files import replacing
 from specjax.study.acceptance import ReplayedAnswers, loops, padded
 
-_TEXT = ("tokens", "chance", "entropy")
+_TEXT = ("tokens", "chance", "entropy")  # The stored names of a record's three arrays.
 
 
 def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
@@ -36,16 +36,17 @@ def record_path(folder: Path, number: int) -> Path:
 
 def write_record(folder: Path, record: Record) -> None:
     taps = {f"tap_{layer}": values for layer, values in record.taps.items()}
-    _write(record_path(folder, record.number), {n: getattr(record, n) for n in _TEXT} | taps)
+    text = dict(zip(_TEXT, (record.tokens, record.probability, record.entropy), strict=True))
+    _write(record_path(folder, record.number), text | taps)
 
 
 def read_record(folder: Path, number: int, taps: Sequence[int] | None = ()) -> Record:
     """With those of `taps` that were recorded; for None, with all."""
     names = None if taps is None else [*_TEXT, *(f"tap_{layer}" for layer in taps)]
     arrays = _read(record_path(folder, number), names)
-    tokens, chance, entropy = map(arrays.pop, _TEXT)
+    tokens, probability, entropy = map(arrays.pop, _TEXT)
     found = {int(name.removeprefix("tap_")): values for name, values in arrays.items()}
-    return Record(number, tokens, chance, entropy, found)
+    return Record(number, tokens, probability, entropy, found)
 
 
 def read_records(folder: Path, taps: Sequence[int] = ()) -> Iterator[Record]:

@@ -135,7 +135,7 @@ def test_a_record_holds_what_one_pass_of_the_target_gives(small):
     )
     logits, taps = tiny.forward(small, own.tokens[:-1], (0, 2))
     distributions = scipy.special.softmax(logits[69:], axis=-1)
-    assert own.chance == pytest.approx(
+    assert own.probability == pytest.approx(
         distributions[range(len(distributions)), own.answer], abs=1e-5
     )
     assert own.entropy == pytest.approx(scipy.stats.entropy(distributions, axis=-1), abs=1e-5)
