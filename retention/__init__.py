@@ -20,6 +20,7 @@ _HOMES = {
     "hash_tokens": "traces.ids",
     "make_trace": "traces.build",
     "optimize": "solve.optimizer",
+    "optimize_pool": "solve.pooling",
     "optimize_tiers": "solve.tiering",
     "read_trace": "traces.reading",
     "replay": "simulate.evaluation",

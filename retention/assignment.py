@@ -21,12 +21,12 @@ def learn(
 ) -> Grouping:
     grouping = Grouping.of(kind)
     if kind in ("group", "group_depth"):
-        families = _commonest(_second_keys(window)[1], _FAMILIES)
+        families = commonest(_second_keys(window)[1], _FAMILIES)
         return dataclasses.replace(grouping, families=tuple(families))
     if kind == "label":
         label = label or next(iter(window.labels), "")
         codes, values = _label(window, label)
-        common = tuple(values[code] for code in _commonest(codes, _VALUES))
+        common = tuple(values[code] for code in commonest(codes, _VALUES))
         return dataclasses.replace(grouping, label=label, values=common)
     if kind == "history":
         idle = DAY if window.horizon > DAY else HOUR
@@ -111,7 +111,7 @@ def _second_keys(window: Trace) -> tuple[np.ndarray, np.ndarray]:
     return requests, window.keys[window.blocks[window.offsets[requests] + 1]]
 
 
-def _commonest(items: np.ndarray, limit: int) -> list[int]:
+def commonest(items: np.ndarray, limit: int) -> list[int]:
     """By count, descending, and then by value, ascending."""
     values, counts = np.unique(items, return_counts=True)
     return values[np.argsort(-counts, kind="stable")[:limit]].tolist()

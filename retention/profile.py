@@ -1,14 +1,15 @@
 """A timeout (TTL) for each group of blocks: what the optimiser finds, and what a server applies."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
+from retention.eviction import EvictionTable
 from retention.groupings import Grouping
 from retention.quantities import SECOND, Number, exact, microseconds
 from retention.settings import DEFAULT_PRICE, Kind
-from specjax.io.documents import Format, validated
+from specjax.io.documents import Format, as_json, validated
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
 from specjax.io.keywords import checked
@@ -36,6 +37,7 @@ class _StoredProfile:
     block_size: int | None
     fitted: dict[str, Any] | None = None
     faster_tiers: tuple[tuple[float, ...], ...] = ()  # [T-1,G] seconds
+    eviction: EvictionTable | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Profile:
     fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     # [T-1,G]: when a block moves down from each tier but the last, which `microseconds` ends.
     faster_tiers: tuple[tuple[int, ...], ...] = ()
+    eviction: EvictionTable | None = None  # For a pool of fixed size, in which nothing expires.
 
     @classmethod
     @checked
@@ -72,9 +75,31 @@ class Profile:
     def named(self) -> list[tuple[str, float]]:
         return list(zip(self.grouping.names, self.timeouts, strict=True))
 
+    def require_made_for(
+        self, block_size: int | None, block_bytes: int | None = None, models: Collection[str] = ()
+    ) -> None:
+        """Refuses another block size or model. What either side leaves unsaid passes."""
+        sizes = {
+            "tokens": (self.block_size, block_size),
+            "bytes": (self.fitted.get("block_bytes"), block_bytes),
+        }
+        remedy = "Fit one on this model's own log."
+        for unit, (ours, theirs) in sizes.items():
+            require(
+                None in (ours, theirs) or ours == theirs,
+                f"The profile was made for blocks of {ours} {unit}, not {theirs}. {remedy}",
+            )
+        known = self.fitted.get("models")
+        if models and known and isinstance(known, list):
+            require(
+                any(model in known for model in models),
+                f"The profile was made for the model {known[0]}, not {min(models)}. {remedy}",
+            )
+
     def to_json(self) -> dict[str, Any]:
         grouping = self.grouping
-        added = {"faster_tiers": self.tier_timeouts[:-1]} if self.faster_tiers else {}
+        added: dict[str, Any] = {"eviction": as_json(self.eviction)} if self.eviction else {}
+        added |= {"faster_tiers": self.tier_timeouts[:-1]} if self.faster_tiers else {}
         return _FORMAT.stamp(
             {
                 "version": _FORMAT.version if added else 1,  # Older releases open what they can.
@@ -141,4 +166,12 @@ class Profile:
             "a faster tier has a longer timeout than a slower one.",
         )
         price = exact(Fraction(str(stored.price)), "price")
-        return cls(grouping, tiers[-1], price, size, stored.fitted or {}, tuple(tiers[:-1]))
+        return cls(
+            grouping,
+            tiers[-1],
+            price,
+            size,
+            stored.fitted or {},
+            tuple(tiers[:-1]),
+            stored.eviction,
+        )

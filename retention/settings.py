@@ -14,6 +14,7 @@ Policy = Literal["unrestricted", "ordered"]
 Solver = Literal["mincut", "highs"]
 EngineName = Literal["tensorrt_llm", "mooncake", "lmcache"]
 Eviction = Literal["lru", "fifo"]
+EvictionKind = Literal["lru", "deadline", "index"]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 FormatName = Literal[
     "mooncake", "bailian", "lmcache", "dynamo", "weka", "ragpulse", "blocks", "requests"
@@ -156,15 +157,14 @@ class Family(_Checked):
 
 
 @dataclasses.dataclass(frozen=True)
-class Evaluation(_Checked):
-    """How to cut a log into windows, and the cache in which to replay them."""
+class Sizing(_Checked):
+    """How to cut a log into windows, and the size of the cache in which to replay them."""
 
     split: str | tuple[Number, ...] | None = option(
         None,
         "Percentages of time for training, validation and test, or none. Unset, 40,20,40, moved "
         "to whole days in a log of five days or more.",
     )
-    warm: bool = option(False, "Let earlier traffic fill the cache before a held-out window.")
     capacity: int | None = option(None, "The size of a fixed pool of KV cache, in blocks.")
     capacity_gib: float | None = option(None, "The size of a fixed pool of KV cache, in GiB.")
 
@@ -173,6 +173,30 @@ class Evaluation(_Checked):
         self._positive("capacity", "capacity_gib")
         given = self._given("capacity", "capacity_gib")
         require(len(given) <= 1, "Give --capacity or --capacity_gib, not both.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation(Sizing):
+    warm: bool = option(False, "Let earlier traffic fill the cache before a held-out window.")
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSettings(Sizing):
+    """Everything that `optimize_pool` takes."""
+
+    evict_by: EvictionKind | None = option(None, "The policy. Unset, one is chosen by replay.")
+    truncate: bool = option(False, "Accept requests longer than the pool. Their tails miss.")
+    forget_after: float | None = option(
+        None, "Idle seconds that erase a block's history. Unset, an hour; in long logs, a day."
+    )
+    seed: int | None = option(0, "Seeds the bootstrap.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            bool(self._given("capacity", "capacity_gib")),
+            "Give the pool's size, with --capacity (blocks) or --capacity_gib.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 from .. import cli
 
-VERBS = ("optimize", "tiers", "report", "inspect", "frontier", "replay", "export", "benchmark")
+VERBS = (
+    "optimize",
+    "pool",
+    "tiers",
+    "report",
+    "inspect",
+    "frontier",
+    "replay",
+    "export",
+    "benchmark",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

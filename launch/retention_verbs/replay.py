@@ -20,7 +20,7 @@ from ._logs import Log
 class Options:
     log: Log
     settings: ReplaySettings
-    profile: str | None = option(None, "A profile that `optimize --output` saved.")
+    profile: str | None = option(None, "A profile that `optimize` or `pool` saved.")
     json: bool = option(False, "Prints the result as JSON.")
 
 
@@ -33,7 +33,7 @@ def run(options: Options) -> None:
         console.print_json(found.to_json())
         return
     _views.say(_views.about(found.trace))
-    if found.profile:
+    if found.profile and not found.profile.eviction:
         _views.timeout_table(found.profile, "").show()
     title = f"Replayed at λ = {float(found.price):.6g}"
     table = _views.outcome_table(title, found.windows, found.price, found.trace.source.block_bytes)

@@ -198,6 +198,11 @@ def export(
     unless they clearly beat the engine's plain LRU on the last window, and also hold their own
     there in a warm pool.
     """
+    require(
+        profile.eviction is None and not profile.faster_tiers,
+        f"{engine} takes the timeouts of one tier, and this profile is from `pool` or `tiers`. "
+        "Give one that `optimize` saved.",
+    )
     target = _ENGINES[engine]
     if trace is None:
         given = evaluation.capacity or evaluation.capacity_gib or evaluation.split

@@ -5,9 +5,12 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from retention.deploy.ranking import Ranking
+from retention.deploy.shadow import Claim
+from retention.eviction import STOP
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
 from retention.traces.cells import given_ids, label_text
@@ -21,19 +24,35 @@ PROTECTED, DEFAULT_PRIORITY = 80, 35
 
 
 class Retainer:
-    """Gives each block of a request its timeout (TTL). Safe to share between threads.
+    """Gives each block of a request its timeout (TTL), or its place in a pool's order of eviction.
 
-    Only groups by history need memory: a count for each block named in the profile's last
+    Safe to share between threads.
+
+    Only groups by history and pools need memory: a count for each block named in the profile's last
     `forget_after` seconds, and never for more than `max_blocks` (about 250 bytes each).
 
     Args:
         content: Whether ids hash their block alone, as those of `hash_tokens` do.
+        block_size: Your cache's tokens in a block. A profile made for another size is refused.
+        block_bytes: Likewise, its bytes in a block.
+        model: Likewise, its model, as the log named it.
     """
 
     @checked
-    def __init__(self, profile: Profile, *, content: bool = False, max_blocks: int = 10**6) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        content: bool = False,
+        max_blocks: int = 10**6,
+        block_size: int | None = None,
+        block_bytes: int | None = None,
+        model: str | None = None,
+    ) -> None:
         require(max_blocks > 0, "max_blocks should be more than zero.")
-        self._grouping, self._timeouts = profile.grouping, profile.timeouts
+        profile.require_made_for(block_size, block_bytes, [label_text(model)] if model else [])
+        self._grouping, self._tiers = profile.grouping, profile.tier_timeouts
+        self._ranking = Ranking(profile.eviction, max_blocks) if profile.eviction else None
         self._content, self._max_blocks = content, max_blocks
         known: Sequence[int | str] = profile.grouping.families or profile.grouping.values
         self._rows = {name: row for row, name in enumerate(known)}
@@ -44,7 +63,12 @@ class Retainer:
 
     @property
     def tracked_blocks(self) -> int:
-        return len(self._seen)
+        return self._ranking.tracked_blocks if self._ranking else len(self._seen)
+
+    @property
+    def on_lru(self) -> bool:
+        """Whether `priority` now follows LRU: by the profile's choice, or by falling back."""
+        return self._pool().on_lru
 
     @checked
     def timeouts(
@@ -59,28 +83,79 @@ class Retainer:
             label: The request's tenant, model or type, if the profile groups by that.
             model: The model's name, if the log was read with `mixed_models`.
         """
-        grouping = self._grouping
-        require(now is None or math.isfinite(now), f"now is {now}, but must be a time in seconds.")
+        return [self._tiers[-1][group] for group in self._groups(ids, now, label, model)]
+
+    @checked
+    def tier_timeouts(
+        self, ids: Iterable[Any], *, now: float | None = None, label: Any = None, model: str = ""
+    ) -> list[list[float]]:
+        """In place of `timeouts`: for each tier, the seconds until each block leaves it."""
+        groups = self._groups(ids, now, label, model)
+        return [[timeouts[group] for group in groups] for timeouts in self._tiers]
+
+    @checked
+    def claims(
+        self,
+        ids: Iterable[Any],
+        *,
+        now: float | None = None,
+        stop: str | None = None,
+        output_tokens: int | None = None,
+        labels: Mapping[str, Any] | None = None,
+        model: str = "",
+    ) -> list[Claim]:
+        """For a profile from `pool`: what to keep with each full block, for `priority` to read.
+
+        Call it once for every request, when it ends, and replace each block's earlier claim.
+
+        Args:
+            now: The request's time in seconds, on any one clock. By default, the monotonic one.
+            stop: Why generation stopped, in the log's words.
+            output_tokens: How many tokens it generated.
+            labels: The request's value of each label that the log had, such as "tenant".
+            model: The model's name, if the log was read with `mixed_models`.
+        """
+        ranking, keys, moment = self._pool(), self._keys(ids, model), _moment(now)
+        require((output_tokens or 0) >= 0, "output_tokens should be zero or more.")
+        texts = {name: label_text(text) for name, text in {**(labels or {}), STOP: stop}.items()}
+        output = 0 if output_tokens is None else 1 + output_tokens
+        with self._lock:
+            self._now = max(self._now, moment)
+            return ranking.claims(keys, self._now, output, texts)
+
+    def priority(self, claim: Claim, now: float | None = None) -> tuple[int, int]:
+        """To make room, evict the idle block of lowest priority that has no stored successor."""
+        return self._pool().priority(claim, _moment(now))
+
+    def _pool(self) -> Ranking:
+        if self._ranking is None:
+            raise UserError("This profile has no order of eviction. `retention pool` saves one.")
+        return self._ranking
+
+    def _keys(self, ids: Iterable[Any], model: str) -> list[int]:
         try:
-            keys = block_keys(given_ids(ids), content=self._content, scope=model)
+            return block_keys(given_ids(ids), content=self._content, scope=model)
         except ValueError as error:
             raise UserError(f"In ids, {error}.") from None
+
+    def _groups(self, ids: Iterable[Any], now: float | None, label: Any, model: str) -> list[int]:
+        grouping, moment, keys = self._grouping, _moment(now), self._keys(ids, model)
         name = label_text(label) if grouping.values else keys[1] if len(keys) > 1 else -1
         row = self._rows.get(name, len(self._rows))
         if grouping.kind not in ("history", "label"):
             depths = range(1, len(keys) + 1)
-            return [self._timeouts[grouping.group(row, grouping.level(depth))] for depth in depths]
+            return [grouping.group(row, grouping.level(depth)) for depth in depths]
         with self._lock:
-            self._advance(time.monotonic() if now is None else now)
+            self._advance(moment)
             groups = [self._write(key, row) for key in keys]
             for key in reversed(keys):  # Tails are forgotten first, which keeps prefixes whole.
                 self._seen.move_to_end(key)
             while len(self._seen) > self._max_blocks:
                 self._seen.popitem(last=False)
-        return [self._timeouts[group] for group in groups]
+        return groups
 
-    def _advance(self, seconds: float) -> None:
-        self._now = max(self._now, round(seconds * SECOND))  # Threads may call out of order.
+    def _advance(self, moment: int) -> None:
+        self._now = max(self._now, moment)  # Threads may call out of order.
         oldest = self._now - self._grouping.forget_after
         while self._seen and next(iter(self._seen.values()))[0] < oldest:
             self._seen.popitem(last=False)
@@ -92,6 +167,12 @@ class Retainer:
             group = min(group, before)
         self._seen[key] = self._now, count + 1, group
         return group
+
+
+def _moment(now: float | None) -> int:
+    """In microseconds."""
+    require(now is None or math.isfinite(now), f"now is {now}, but must be a time in seconds.")
+    return round((time.monotonic() if now is None else now) * SECOND)
 
 
 @checked

@@ -12,8 +12,8 @@ import numpy as np
 from retention.assignment import assign, warn_of_strangers
 from retention.profile import Profile
 from retention.quantities import Number, exact
-from retention.settings import DEFAULT_PRICE, Evaluation, Eviction, ReplaySettings, as_json
-from retention.simulate import simulator
+from retention.settings import DEFAULT_PRICE, Eviction, ReplaySettings, Sizing, as_json
+from retention.simulate import pool, simulator
 from retention.simulate.outcome import STORED, Outcome, stretch_of
 from retention.simulate.simulator import Cache, simulate
 from retention.traces.trace import Source, Trace, spans
@@ -46,6 +46,14 @@ def replay(
         return simulate(trace, cache=cache)
     profile = profile if isinstance(profile, Profile) else Profile.single(profile)
     check_suits(profile, trace)
+    if table := profile.eviction:
+        require(
+            cache == Cache(capacity) and capacity in (None, table.capacity),
+            f"The profile evicts by its own rule, in a pool of {table.capacity:,} blocks. Leave "
+            "out --capacity, --eviction and --notails_first, or run `retention pool` again.",
+        )
+        pool.require_fits(trace, table.capacity, truncate=True)
+        return pool.under(table, trace, pool.lru(trace, table.capacity)).outcome
     return score(trace, profile, cache)
 
 
@@ -99,7 +107,9 @@ def replay_windows(
 
 
 def check_suits(profile: Profile, trace: Trace) -> None:
-    """Warns of what makes a saved profile a poor fit for another log."""
+    """Names what makes a saved profile a poor fit for another log."""
+    if profile.eviction or profile.faster_tiers:  # These are sized in blocks and priced in bytes.
+        profile.require_made_for(trace.source.block_size, trace.source.block_bytes, trace.models)
     warn_of_strangers(profile.grouping, trace)
     if profile.faster_tiers:
         message = f"The profile's {len(profile.tiers)} tiers count as one cache here."
@@ -118,7 +128,7 @@ def score(
     return simulate(window, profile.microseconds, assign(profile.grouping, window), cache, stretch)
 
 
-def capacity_of(evaluation: Evaluation, source: Source) -> int | None:
+def capacity_of(evaluation: Sizing, source: Source) -> int | None:
     if evaluation.capacity_gib is None:
         return evaluation.capacity
     blocks = math.floor(source.blocks_in(evaluation.capacity_gib, "--capacity_gib"))

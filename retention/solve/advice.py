@@ -49,13 +49,15 @@ def _where(result: "Result") -> str:
     return f"On the held-out {result.judged_on} window" if result.held_out else "On the fitted time"
 
 
-def _points(lead: Gain) -> str:
+def points(lead: Gain) -> str:
     mean, low, high = (100 * share for share in lead[:3])
     return f"{mean:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}"
 
 
 def _headline(result: "Result") -> str:
     pool = f" in the pool of {_size(result, result.pool.capacity)}" if result.pool else ""
+    if result.recommendation == "lru" and result.eviction and result.eviction.gain.clear:
+        return f"{result.eviction.advice()[0]} These timeouts show no clear gain over LRU there."
     if result.recommendation == "nothing":
         return "At this price, no block is worth keeping."
     if result.recommendation == "timeouts":
@@ -81,9 +83,13 @@ def _in_pool(result: "Result") -> Iterator[str]:
     assert pool and ours and lead
     yield (
         f"{_where(result)} the timeouts (TTLs) hit {ours.hit_rate:.1%} in that pool, and LRU alone "
-        f"{pool.outcome.hit_rate:.1%} ({_points(lead)})."
+        f"{pool.outcome.hit_rate:.1%} ({points(lead)})."
     )
     yield from _to_save_one_timeout(result)
+    if result.eviction:
+        yield result.eviction.evidence()
+        if result.eviction.gain.clear:
+            yield "`retention pool --output` saves that order of eviction, which deletes nothing."
     if result.settings.is_stated:
         unused = 1 - ours.mean_blocks / pool.capacity
         empty = f", and leave {unused:.0%} of it empty" if unused > _WORTH_SAYING else ""
@@ -111,7 +117,7 @@ def _billed_by_use(result: "Result") -> Iterator[str]:
     if result.gain_over_lru:
         yield (
             f"The profile hits {ours.hit_rate:.1%}, and LRU with the same mean memory "
-            f"{result.lru['equal_mean'].outcome.hit_rate:.1%} ({_points(result.gain_over_lru)})."
+            f"{result.lru['equal_mean'].outcome.hit_rate:.1%} ({points(result.gain_over_lru)})."
         )
     peak = result.lru.get("equal_peak")
     if peak and result.recommendation != "lru" and peak.outcome.reward >= ours.reward:

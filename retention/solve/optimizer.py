@@ -3,24 +3,24 @@
 import dataclasses
 import time
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from retention.assignment import assign
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
-from retention.settings import Evaluation, Settings, as_json
+from retention.settings import PoolSettings, Settings
 from retention.simulate.evaluation import Lru, capacity_of, lru_rivals, score
 from retention.simulate.outcome import Outcome, gain, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import goals, selection
 from retention.solve.closure import SolverError
+from retention.solve.pooling import PoolResult, optimize_pool
 from retention.solve.problem import Problem
-from retention.solve.recipes import Recipe
+from retention.solve.recipes import Recipe, signed
 from retention.solve.result import Certificate, Result
 from retention.traces.trace import Spans, Trace, spans
-from specjax.io.documents import provenance
 from specjax.io.errors import require
 from specjax.io.keywords import as_keywords, checked
 from specjax.io.progress import Progress, silent
@@ -64,7 +64,7 @@ def optimize(
 
     progress("Fitting and replaying", 0, 3)
     answer, profile, certificate, fitted = _fit(asked, recipe, seen, pool, constraints)
-    profile = dataclasses.replace(profile, fitted=origin(asked, seen, recipe.policy))
+    profile = signed(profile, asked, seen, recipe.policy)
     alone = Recipe("global", grid=recipe.grid)
     single = alone.fit(alone.problem(seen), answer.price)
     solved = time.perf_counter()
@@ -117,6 +117,7 @@ def optimize(
         running=running,
         warmed=warmed,
         rolling=rolling,
+        eviction=_best_eviction(trace, asked, pool, progress) if pool else None,
         timings={
             "choose": chosen - started,
             "fit": solved - chosen,
@@ -136,6 +137,19 @@ def cut_for_fitting(trace: Trace, asked: Settings) -> tuple[Spans, int, int]:
 def running_window(trace: Trace, start: int, end: int) -> Trace:
     """A window in a warm cache. With nothing before it, its first half does the warming."""
     return trace.window(start or end // 2, end, warm=True)
+
+
+def _best_eviction(
+    trace: Trace, asked: Settings, capacity: int, progress: Progress
+) -> PoolResult | None:
+    """What `pool` finds. It counts whole blocks, so it has nothing to say of weighed ones."""
+    if len(trace.rewards.per_block):
+        return None
+    split = asked.split or ((40, 20, 40) if asked.is_papers else None)
+    settings = PoolSettings(
+        split, capacity, truncate=True, forget_after=asked.forget_after, seed=asked.seed
+    )
+    return optimize_pool(trace, settings=settings, progress=progress)
 
 
 def _guide_price(asked: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:
@@ -192,18 +206,6 @@ def _fit(
     utility = outcome.utility(answer.price)
     certificate = Certificate(utility, optimum, bounds, len(closure), len(closure.arcs))
     return answer, profile, certificate, outcome
-
-
-def origin(asked: Evaluation, seen: Trace, policy: str) -> dict[str, Any]:
-    """What a saved profile says of how it was made."""
-    return {
-        "trace": seen.source.name,
-        "seconds": seen.horizon / SECOND,
-        "lookups": seen.lookups,
-        "policy": policy,
-        "settings": as_json(asked),
-        **provenance(),
-    }
 
 
 def _rolling(

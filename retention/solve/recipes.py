@@ -5,11 +5,12 @@ from fractions import Fraction
 
 from retention.assignment import learn
 from retention.profile import Profile
-from retention.quantities import LONGEST
-from retention.settings import Family, Kind, Policy
+from retention.quantities import LONGEST, SECOND
+from retention.settings import Family, Kind, Policy, as_json
 from retention.solve import grids
 from retention.solve.problem import Grid, Point, Problem
 from retention.traces.trace import Trace
+from specjax.io.documents import provenance
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,3 +47,19 @@ class Recipe:
 
     def fit(self, problem: Problem, price: Fraction) -> Profile:
         return self.profile(problem, problem.solve(price, self.policy, shrink=self.shrink), price)
+
+
+def signed(profile: Profile, asked: object, seen: Trace, policy: str) -> Profile:
+    """`profile` with what it says, once saved, of how and for what it was made."""
+    source = seen.source
+    fitted = {
+        "trace": source.name,
+        "seconds": seen.horizon / SECOND,
+        "lookups": seen.lookups,
+        "policy": policy,
+        "settings": as_json(asked),
+        "block_bytes": source.block_bytes,
+        "models": list(seen.models),
+        **provenance(),
+    }
+    return dataclasses.replace(profile, block_size=source.block_size, fitted=fitted)

@@ -12,6 +12,7 @@ from retention.simulate.outcome import Gain, Outcome
 from retention.solve import advice
 from retention.solve.costs import Cost, hourly_costs
 from retention.solve.goals import Answer
+from retention.solve.pooling import PoolResult
 from retention.solve.problem import Bounds
 from retention.solve.recipes import Recipe
 from retention.solve.selection import Trial
@@ -73,6 +74,7 @@ class Result:
     running: Outcome  # The profile in a cache that earlier traffic has filled, with no size limit.
     warmed: Trace  # The window of `running`.
     rolling: Outcome | None
+    eviction: PoolResult | None  # The best order of eviction, where a capacity alone is given.
     timings: dict[str, float]
 
     @property
@@ -106,6 +108,7 @@ class Result:
 
     @property
     def recommendation(self) -> Recommendation:
+        """What to do with these timeouts. `eviction` may beat LRU where they do not."""
         if self.gain_over_lru is None or not (any(self.timeouts) or self.pool):
             return "nothing"
         if not self.gain_over_lru.clear:
@@ -142,6 +145,7 @@ class Result:
                 "costs": {name: cost.to_json() for name, cost in self.costs().items()},
                 "lru": {name: lru.to_json(*units) for name, lru in self.lru.items()},
                 **{name: outcome.to_json(*units) for name, outcome in extras.items() if outcome},
+                "eviction": self.eviction and self.eviction.figures(),
                 "recommendation": self.recommendation,
                 "advice": self.advice(),
                 "selection": [trial.to_json() for trial in self.trials],

@@ -13,9 +13,9 @@ from retention.simulate.tiers import Tier, TieredOutcome, simulate, simulate_lru
 from retention.solve import advice, goals, selection
 from retention.solve import tiers as tiered
 from retention.solve.costs import Cost
-from retention.solve.optimizer import cut_for_fitting, origin, running_window
+from retention.solve.optimizer import cut_for_fitting, running_window
 from retention.solve.problem import Problem
-from retention.solve.recipes import Recipe
+from retention.solve.recipes import Recipe, signed
 from retention.traces.trace import Source, Spans, Trace
 from specjax.io.documents import Format, provenance
 from specjax.io.keywords import as_keywords, checked
@@ -197,9 +197,7 @@ def optimize_tiers(
     fitted = tiered.audit(problem, tiers, optimum)
     if recipe.shrink:
         found = tiered.solve(problem, tiers, recipe.policy, settings.solver, recipe.shrink)
-    profile = dataclasses.replace(
-        profile_of(recipe, problem, found), fitted=origin(settings, seen, recipe.policy)
-    )
+    profile = signed(profile_of(recipe, problem, found), settings, seen, recipe.policy)
 
     progress("Fitting and replaying", 1, 2)
     warmed = running_window(trace, *list(cuts.values())[-1])

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
-from retention.traces.formats import LogLayout
+from retention.traces.formats import OUTPUT_COLUMNS, LogLayout
 from specjax.io import limits
 
 
@@ -49,7 +49,8 @@ def _expect(condition: Any) -> None:
 
 def _from_json(text: str, layout: LogLayout, absent: Collection[str]) -> pyarrow.Table:
     types = dict.fromkeys([*absent, *layout.labels], pyarrow.string())
-    types |= {column: pyarrow.int64() for column in (layout.length, layout.size) if column}
+    whole = (layout.length, layout.size, *OUTPUT_COLUMNS)
+    types |= {column: pyarrow.int64() for column in whole if column}
     types |= {layout.time: pyarrow.float64(), layout.ids: pyarrow.list_(pyarrow.uint64())}
     options = pyarrow.json.ParseOptions(pyarrow.schema(types), unexpected_field_behavior="ignore")
     table = pyarrow.json.read_json(pyarrow.BufferReader(text.encode()), parse_options=options)
@@ -89,7 +90,9 @@ def _batch(table: Any, layout: LogLayout, block_size: int | None) -> PlainReques
     labels = {}
     for label in layout.labels:
         column = _whole(table[label])
-        _expect(isinstance(column, pyarrow.StringArray | pyarrow.LargeStringArray))
+        is_text = isinstance(column, pyarrow.StringArray | pyarrow.LargeStringArray)
+        _expect(is_text or pyarrow.types.is_integer(column.type))
         coded = column.dictionary_encode(null_encoding="encode")
-        labels[label] = _numbers(coded.indices), [v or "" for v in coded.dictionary.to_pylist()]
+        values = ["" if value is None else str(value) for value in coded.dictionary.to_pylist()]
+        labels[label] = _numbers(coded.indices), values
     return PlainRequests(times, counts, ids, labels)

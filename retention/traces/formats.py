@@ -25,6 +25,10 @@ _IDS = ("hash_ids", "block_ids", "block_hashes", "chunk_hashes", "hashes", "bloc
 _LENGTHS = ("input_length", "input_tokens", "prompt_tokens", "num_tokens", "seq_len")
 _SIZES = ("block_size", "chunk_size")
 _LABELS = ("tenant", "tenant_id", "model", "model_name", "type", "request_type")
+OUTPUT_COLUMNS = ("output_length", "output_tokens", "completion_tokens")
+# How a request ended. These columns are read as labels are, but no timeout may depend on them.
+ENDINGS = {"stop": ("finish_reason", "stop_reason"), "output_tokens": OUTPUT_COLUMNS}
+_TEXTS = (*_LABELS, *ENDINGS["stop"], *OUTPUT_COLUMNS)
 _RAGPULSE_PARTS = ("sys_prompt", "passages_ids", "history", "web_search", "user_input")
 
 
@@ -184,14 +188,14 @@ def lay_out(name: FormatName, sample: Sequence[Row], reading: Reading) -> LogLay
     if reading.ids_column:
         changes["ids"] = named(columns, reading.ids_column, "--ids_column")
     asked = [column for column in spellings(reading.label) if column in columns][:1]
-    labels = tuple(dict.fromkeys([*asked, *(label for label in _LABELS if label in columns)]))
+    labels = tuple(dict.fromkeys([*asked, *(label for label in _TEXTS if label in columns)]))
     size_column = None if name == "requests" else _first(columns, _SIZES)
     return dataclasses.replace(layout, **changes, size=size_column, labels=labels)
 
 
 def awaited(layout: LogLayout, reading: Reading) -> dict[str, Role]:
     """The columns that would count, but that the first rows lack."""
-    roles: dict[str, Role] = dict.fromkeys(_LABELS, "label")
+    roles: dict[str, Role] = dict.fromkeys(_TEXTS, "label")
     if not set(spellings(reading.label)).intersection(layout.labels):
         roles |= dict.fromkeys(spellings(reading.label), "label")
     if layout.size is None and layout.name != "requests":

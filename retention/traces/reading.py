@@ -155,7 +155,7 @@ class _Log:
                 "Its blocks hold 1 to 512 tokens. --reward=tokens weighs each by its size."
             )
 
-        return assemble(
+        trace = assemble(
             times,
             np.asarray(collector.ends),
             np.frombuffer(collector.ids, np.uint64),
@@ -175,6 +175,7 @@ class _Log:
                 tuple(notes),
             ),
         )
+        return _with_endings(trace, formats.spellings(reading.label))
 
     def _model_salts(
         self, labels: dict[str, Label], count: int, expected: bool
@@ -192,6 +193,15 @@ class _Log:
             "--mixed_models to count them all alike.",
         )
         return salts_of(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
+
+
+def _with_endings(trace: Trace, asked: tuple[str, ...]) -> Trace:
+    """Moves what is known only at a request's end out of the labels, unless it was `asked` for."""
+    labels, endings = dict(trace.labels), dict[str, Label]()
+    for ending, columns in formats.ENDINGS.items():
+        for column in filter(trace.labels.__contains__, columns):
+            endings.setdefault(ending, labels[column] if column in asked else labels.pop(column))
+    return dataclasses.replace(trace, labels=labels, endings=endings)
 
 
 def _with_token_lengths(layout: formats.LogLayout, name: str, bad: BadLines) -> formats.LogLayout:

@@ -38,7 +38,9 @@ def requests_of(session: Row) -> list[Row]:
     def walk(entries: list[Row], start: float, kind: str) -> Iterator[Row]:
         for entry in entries:
             if entry.get("type") != "subagent":
-                yield entry | {"t": float(entry["t"]), "subagent_start": start, "type": kind}
+                timed = {"t": float(entry["t"]), "subagent_start": start, "type": kind}
+                ending = {"stop_reason": entry.get("stop"), "output_tokens": entry.get("out")}
+                yield ending | entry | timed
                 continue
             began = float(entry["t"])
             if entry["requests"] and began > _ROUNDING_SECONDS:

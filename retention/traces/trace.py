@@ -60,6 +60,8 @@ class Trace:
     rewards: Weights = dataclasses.field(default_factory=Weights)  # What a hit earns.
     sizes: Weights = dataclasses.field(default_factory=Weights)  # What storage is charged on.
     source: Source = Source()
+    # How each request ended, where the log says: "stop" and "output_tokens", both as text.
+    endings: Mapping[str, Label] = dataclasses.field(default_factory=dict)
 
     @property
     def first(self) -> int:
@@ -70,20 +72,28 @@ class Trace:
     def lookups(self) -> int:
         return int(self.offsets[-1] - self.offsets[self.first])
 
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The models that the log names, if any."""
+        label = self.labels.get("model") or self.labels.get("model_name")
+        return label.values if label else ()
+
     def window(self, start: int, end: int, *, warm: bool = False) -> "Trace":
         """The arrivals in [start, end), timed from `start`. The trace's own end is included."""
         low = 0 if warm else int(np.searchsorted(self.times, start))
         high = len(self.times) if end >= self.horizon else int(np.searchsorted(self.times, end))
+
+        def cut(labels: Mapping[str, Label]) -> dict[str, Label]:
+            return {name: Label(own.codes[low:high], own.values) for name, own in labels.items()}
+
         return dataclasses.replace(
             self,
             times=self.times[low:high] - start,
             offsets=self.offsets[low : high + 1] - self.offsets[low],
             blocks=self.blocks[self.offsets[low] : self.offsets[high]],
             horizon=end - start,
-            labels={
-                name: Label(label.codes[low:high], label.values)
-                for name, label in self.labels.items()
-            },
+            labels=cut(self.labels),
+            endings=cut(self.endings),
         )
 
     def floored(self, step: int) -> "Trace":

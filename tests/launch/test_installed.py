@@ -50,6 +50,7 @@ def test_retention(tmp_path):
         "inspect",
         "optimize --grouping=depth --solver=highs --output=profile.json",
         "replay --profile=profile.json",
+        "pool --capacity=1000",
         "tiers --grouping=global --prices=0.01,0.001 --rewards=1,0.8",
         "frontier --grouping=global --plot=frontier.png",
         "report --output=report.html",

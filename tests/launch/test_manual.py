@@ -90,7 +90,7 @@ def test_retention_from_a_log_to_an_export(tmp_path, monkeypatch):
             )
         )
         Path(name).write_text("\n".join(map(json.dumps, rows)))
-    topics = ("", "_logs", "_policy", "_tiers", "_deployment")
+    topics = ("", "_logs", "_policy", "_pool", "_tiers", "_deployment")
     pages = (f"docs/retention{topic}.md" for topic in topics)
     run(commands(*pages))
     assert {"report.html", "frontier.png", "ranges.json"} < {f.name for f in Path().iterdir()}
@@ -99,9 +99,10 @@ def test_retention_from_a_log_to_an_export(tmp_path, monkeypatch):
 def test_retentions_python_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("docs/retention.md", "docs/retention_deployment.md"):
+    for page in ("docs/retention_pool.md", "docs/retention.md", "docs/retention_deployment.md"):
         for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
             exec(example, names)
     assert max(names["capped"].timeouts) == 60
+    assert names["victim"] is names["claims"][3]
     assert names["timeouts"] == [names["result"].timeouts[0]] * 3
     assert names["ranges"][0]["duration_ms"] == 1000 * names["result"].timeouts[1]

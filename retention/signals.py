@@ -1,0 +1,138 @@
+"""What an engine knows of each block when its request ends, for a whole window at once."""
+
+import dataclasses
+
+import numba
+import numpy as np
+
+from retention.compiling import compiled
+from retention.eviction import STOP, EvictionTable
+from retention.traces.cells import whole_number
+from retention.traces.trace import Label, Trace
+
+_NEVER = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signals:
+    """Runs [U] of neighbouring lookups whose blocks have the same past and the same next use."""
+
+    requests: np.ndarray  # [U]
+    lengths: np.ndarray  # [U] lookups
+    values: dict[str, np.ndarray]  # [U] for each of `eviction.SIGNALS`
+    labels: dict[str, Label]  # With a code for each run.
+    reused: np.ndarray  # [U] whether the window names the blocks again. Only fitting may look.
+    waits: np.ndarray  # [U] microseconds until then, or else until the window ends
+
+    def levels(self, name: str) -> np.ndarray:
+        """The bit lengths [U] of a signal's values."""
+        return np.frexp(self.values[name])[1]
+
+    def forecasts(self, table: EvictionTable) -> np.ndarray:
+        """`EvictionTable.forecast` for every run [U,3]."""
+        total = np.tile(table.base, (len(self.lengths), 1))
+        for name, levels in table.effects.items():
+            total += np.array(levels)[np.minimum(self.levels(name), len(levels) - 1)]
+        for name, effects in table.label_effects.items():
+            if name in self.labels:
+                codes, values = self.labels[name]
+                total += np.array([effects.get(value, (0, 0, 0)) for value in values])[codes]
+        return total
+
+
+def next_requests(window: Trace) -> np.ndarray:
+    """For each lookup [M], the next request that names its block, or R if none does."""
+    following = np.empty(len(window.blocks), np.int32)
+    upcoming = np.full(len(window.keys), len(window.times), np.int32)
+    _look_ahead(window.offsets, window.blocks, upcoming, following)
+    return following
+
+
+def observe(window: Trace, forget_after: int) -> Signals:
+    history = np.zeros((len(window.keys), 2), np.int32)
+    runs, by_request = _runs(
+        window.times, window.offsets, window.blocks, next_requests(window), forget_after, history
+    )
+    requests, lengths, count, previous, last, following = runs.T
+    known, repeats, deepest_previous = by_request[requests].T
+    length, times = np.diff(window.offsets)[requests], np.append(window.times, window.horizon)
+    since = np.where(previous == _NEVER, deepest_previous, previous)
+    values = {
+        "count": count,
+        "gap": np.where(since == _NEVER, 0, (times[requests] - times[since]) // 1000),
+        "shared": (previous > deepest_previous).astype(np.int32),
+        "last": last,
+        "repeats": repeats,
+        "known": known,
+        "growth": length - known,
+        "length": length,
+        "output": _outputs(window)[requests],
+    }
+    labels = dict(window.labels) | (
+        {STOP: window.endings["stop"]} if "stop" in window.endings else {}
+    )
+    return Signals(
+        requests,
+        lengths,
+        values,
+        {name: Label(codes[requests], texts) for name, (codes, texts) in labels.items()},
+        following < len(window.times),
+        times[following] - times[requests],
+    )
+
+
+def _outputs(window: Trace) -> np.ndarray:
+    """1 + each request's generated tokens [R], or 0 where the log gives no count."""
+
+    def output(text: str) -> float:
+        try:
+            return 1 + whole_number(text, "")
+        except ValueError:
+            return 0
+
+    if "output_tokens" not in window.endings:
+        return np.zeros(len(window.times))
+    codes, texts = window.endings["output_tokens"]
+    return np.array([output(text) for text in texts], float)[codes]
+
+
+@compiled
+def _look_ahead(
+    offsets: np.ndarray, blocks: np.ndarray, upcoming: np.ndarray, following: np.ndarray
+) -> None:
+    for request in range(len(offsets) - 2, -1, -1):
+        for lookup in range(offsets[request], offsets[request + 1]):
+            following[lookup] = upcoming[blocks[lookup]]
+            upcoming[blocks[lookup]] = request
+
+
+@compiled
+def _runs(
+    times: np.ndarray,
+    offsets: np.ndarray,
+    blocks: np.ndarray,
+    following: np.ndarray,  # [M]
+    forget_after: int,
+    history: np.ndarray,  # [N,2]: a block's count and its latest request
+) -> tuple[np.ndarray, np.ndarray]:
+    """The runs [U,6], and each request's deepest known block [R,3], as `observe` unpacks them."""
+    runs = [(0, 0, 0, 0, 0, 0)]
+    by_request = np.zeros((len(times), 3), np.int64)
+    for request in range(len(times)):
+        known, repeats, deepest_previous = 0, 0, _NEVER
+        for lookup in range(offsets[request], offsets[request + 1]):
+            block = blocks[lookup]
+            count, previous = 0, _NEVER
+            if history[block, 0] and times[request] - times[history[block, 1]] <= forget_after:
+                count, previous = history[block, 0], history[block, 1]
+                known, repeats, deepest_previous = known + 1, count, previous
+            history[block, 0], history[block, 1] = count + 1, request
+            last = int(lookup == offsets[request + 1] - 1)
+            run, length = (count, previous, last, numba.int64(following[lookup])), runs[-1][1]
+            if lookup > offsets[request] and runs[-1][2:] == run:
+                runs[-1] = (request, length + 1, *run)
+            else:
+                runs.append((request, 1, *run))
+        by_request[request, 0], by_request[request, 1] = known, repeats
+        by_request[request, 2] = deepest_previous
+    return np.array(runs)[1:], by_request
