@@ -194,7 +194,8 @@ def _live(rows: Sequence["EvaluationRow"]) -> Table:
 def _stages(results: "StudyResults", temperatures: str) -> Table:
     from specjax.study.reported import REPORTED, TARGET
 
-    task = "mt-bench" if results.rows("mt-bench") else "all"  # The papers' common ground.
+    tasks = {row.task for row in results.acceptance}
+    task = "mt-bench" if "mt-bench" in tasks else "all"  # The papers' common ground.
     cells: dict[str, dict[str, list[str]]] = {}
     for row in results.rows(task, temperatures):
         drafter = results.drafters[row.drafter]

@@ -14,6 +14,13 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
+def import_transformers() -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss PyTorch.
+    import transformers
+
+    return transformers
+
+
 def load_tokenizer(source: Path | str) -> Any:
     """Of a folder, or of whatever a string names to transformers."""
     require(
@@ -21,12 +28,10 @@ def load_tokenizer(source: Path | str) -> Any:
         f"{source} has no tokenizer.json, so it takes token ids but not text. Copy the model's "
         "tokenizer files there.",
     )
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss PyTorch.
-    from transformers import AutoTokenizer
-
+    loader = import_transformers().AutoTokenizer
     try:
         # With tekken.json and mistral-common it would choose a back end that has no template.
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, mistral_format=False)
+        return loader.from_pretrained(source, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # The Rust tokenizer raises a bare Exception.
         raise UserError(f"The tokenizer in {source} cannot be loaded: {error}") from None
 

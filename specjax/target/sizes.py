@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+from specjax.chat.tokenizer import import_transformers
 from specjax.io import limits
 from specjax.io.documents import Json, validated
 from specjax.io.errors import require
@@ -40,10 +41,9 @@ class _Sizes:
 
 def _defaults(folder: Path) -> Json:
     """What transformers assumes where the file is silent, if it knows the architecture."""
-    from transformers import AutoConfig
-
+    loader = import_transformers().AutoConfig
     with contextlib.suppress(Exception):  # Its validators raise types of their own.
-        return text_part(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
+        return text_part(loader.from_pretrained(folder, trust_remote_code=False).to_dict())
     return {}
 
 
