@@ -1,4 +1,4 @@
-"""Decoding from Python: one prompt, many prompts, or a single proposal."""
+"""Decoding from Python: one prompt, many prompts, a conversation, or a single proposal."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ from specjax.decode.proposal import FirstProposal, propose_after
 from specjax.decode.requests import Answer, Request, acceptance_length, numbered, to_tokens
 from specjax.decode.scheduler import Scheduler
 from specjax.decode.settings import Model
+from specjax.decode.text import AnswerText
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import load_drafter
 from specjax.io.errors import UserNotice, require
@@ -31,18 +32,27 @@ class Generation:
     """An answer: its `text`, and how the rounds went."""
 
     token_ids: list[int]  # The new tokens, with the end token if one came.
-    finish_reason: str  # "stop" at an end token, else "length".
+    finish_reason: str  # "stop" at an end token or a stop string, else "length".
     round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
     _decode: Callable[[list[int]], str] = dataclasses.field(repr=False, compare=False)
+    stop_string: str | None = None  # The one that ended it. The text stops before it.
 
     @functools.cached_property
     def text(self) -> str:
+        if self.stop_string:
+            return self._decode(self.token_ids).partition(self.stop_string)[0]
         ended = self.finish_reason == "stop"
         return self._decode(self.token_ids[:-1] if ended else self.token_ids)
 
     @property
     def acceptance_length(self) -> float:
         return acceptance_length(self.round_lengths)
+
+    @property
+    def summary(self) -> str:
+        ending = "" if self.finish_reason == "stop" else ", cut at the limit"
+        tokens = f"{len(self.token_ids)} tokens{ending}"
+        return f"{tokens}; acceptance length {self.acceptance_length:.2f}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the text, and so needs no target."""
@@ -54,9 +64,8 @@ def _generation(answer: Answer, target: Target) -> Generation:
         answer.token_ids,
         answer.finish_reason,
         answer.round_lengths,
-        lambda token_ids: target.chat.decode(
-            token_ids
-        ),  # The tokenizer loads only if it is called.
+        lambda token_ids: target.chat.decode(token_ids),  # The tokenizer loads at first use.
+        answer.stop_string,
     )
 
 
@@ -86,17 +95,23 @@ def _scheduler(
 
 
 def _stream(scheduler: Scheduler, request: Request, on_text: Callable[[str], None]) -> Generation:
-    """Passes on what each step adds to the text, once its characters are complete."""
-    target, sent = scheduler.target, 0
-    for (update,) in scheduler.steps([request], _STREAMING_ROUNDS):
-        if update.answer:
-            generation = _generation(update.answer, target)
-            text = generation.text
-        else:
-            text = target.chat.decode(update.token_ids).rstrip("\ufffd")
-        if len(text) > sent:
-            on_text(text[sent:])
-            sent = len(text)
+    """Passes on what each step adds to the text, once no later token can change it."""
+    target, sent, seen = scheduler.target, 0, 0
+    text = AnswerText(target.chat, scheduler.decoding.stop, request.spelling, request.prompt)
+    for updates in scheduler.steps([request], _STREAMING_ROUNDS):
+        for update in updates:
+            if update.answer:
+                generation = _generation(update.answer, target)
+            else:
+                for token in update.token_ids[seen:]:
+                    text.add(token)
+            settled, seen = (
+                generation.text if update.answer else text.settled,
+                len(update.token_ids),
+            )
+            if len(settled) > sent:
+                on_text(settled[sent:])
+                sent = len(settled)
     return generation
 
 
@@ -161,6 +176,34 @@ def generate_many(
         return []
     scheduler = _scheduler((target, drafter), tokens, decoding, budget, concurrency)
     return [_generation(answer, target) for answer in scheduler.answer(numbered(tokens))]
+
+
+class Conversation:
+    """Turns with one model, each of which sees those before it."""
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter,
+        decoding: Decoding,
+        system: str | None = None,
+        budget: int | None = None,
+    ) -> None:
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = list(self._opening)
+        self._models, self._decoding, self._budget = (target, drafter), decoding, budget
+
+    def forget(self) -> None:
+        self._messages = list(self._opening)
+
+    def say(self, text: str, on_text: Callable[[str], None]) -> Generation:
+        """If it raises, the conversation is as it was."""
+        asked = [*self._messages, {"role": "user", "content": text}]
+        prompt = to_tokens(asked, self._models[0], self._decoding.thinking, "The conversation")
+        scheduler = _scheduler(self._models, [prompt], self._decoding, self._budget, 1)
+        answer = _stream(scheduler, Request(len(self._messages), prompt), on_text)
+        self._messages = [*asked, {"role": "assistant", "content": answer.text}]
+        return answer
 
 
 @spelled

@@ -7,6 +7,8 @@ from specjax.io.options import at_least, option
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY_BELOW = 1e-30  # Smaller temperatures vanish in float32.
+# Settings that shape an answer beyond sampling. Corpora and checks are of the target as it is.
+STEERING = ("stop",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +46,13 @@ class Decoding:
         "End a draft where its estimated probability of acceptance falls below this. By default "
         "it follows what a verified token costs on this CPU, and is 0 without the CPU kernels.",
     )
+    stop: str | tuple[str, ...] = option(
+        (), "End the answer before this text. Python takes a list."
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
+        require(all(self.stop), "--stop is empty, which would end every answer at once.")
         at_least(1, self, "max_new_tokens")
         at_least(0, self, "seed", "min_confidence")
         require(self.seed < 2**32, f"--seed is {self.seed}, but must be below 2^32.")

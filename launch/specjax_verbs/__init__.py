@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 from .. import cli
 
-VERBS = ("generate", "data", "train", "eval", "check", "export", "study", "plan", "report")
+VERBS = (
+    "generate",
+    "chat",
+    "serve",
+    "data",
+    "train",
+    "eval",
+    "check",
+    "export",
+    "study",
+    "plan",
+    "report",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

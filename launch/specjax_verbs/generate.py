@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from specjax.io.options import at_least, option, required
+from specjax.decode.settings import Speculation
+from specjax.io.options import option, required
 from specjax.settings import Decoding
 
 from .. import console
@@ -12,17 +13,17 @@ from .common import Common
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     prompt: str = required("One user turn. It is put through the model's chat template.")
+    system: str | None = option(None, "The system prompt. Default: the chat template's own.")
     common: Common
     decoding: Decoding
-    drafter: str | None = option(
-        None,
-        "none, ngram, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup. "
-        "Default: bundled for the target that it was trained for, else ngram.",
-    )
-    budget: int | None = option(None, "Tokens verified in a round. Default: the drafter's own.")
+    speculation: Speculation
 
-    def __post_init__(self) -> None:
-        at_least(1, self, "budget")
+
+def _prompt(options: Options) -> str | list[dict[str, str]]:
+    if options.system is None or not options.prompt.strip():
+        return options.prompt
+    turns = {"system": options.system, "user": options.prompt}
+    return [{"role": role, "content": content} for role, content in turns.items()]
 
 
 def run(options: Options) -> None:
@@ -30,12 +31,12 @@ def run(options: Options) -> None:
     from specjax.generation import generate
 
     target = options.common.load()
-    name = options.drafter or default_drafter(target)
+    name = options.speculation.drafter or default_drafter(target)
     answer = generate(
         target,
         load_drafter(name, target),
-        options.prompt,
-        budget=options.budget,
+        _prompt(options),
+        budget=options.speculation.budget,
         on_text=None if options.common.json else lambda text: print(text, end="", flush=True),
         decoding=options.decoding,
     )
@@ -43,15 +44,11 @@ def run(options: Options) -> None:
         fields = ("text", "token_ids", "finish_reason", "round_lengths", "acceptance_length")
         settings = {
             "drafter": name,
-            "budget": options.budget,
+            "budget": options.speculation.budget,
             **dataclasses.asdict(options.decoding),
         }
         result = {field: getattr(answer, field) for field in fields}
         console.print_json(result | {"settings": settings} | target.provenance())
     else:
         print(flush=True)
-        ending = "" if answer.finish_reason == "stop" else ", cut at the limit"
-        console.note(
-            f"[{len(answer.token_ids)} tokens{ending}; acceptance length "
-            f"{answer.acceptance_length:.2f} with the drafter {name}]"
-        )
+        console.note(f"[{answer.summary} with the drafter {name}]")

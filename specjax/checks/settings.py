@@ -7,14 +7,14 @@ from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.io.errors import require
 from specjax.io.options import Object, at_least, option
-from specjax.settings import Decoding
+from specjax.settings import STEERING, Decoding
 
 
 @dataclasses.dataclass(frozen=True)
 class Checking:
     model: Model
     source: PromptSource
-    decoding: Decoding
+    decoding: Decoding = dataclasses.field(metadata={"without": STEERING})
     drafter: str | Object = option(
         None, "As for generate. Default: bundled for its target, else ngram."
     )

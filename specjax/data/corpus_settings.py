@@ -9,7 +9,7 @@ from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.io.errors import require
 from specjax.io.options import at_least, option, required
-from specjax.settings import Decoding
+from specjax.settings import STEERING, Decoding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,9 @@ class CorpusOptions:
     )
     decoding: Decoding = dataclasses.field(
         # Nothing is drafted.
-        metadata={"without": ("draft_temperature", "block_verification", "min_confidence")}
+        metadata={
+            "without": ("draft_temperature", "block_verification", "min_confidence", *STEERING)
+        }
     )
     concurrency: int | None = option(
         None,

@@ -192,6 +192,8 @@ class Endpoint:
             **self._caching(turn, uncached),
             **(self._token_prompt(turn) if self.takes_tokens else self._chat_prompt(turn)),
         }
+        if decoding.stop:
+            body["stop"] = list(decoding.stop)
         if not decoding.sampling.greedy:
             body["seed"] = (decoding.seed * 1_000_003 + number) % 2**31
         try:

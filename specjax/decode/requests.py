@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from specjax.decode.text import Spelling
 from specjax.drafters.interface import State
 from specjax.io.errors import require
 from specjax.settings import Decoding
@@ -17,6 +18,10 @@ class Request:
     prompt: Sequence[int]
     decoding: Decoding | None = None  # By default, the scheduler's.
     end_tokens: Sequence[int] | None = None  # By default, the target's.
+    spelling: Spelling = Spelling()  # Of the text in which stop strings are sought.
+
+    def ends(self, target: ModelCard) -> Sequence[int]:
+        return target.end_tokens if self.end_tokens is None else self.end_tokens
 
 
 def numbered(prompts: Iterable[Sequence[int]]) -> list[Request]:
@@ -27,10 +32,11 @@ def numbered(prompts: Iterable[Sequence[int]]) -> list[Request]:
 class Answer:
     request: Request
     token_ids: list[int]  # The new tokens, with the end token if one came.
-    finish_reason: str  # "stop" at an end token, else "length".
+    finish_reason: str  # "stop" at an end token or a stop string; "length"; "abort"; or "error".
     round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
     round_widths: list[int]  # Tokens that each round verified.
     drafter_state: State = None  # Only if the scheduler was asked to keep it.
+    stop_string: str | None = None  # The one that ended it.
 
 
 class Update(NamedTuple):

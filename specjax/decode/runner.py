@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -100,11 +100,8 @@ class Runner:
     def decoding_of(self, request: Request) -> Decoding:
         return request.decoding or self.decoding
 
-    def end_tokens_of(self, request: Request) -> Sequence[int]:
-        return self.target.end_tokens if request.end_tokens is None else request.end_tokens
-
     def controls(self, request: Request) -> Controls:
-        decoding, ends = self.decoding_of(request), self.end_tokens_of(request)
+        decoding, ends = self.decoding_of(request), request.ends(self.target)
         return batches.controls(self.target, decoding, request.number, len(request.prompt), ends)
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.decode.adaptive import AdaptiveBudget, Controller
 from specjax.decode.batch import Batch
+from specjax.decode.ongoing import Ongoing
 from specjax.decode.requests import Answer, Request, Update, check_prompt
 from specjax.decode.round import Program
 from specjax.decode.runner import Runner
@@ -74,8 +75,8 @@ class Scheduler:
         self.target, self.drafter, self.decoding = target, drafter, decoding
         self.budget, self.concurrency = self.runner.budget, concurrency
         self._keeps_drafter_state = keep_drafter_state
-        self._waiting: collections.deque[Request] = collections.deque()
-        self._running: dict[int, Request] = {}  # By row.
+        self._waiting: collections.deque[Ongoing] = collections.deque()
+        self._running: dict[int, Ongoing] = {}  # By row.
         self._batch: Batch | None = None
         self._prefill_row: Batch | None = None
         self._timed_programs: set[Program] = set()
@@ -84,6 +85,10 @@ class Scheduler:
     def unfinished(self) -> int:
         """Requests that are running or waiting."""
         return len(self._running) + len(self._waiting)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def add(self, request: Request) -> None:
         """Queues a request. It starts in the next step in which a row is free."""
@@ -94,15 +99,19 @@ class Scheduler:
             f"The prompt and max_new_tokens come to {length} tokens, but the KV cache has room "
             f"for {self.runner.max_length}.",
         )
-        self._waiting.append(request)
+        self._waiting.append(Ongoing(request, self.runner.decoding_of(request), self.target))
 
-    def abort(self, request: Request) -> None:
-        """Drops a request and frees its row. One that has finished is left be."""
-        if request in self._waiting:
-            self._waiting.remove(request)
-        for row in [row for row, own in self._running.items() if own is request]:
-            self._batch = self.runner.halt(self._open_batch(), row)
-            del self._running[row]
+    def abort(self, request: Request) -> Answer | None:
+        """Drops a request and frees its row. Gives its answer so far, unless it had finished."""
+        for own in self._waiting:
+            if own.request is request:
+                self._waiting.remove(own)
+                return own.answer(aborted=True)
+        for row, own in self._running.items():
+            if own.request is request:
+                self._batch = self.runner.halt(self._open_batch(), row)
+                return self._finish(row, aborted=True)
+        return None
 
     def step(self, rounds: int = ROUNDS) -> list[Update]:
         """Prefills the requests that can start or, if none can, decodes up to `rounds` rounds."""
@@ -156,16 +165,17 @@ class Scheduler:
     def _open_batch(self) -> Batch:
         return self._batch or self.runner.new_batch()
 
-    def _start(self, request: Request, row: int) -> None:
+    def _start(self, own: Ongoing, row: int) -> None:
+        request = own.request
         if self.concurrency == 1:
             self._batch = self.runner.prefill(request, self._batch)
         else:  # In a row of its own, prefill compiles once for any concurrency.
             self._prefill_row = self.runner.prefill(request, self._prefill_row)
             self._batch = self.runner.place(self._open_batch(), self._prefill_row, row)
-        self._running[row] = request
+        self._running[row] = own
 
     def _program(self, budget: int) -> Program:
-        rows = (self.runner.decoding_of(request).sampling for request in self._running.values())
+        rows = (own.decoding.sampling for own in self._running.values())
         return Program.serving(budget - 1, rows)
 
     def _decode(self, rounds: int) -> None:
@@ -184,26 +194,21 @@ class Scheduler:
         self.controller.learn(size, len(self._running), counts, 1e3 * (time.perf_counter() - began))
 
     def _updates(self) -> list[Update]:
-        batch = self._open_batch()
-        tokens, length, active = map(np.array, batch.history)
+        tokens, length, active = map(np.array, self._open_batch().history)
         updates = []
-        for row, request in list(self._running.items()):
-            new = tokens[row, len(request.prompt) : length[row]].tolist()
-            answer = None if active[row] else self._finish(batch, row, new)
-            updates.append(Update(request, new, answer))
+        for row, own in list(self._running.items()):
+            own.extend(tokens[row, own.length : length[row]].tolist())
+            if own.stop_string:
+                self._batch = self.runner.halt(self._open_batch(), row)
+            has_ended = own.stop_string or not active[row]
+            updates.append(own.update(self._finish(row) if has_ended else None))
         return updates
 
-    def _finish(self, batch: Batch, row: int, new: list[int]) -> Answer:
-        request = self._running.pop(row)
+    def _finish(self, row: int, aborted: bool = False) -> Answer:
+        own, batch = self._running.pop(row), self._open_batch()
         lengths, widths = np.array(batch.round_lengths)[row], np.array(batch.round_widths)[row]
+        own.add_rounds(lengths[lengths > 0].tolist(), widths[lengths > 0].tolist())
         state = None
         if self._keeps_drafter_state:
             state = jax.tree.map(lambda x: to_host(x[row]).copy(), batch.drafter)
-        return Answer(
-            request,
-            new,
-            "stop" if new[-1] in self.runner.end_tokens_of(request) else "length",
-            lengths[lengths > 0].tolist(),
-            widths[lengths > 0].tolist(),
-            state,
-        )
+        return own.answer(aborted, state)

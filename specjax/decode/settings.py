@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from specjax.drafters.recipes import find_recipe
 from specjax.io.errors import require
 from specjax.io.keywords import convert
-from specjax.io.options import Object, option
+from specjax.io.options import Object, at_least, option
 from specjax.settings import DEFAULT_TARGET
 
 if TYPE_CHECKING:
@@ -27,6 +27,19 @@ class Devices:
     )
     processes: int | None = option(None, "How many processes join the coordinator.")
     process_id: int | None = option(None, "This one's number, from 0.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Speculation:
+    drafter: str | None = option(
+        None,
+        "none, ngram, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "Default: bundled for the target that it was trained for, else ngram.",
+    )
+    budget: int | None = option(None, "Tokens verified in a round. Default: the drafter's own.")
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "budget")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,6 +57,7 @@ class EvaluationOptions:
                 "--concurrency": self.concurrency != (1,),
                 "--budgets=adaptive": ADAPTIVE in self.budgets,
                 "--max_new_tokens": self.decoding.max_new_tokens != Decoding().max_new_tokens,
+                "--stop": self.decoding.stop,
             }
             for flag, is_given in unusable.items():
                 require(not is_given, f"--data replays answers and decodes none. Drop {flag}.")

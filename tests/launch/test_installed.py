@@ -20,6 +20,7 @@ def run(program, lines, folder, never):
             [Path(sys.executable).with_name(program), *line.split()],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": str(folder)},
+            input="Hi",
             capture_output=True,
             text=True,
         )
@@ -36,13 +37,15 @@ def test_specjax(tmp_path, target_folder):
         "train --target=model --data=corpus --recipe=dflash --budget=3 --steps=1 --output=mine",
         "export --target=model --drafter=mine --format=vllm --output=served",
         "generate --target=model --drafter=served --prompt=Hi --max_new_tokens=12",
+        "chat --target=model",
         f"eval {asked} --drafters=ngram",
         f"check {asked} --drafter=ngram --samples=50",
         f"study {asked} --drafters=ngram --budgets=3 --temperatures=0/0 --concurrency=1 --output=s",
         "plan --study=s",
         "report --study=s",
     ]
-    assert run("specjax", lines, tmp_path, never="torch") == set(specjax_verbs.VERBS)
+    unrun = set(specjax_verbs.VERBS) - run("specjax", lines, tmp_path, never="torch")
+    assert unrun == {"serve"}  # serve/test_process.py runs it.
 
 
 def test_retention(tmp_path):

@@ -1,0 +1,154 @@
+"""The bodies that the server takes. A field that is not here is refused by name."""
+
+from typing import Annotated, Any, Literal, Self
+
+import orjson
+import pydantic
+from pydantic import Field
+
+from specjax.io.documents import Json
+from specjax.io.errors import did_you_mean
+from specjax.serve.errors import ApiError
+
+MAX_CHOICES = 128
+Token = Annotated[int, Field(ge=0)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+# Labels and hints for OpenAI's own machinery, which cannot change an answer.
+_IGNORED = (
+    *("user", "metadata", "request_id", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+)
+# What we do not offer, with the value that asks for none of it.
+_NEUTRAL: Json = {
+    **dict.fromkeys(("store", "echo", "use_beam_search", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("best_of", "length_penalty"), 1),
+    **dict.fromkeys(("min_tokens", "priority"), 0),
+    "spaces_between_special_tokens": False,
+    "modalities": ["text"],
+    "suffix": "",
+    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), 0),
+    "repetition_penalty": 1,
+    "logprobs": False,
+    "response_format": {"type": "text"},
+}
+
+
+class _Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class StreamOptions(_Part):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class Body(_Part):
+    """What both routes take. None leaves a setting to the model's own defaults."""
+
+    model: str | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    stop: list[Stop] = Field(default=[], max_length=32)
+    stop_token_ids: list[Token] = Field(default=[], max_length=256)
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def read(cls, document: Json) -> Self:
+        given = {
+            name: value
+            for name, value in document.items()
+            if value is not None and name not in _IGNORED and value != _NEUTRAL.get(name)
+        }
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))[:200]
+        if problem["type"] != "extra_forbidden":
+            raise ApiError(f"{place}: {problem['msg'].removeprefix('Value error, ')}.", place)
+        if place in _NEUTRAL:
+            hint = f" It can only be {orjson.dumps(_NEUTRAL[place]).decode()}."
+        else:
+            hint = did_you_mean(place, cls.model_fields)
+        raise ApiError(f"{place} is not supported.{hint}", place, code="unsupported_parameter")
+
+
+class Message(pydantic.BaseModel, strict=True):
+    """specjax.chat reads the rest of it, as it reads a log's."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    tool_calls: list[Json] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _says_something(self) -> Self:
+        is_text = isinstance(self.content, str | list)
+        if not (is_text or (self.content is None and self.role == "assistant")):
+            raise ValueError("content must be text, or a list of parts")
+        return self
+
+
+class Function(_Part):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Body):
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field(default=[], max_length=128)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class CompletionBody(Body):
+    prompt: list[str | list[int]]
+
+    @pydantic.field_validator("prompt", mode="before")
+    @classmethod
+    def _several(cls, prompt: Any) -> Any:
+        is_list = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        prompts = prompt if is_list else [prompt]
+        for own in prompts:
+            is_ids = isinstance(own, list) and all(type(token) is int for token in own)
+            if not (is_ids or isinstance(own, str)):
+                raise ValueError("it must be text, token ids, or a list of either")
+        return prompts
+
+
+def parse_json(body: bytes) -> Json:
+    try:
+        document = orjson.loads(body)
+        orjson.dumps({"request": document})  # What nests too deeply could not be logged.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
+        raise ApiError(f"The body is not JSON that we can read: {error}.") from None
+    if not isinstance(document, dict):
+        raise ApiError("The body must be a JSON object.")
+    return document
