@@ -20,8 +20,9 @@ from specjax_launch import flags
 from specjax_launch.specjax_verbs import train as train_verb
 
 from specjax.data.hidden_states import FromDecoder
-from specjax.decode.batch import Models, controls, empty
-from specjax.decode.round import Program as Round
+from specjax.decode.batch import Models, empty
+from specjax.decode.batch import Program as Round
+from specjax.decode.controls import controls
 from specjax.decode.round import run
 from specjax.drafters.kinds import build
 from specjax.drafters.tree import Tree

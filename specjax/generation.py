@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from specjax.decode.adaptive import AdaptiveBudget
+from specjax.decode.pool import Paging
 from specjax.decode.proposal import FirstProposal, propose_after
-from specjax.decode.requests import Answer, Request, acceptance_length, numbered, to_tokens
+from specjax.decode.requests import Answer, Logprob, Request, acceptance_length, numbered, to_tokens
+from specjax.decode.rows import paging_for
 from specjax.decode.scheduler import Scheduler
 from specjax.decode.settings import Model
 from specjax.decode.text import AnswerText
@@ -25,6 +27,7 @@ Message = Mapping[str, Any]
 Prompt = str | Message | Iterable[Message] | Iterable[int]
 Budget = int | AdaptiveBudget | None
 _STREAMING_ROUNDS = 2  # Between pieces of text.
+_USUAL_CONVERSATION = 1024  # Tokens. A longer one gets a new cache, twice as large each time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Generation:
     round_lengths: list[int]  # Tokens that each round added. The first token came from prefill.
     _decode: Callable[[list[int]], str] = dataclasses.field(repr=False, compare=False)
     stop_string: str | None = None  # The one that ended it. The text stops before it.
+    logprobs: list[Logprob] | None = None  # For each token, if they were asked for.
+    # Of the prompt, those that an earlier one had run already.
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
     @functools.cached_property
     def text(self) -> str:
@@ -66,6 +72,8 @@ def _generation(answer: Answer, target: Target) -> Generation:
         answer.round_lengths,
         lambda token_ids: target.chat.decode(token_ids),  # The tokenizer loads at first use.
         answer.stop_string,
+        answer.logprobs,
+        answer.cached_tokens,
     )
 
 
@@ -91,6 +99,7 @@ def _scheduler(
         longest_prompt=max(map(len, prompts)),
         budget=budget,
         concurrency=min(concurrency, len(prompts)),
+        paging=paging_for(prompts, models[0]),
     )
 
 
@@ -179,7 +188,7 @@ def generate_many(
 
 
 class Conversation:
-    """Turns with one model, each of which sees those before it."""
+    """Turns with one model, each of which finds those before it in the KV cache."""
 
     def __init__(
         self,
@@ -192,6 +201,8 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
         self._models, self._decoding, self._budget = (target, drafter), decoding, budget
+        self._scheduler: Scheduler | None = None
+        self._longest_prompt = 0
 
     def forget(self) -> None:
         self._messages = list(self._opening)
@@ -200,8 +211,16 @@ class Conversation:
         """If it raises, the conversation is as it was."""
         asked = [*self._messages, {"role": "user", "content": text}]
         prompt = to_tokens(asked, self._models[0], self._decoding.thinking, "The conversation")
-        scheduler = _scheduler(self._models, [prompt], self._decoding, self._budget, 1)
-        answer = _stream(scheduler, Request(len(self._messages), prompt), on_text)
+        if self._scheduler is None or len(prompt) > self._longest_prompt:
+            self._longest_prompt = max(_USUAL_CONVERSATION, 1 << len(prompt).bit_length())
+            self._scheduler = Scheduler(
+                *self._models,
+                self._decoding,
+                longest_prompt=self._longest_prompt,
+                budget=self._budget,
+                paging=Paging(),
+            )
+        answer = _stream(self._scheduler, Request(len(self._messages), prompt), on_text)
         self._messages = [*asked, {"role": "assistant", "content": answer.text}]
         return answer
 

@@ -13,6 +13,19 @@ def sorted_distribution(logits, sampling):
         return law
     order = order[: sampling.top_k or None]
     shares = scipy.special.softmax(logits[order] / sampling.temperature)
+    shares *= shares >= sampling.min_p * shares[0]
+    shares /= shares.sum()
     kept = np.cumsum(shares) - shares < sampling.top_p
     law[order[kept]] = shares[kept] / shares[kept].sum()
     return law
+
+
+def slow_penalties(logits, penalties, prompt, answer):
+    logits = np.array(logits, np.float64)
+    for token in range(len(logits)):
+        logits[token] += penalties.biases.get(token, 0)
+        if token in prompt or token in answer:
+            logits[token] /= penalties.repetition_penalty ** np.sign(logits[token])
+        logits[token] -= penalties.frequency_penalty * answer.count(token)
+        logits[token] -= penalties.presence_penalty * (token in answer)
+    return logits

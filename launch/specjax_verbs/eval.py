@@ -73,6 +73,11 @@ def show(evaluation: "LocalEvaluation") -> None:
         title="Milliseconds that a request waits, and that a round takes",
     )
     _show_cuts(rows)
+    if (first := evaluation.pooled[0]).cached_tokens:
+        share = first.cached_tokens / first.prompt_tokens
+        print(
+            f"{share:.0%} of the prompts' tokens were reused from the prefix cache, not run again."
+        )
     if any(row.budget != 1 and not row.speedup_interval for row in rows):
         print("A speed-up without an interval had too few prompts for one, and may be chance.")
 

@@ -106,6 +106,9 @@ class Chat:
             self._notices.add(fact)
             warnings.warn(f"{self._source} {fact}.", UserNotice, stacklevel=3)
 
+    def tokenizer_json(self) -> str:
+        return self._tokenizer.backend_tokenizer.to_str()
+
     def is_rendered(self, text: str) -> bool:
         return bool(self._opening) and text.startswith(self._opening)
 

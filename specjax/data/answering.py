@@ -11,6 +11,7 @@ from specjax.data.corpus import Corpus, token_key
 from specjax.data.turns import Turn
 from specjax.data.writing import Answered, Answerer, write_turns
 from specjax.decode.requests import Request
+from specjax.decode.rows import paging_for
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.drafters.recorder import Recorder
@@ -50,6 +51,7 @@ def write_corpus(
             longest_prompt=longest,
             concurrency=min(rows, len(pending)),
             keep_drafter_state=bool(taps),
+            paging=paging_for([turn.prompt.tolist() for turn in pending.values()], target),
         )
         requests = (Request(number, turn.prompt.tolist()) for number, turn in pending.items())
         for a in scheduler.run(requests):

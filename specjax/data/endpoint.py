@@ -119,6 +119,30 @@ class Endpoint:
             self.notice("takes no top_k, so any that it has set applies in place of --top_k.")
         return fields
 
+    def _steering(self, decoding: Decoding) -> Json:
+        """The settings that are seldom given, in place of their neutral values."""
+        penalties, neutral = decoding.penalties, self.dialect.neutral
+        fields: Json = {
+            "presence_penalty": penalties.presence_penalty,
+            "frequency_penalty": penalties.frequency_penalty,
+            "logit_bias": {str(token): bias for token, bias in penalties.biases.items()},
+            "stop": list(decoding.stop),
+            "min_p": decoding.sampling.min_p,
+        }
+        if penalties.repetition_penalty != 1:
+            name = "repeat_penalty" if "repeat_penalty" in neutral else "repetition_penalty"
+            fields[name] = penalties.repetition_penalty
+        require(
+            bool(neutral) or not (fields["min_p"] or "repetition_penalty" in fields),
+            f"The endpoint {self.server.url} takes no --min_p or --repetition_penalty.",
+        )
+        fields = {name: value for name, value in fields.items() if value}
+        if decoding.logprobs is None:
+            return fields
+        if self.takes_tokens:
+            return fields | {"logprobs": decoding.logprobs}
+        return fields | {"logprobs": True, "top_logprobs": decoding.logprobs}
+
     def _caching(self, turn: Turn, uncached: bool) -> Json:
         salt = secrets.token_hex(8) if uncached else turn.settings.cache_salt
         if salt and self.dialect.takes_salt:
@@ -189,11 +213,10 @@ class Endpoint:
             "stream": True,
             "stream_options": {"include_usage": True},
             **self._sampling(decoding.sampling),
+            **self._steering(decoding),
             **self._caching(turn, uncached),
             **(self._token_prompt(turn) if self.takes_tokens else self._chat_prompt(turn)),
         }
-        if decoding.stop:
-            body["stop"] = list(decoding.stop)
         if not decoding.sampling.greedy:
             body["seed"] = (decoding.seed * 1_000_003 + number) % 2**31
         try:

@@ -30,7 +30,7 @@ def replay_settings(corpus: Corpus, target: Target, given: Decoding) -> Decoding
     require(longest > 1, f"{corpus.folder} has no answer of two or more tokens.")
     written, sampling = FORMAT.load(corpus.folder / MANIFEST, _Writing).decoding, given.sampling
     if written:
-        for name in ("temperature", "top_k", "top_p"):
+        for name in ("temperature", "top_k", "top_p", "min_p"):
             own, asked = getattr(written.sampling, name), getattr(sampling, name)
             require(
                 asked in (own, getattr(Sampling(), name)),

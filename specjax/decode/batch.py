@@ -1,22 +1,22 @@
 """The running requests as arrays, one in each row, and how a request comes into a row."""
 
-import enum
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.decode.choice import Logprobs, choose
+from specjax.decode.controls import Controls
 from specjax.drafters.interface import Commit, Drafter, History, State
 from specjax.ops import sampling as sample
 from specjax.ops.mesh import replicate
-from specjax.ops.sampling import Sampler
 from specjax.ops.span import Kept, chain
 from specjax.ops.state import LayerState, shard_rows
-from specjax.settings import Decoding
+from specjax.settings import Sampling
 from specjax.target.decoder import Decoder
-from specjax.target.loading import Target
 
 
 class Models(NamedTuple):
@@ -24,65 +24,28 @@ class Models(NamedTuple):
     drafter: Drafter
 
 
-class Stream(enum.IntEnum):
-    """A round's three uses of random numbers. If two shared a key, the output would be skewed."""
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What a round is compiled for: the number of drafts, and the work that no row needs."""
 
-    DRAFTS = 0
-    ACCEPTANCE = 1
-    NEXT_TOKEN = 2
+    drafts: int
+    samples: bool = False  # Otherwise every row is greedy, and no distribution is computed.
+    samples_drafts: bool = False
+    verifies_blocks: bool = False
+    walks: bool = False  # Some rows are verified by walking. The other fields are not about them.
 
-
-class Controls(NamedTuple):
-    """Each request's own settings. They are values, so that no change of them compiles anything."""
-
-    seed: Any  # [B]
-    number: Any  # [B]: the request's.
-    limit: Any  # [B]: the length at which the request ends.
-    is_end: Any  # [B,V]: the end tokens.
-    sampler: Sampler
-    draft_temperature: Any  # [B]
-    block_verification: Any  # [B]
-    min_confidence: Any  # [B]
-
-    def keys(self, position: jax.Array | int) -> jax.Array:
-        """[B]. They follow request and position alone, so neighbours cannot change them."""
-        return sample.fold(sample.fold(jax.vmap(jax.random.key)(self.seed), self.number), position)
-
-    def ends(self, tokens: jax.Array) -> jax.Array:
-        """Which of `tokens` [B,T] end their request."""
-        return jnp.take_along_axis(self.is_end, tokens, axis=1, mode="clip")
-
-    def target_sampler(self, active: jax.Array) -> Sampler:
-        """With the cheapest settings in idle rows, since a batch pays for its dearest."""
-        plain = Sampler(temperature=1, top_k=0, top_p=1)
-        return jax.tree.map(lambda own, idle: jnp.where(active, own, idle), self.sampler, plain)
-
-    def draft_sampler(self, active: jax.Array) -> Sampler:
-        temperature = jnp.where(active, self.draft_temperature, 1)
-        return self.target_sampler(active)._replace(temperature=temperature)
-
-
-def min_confidence(decoding: Decoding, target: Target) -> float:
-    """The probability below which a draft is not verified."""
-    given = decoding.min_confidence
-    return target.backend.tuning.min_confidence if given is None else given
-
-
-def controls(
-    target: Target, decoding: Decoding, number: int, prompt_length: int, end_tokens: Sequence[int]
-) -> Controls:
-    """Of one row, on the host."""
-    row = Controls(
-        seed=np.uint32(decoding.seed),
-        number=np.uint32(number),
-        limit=np.int32(min(prompt_length + decoding.max_new_tokens, target.context)),
-        is_end=np.isin(np.arange(target.config.vocabulary), end_tokens),
-        sampler=Sampler.of(decoding.sampling),
-        draft_temperature=Sampler.of(decoding.sampling.for_drafts()).temperature,
-        block_verification=np.bool_(decoding.sampling.block_verification),
-        min_confidence=np.float32(min_confidence(decoding, target)),
-    )
-    return jax.tree.map(lambda value: value[None], row)
+    @classmethod
+    def serving(cls, drafts: int, rows: Iterable[Sampling], walks: bool = False) -> "Program":
+        """The cheapest one for rows with these settings."""
+        rows = list(rows)
+        sampled = [row for row in rows if not row.greedy]
+        return cls(
+            drafts,
+            samples=bool(sampled),
+            samples_drafts=drafts > 0 and any(not row.for_drafts().greedy for row in rows),
+            verifies_blocks=drafts > 0 and any(row.block_verification for row in sampled),
+            walks=walks,
+        )
 
 
 class Batch(NamedTuple):
@@ -94,6 +57,19 @@ class Batch(NamedTuple):
     round_widths: jax.Array  # [B,S]: ...and how many it verified.
     layers: list[LayerState]
     drafter: State
+    logprobs: Logprobs | None = None
+
+
+class Chunk(NamedTuple):
+    """A row's next prompt tokens."""
+
+    count: Any  # []
+    is_last: Any  # []: the row decodes after it.
+    chooses: Any  # []: it picks the anchor, which the text does not have already.
+
+    @classmethod
+    def of(cls, count: int, is_last: bool, anchored: bool) -> "Chunk":
+        return cls(np.int32(count), np.bool_(is_last), np.bool_(is_last and not anchored))
 
 
 def sharded(models: Models, batch: Batch) -> Batch:
@@ -114,6 +90,7 @@ def empty(models: Models, one: Controls, rows: int, capacity: int) -> Batch:
         round_widths=zeros,
         layers=models.decoder.new_states(rows, capacity),
         drafter=models.drafter.start(rows, capacity),
+        logprobs=Logprobs.none(rows, capacity, models.decoder.config.vocabulary),
     )
     return sharded(models, batch)
 
@@ -127,32 +104,43 @@ def reset(models: Models, row: Batch, tokens: jax.Array, controls: Controls) -> 
         round_widths=jnp.zeros_like(row.round_widths),
         layers=[state.reset() for state in row.layers],
         drafter=models.drafter.start(1, len(tokens)),
+        logprobs=row.logprobs,
     )
     return sharded(models, row)
 
 
-def prefill(
-    models: Models, row: Batch, count: jax.Array, is_last: jax.Array, samples: bool, chunk: int
-) -> Batch:
-    """Runs one row's next `count` ≤ `chunk` prompt tokens. The last chunk picks the anchor."""
+def _first_token(
+    decoder: Decoder, row: Batch, logits: jax.Array, length: jax.Array, program: Program
+) -> tuple[jax.Array, Batch]:
+    """No round draws at position 0, and the answer must not depend on the chunks."""
+    controls, keys = row.controls, row.controls.keys(0)
+    if program.walks:
+        assert row.logprobs
+        token = choose(logits, controls, row.history.tokens, length, keys)
+        given = (jnp.zeros(1, jnp.int32), length, logits, token, controls.has_logprobs)
+        return token, row._replace(logprobs=row.logprobs.record(*given, decoder.backend))
+    if program.samples:
+        return sample.draw(keys, sample.distribution(logits, controls.sampler)), row
+    return sample.argmax(logits), row
+
+
+def prefill(models: Models, row: Batch, chunk: Chunk, program: Program, size: int) -> Batch:
+    """Runs a chunk of at most `size` tokens, in a batch of one row."""
     decoder, drafter = models
-    tokens, length, _ = row.history
-    span = chain(length - 1, count[None], chunk)
+    tokens, length = row.history.tokens, row.history.length
+    span = chain(length - 1, chunk.count[None], size)
     new = jnp.take_along_axis(tokens, span.positions, axis=1, mode="clip")
     decoded = decoder(new, span, row.layers, drafter.taps)
-    logits = decoder.head(decoded.final[:, count - 1][:, None], is_last[None].astype(jnp.int32))
-    if samples:  # No round draws at position 0, and the answer must not depend on the chunks.
-        probabilities = sample.distribution(logits[:, 0], row.controls.sampler)
-        token = sample.draw(row.controls.keys(0), probabilities)
-    else:
-        token = sample.argmax(logits[:, 0])
+    last = decoded.final[:, chunk.count - 1][:, None]
+    logits = decoder.head(last, chunk.chooses[None].astype(jnp.int32))[:, 0]
+    length += chunk.count
+    token, row = _first_token(decoder, row, logits, length - 1, program)
 
-    length += count
-    tokens = jnp.where(is_last, tokens.at[0, length - 1].set(token), tokens)
-    has_ended = is_last & row.controls.ends(token[:, None])[:, 0]
-    text = jnp.take_along_axis(tokens, span.start[:, None] + jnp.arange(chunk + 1), 1, mode="clip")
+    tokens = jnp.where(chunk.chooses, tokens.at[0, length - 1].set(token), tokens)
+    has_ended = chunk.chooses & row.controls.ends(token[:, None])[:, 0]
+    text = jnp.take_along_axis(tokens, span.start[:, None] + jnp.arange(size + 1), 1, mode="clip")
     row = row._replace(
-        history=History(tokens, length, (length < row.controls.limit) & ~has_ended),
+        history=History(tokens, length, chunk.is_last & (length < row.controls.limit) & ~has_ended),
         layers=decoder.commit(decoded.states, Kept(span.start, span.count)),
         drafter=drafter.observe(
             row.drafter, Commit(decoded.hidden_states, span.start, span.count, text)

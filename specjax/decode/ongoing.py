@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from specjax.decode.requests import Answer, Request, Update
+import numpy as np
+
+from specjax.decode.requests import Answer, Logprob, Request, Update
 from specjax.decode.text import AnswerText
 from specjax.drafters.interface import State
 from specjax.settings import Decoding
@@ -15,6 +17,9 @@ class Ongoing:
         self.token_ids: list[int] = []
         self.round_lengths: list[int] = []
         self.round_widths: list[int] = []
+        self.logprobs: list[Logprob] = []
+        self.cached_tokens = self.preemptions = 0
+        self.limit = min(len(request.prompt) + decoding.max_new_tokens, target.context)
         self._end_tokens = request.ends(target)
         self._text = None
         if decoding.stop:
@@ -23,6 +28,15 @@ class Ongoing:
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.token_ids)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt, *self.token_ids]
+
+    @property
+    def to_prefill(self) -> Sequence[int]:
+        """A request that was preempted goes on from its last token, as the anchor."""
+        return self.tokens[:-1] if self.token_ids else self.request.prompt
 
     @property
     def stop_string(self) -> str | None:
@@ -37,6 +51,13 @@ class Ongoing:
             if self.stop_string:
                 break
 
+    def add_logprobs(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """From the row's `Logprobs`, for the tokens that have none yet."""
+        new = slice(len(self.request.prompt) + len(self.logprobs), self.length)
+        top = slice(1, 1 + (self.decoding.logprobs or 0))
+        for own_ids, own in zip(ids[new].tolist(), values[new].tolist(), strict=True):
+            self.logprobs.append(Logprob(own[0], dict(zip(own_ids[top], own[top], strict=True))))
+
     def add_rounds(self, lengths: Sequence[int], widths: Sequence[int]) -> None:
         """Tokens after a stop string are never sent, so they do not count."""
         left = len(self.token_ids) - 1 - sum(self.round_lengths)
@@ -47,7 +68,7 @@ class Ongoing:
                 left -= length
 
     def update(self, answer: Answer | None = None) -> Update:
-        return Update(self.request, list(self.token_ids), answer)
+        return Update(self.request, list(self.token_ids), answer, list(self.logprobs))
 
     def answer(self, aborted: bool = False, drafter_state: State = None) -> Answer:
         has_stopped = self.stop_string or set(self.token_ids[-1:]) & set(self._end_tokens)
@@ -59,4 +80,7 @@ class Ongoing:
             self.round_widths,
             drafter_state,
             self.stop_string,
+            self.cached_tokens,
+            None if self.decoding.logprobs is None else self.logprobs,
+            self.preemptions,
         )

@@ -19,9 +19,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode.batch import Batch, Controls, Stream, controls
+from specjax.decode.batch import Batch, Program
+from specjax.decode.controls import Controls, Stream, controls
 from specjax.decode.requests import Request
-from specjax.decode.round import Program, draft, round_keys
+from specjax.decode.round import draft, round_keys
 from specjax.decode.runner import Runner, choose_budget
 from specjax.decode.scheduler import Scheduler
 from specjax.decode.verify import follow

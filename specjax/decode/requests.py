@@ -19,6 +19,7 @@ class Request:
     decoding: Decoding | None = None  # By default, the scheduler's.
     end_tokens: Sequence[int] | None = None  # By default, the target's.
     spelling: Spelling = Spelling()  # Of the text in which stop strings are sought.
+    salt: str = ""  # Only requests of one salt share what is cached.
 
     def ends(self, target: ModelCard) -> Sequence[int]:
         return target.end_tokens if self.end_tokens is None else self.end_tokens
@@ -26,6 +27,13 @@ class Request:
 
 def numbered(prompts: Iterable[Sequence[int]]) -> list[Request]:
     return [Request(number, prompt) for number, prompt in enumerate(prompts)]
+
+
+class Logprob(NamedTuple):
+    """Of a token, by the model's own distribution: before penalties and temperature."""
+
+    logprob: float
+    top: dict[int, float]  # The likeliest tokens in its place, the likeliest first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +45,9 @@ class Answer:
     round_widths: list[int]  # Tokens that each round verified.
     drafter_state: State = None  # Only if the scheduler was asked to keep it.
     stop_string: str | None = None  # The one that ended it.
+    cached_tokens: int = 0  # Of the prompt, those that were not run again.
+    logprobs: list[Logprob] | None = None  # For each token, if they were asked for.
+    preemptions: int = 0  # How often it gave up its pages to older requests.
 
 
 class Update(NamedTuple):
@@ -45,6 +56,7 @@ class Update(NamedTuple):
     request: Request
     token_ids: list[int]  # All its new tokens so far.
     answer: Answer | None  # If it has finished.
+    logprobs: Sequence[Logprob] = ()  # Of all its new tokens, if they were asked for.
 
 
 def acceptance_length(round_lengths: Sequence[int]) -> float:

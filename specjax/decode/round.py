@@ -1,15 +1,15 @@
 """A round of speculative decoding, as pure functions. Plain decoding is the case of no drafts."""
 
-import dataclasses
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from specjax.decode.adaptive import RoundCounts, affordable
-from specjax.decode.batch import Batch, Models, Stream, sharded
+from specjax.decode.batch import Batch, Models, Program, sharded
+from specjax.decode.controls import Stream
 from specjax.decode.verify import verify, verify_greedy
+from specjax.decode.walk import walk
 from specjax.drafters.interface import (
     Commit,
     Drafter,
@@ -23,30 +23,7 @@ from specjax.ops import sampling as sample
 from specjax.ops import trees
 from specjax.ops.mesh import replicate
 from specjax.ops.span import Kept, Span, chain, tree
-from specjax.settings import Sampling
 from specjax.target.decoder import Decoded, Decoder
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """What a round is compiled for: the number of drafts, and the work that no row needs."""
-
-    drafts: int
-    samples: bool = False  # Otherwise every row is greedy, and no distribution is computed.
-    samples_drafts: bool = False
-    verifies_blocks: bool = False
-
-    @classmethod
-    def serving(cls, drafts: int, rows: Iterable[Sampling]) -> "Program":
-        """The cheapest one for rows with these settings."""
-        rows = list(rows)
-        sampled = [row for row in rows if not row.greedy]
-        return cls(
-            drafts,
-            samples=bool(sampled),
-            samples_drafts=drafts > 0 and any(not row.for_drafts().greedy for row in rows),
-            verifies_blocks=drafts > 0 and any(row.block_verification for row in sampled),
-        )
 
 
 class Forward(NamedTuple):
@@ -175,6 +152,16 @@ def one_round(
     proposal, drafter_state = draft(models.drafter, batch, program, prices)
     passed = forward(models, batch, proposal)
     accepted = accept(models.decoder, batch, proposal, passed, program)
+    if program.walks:
+        walked, walks = (
+            walk(batch, proposal, passed.logits, models.decoder.backend),
+            batch.controls.walks,
+        )
+        accepted = Accepted(
+            jnp.where(walks, walked.node, accepted.node),
+            jnp.where(walks, walked.token, accepted.next_token),
+        )
+        batch = batch._replace(logprobs=walked.logprobs)
     batch = commit(models, batch._replace(drafter=drafter_state), passed, accepted)
     return batch, _counts(proposal, passed.span, accepted)
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,14 @@ import numpy as np
 
 from specjax.decode import batch as batches
 from specjax.decode.adaptive import RoundCounts
-from specjax.decode.batch import Batch, Controls, Models
+from specjax.decode.batch import Batch, Chunk, Models, Program
+from specjax.decode.controls import Controls, controls
 from specjax.decode.requests import Request
-from specjax.decode.round import Program, draft, run
+from specjax.decode.round import draft, run
 from specjax.drafters.interface import Drafter, Proposal
 from specjax.io.errors import UserNotice, require
 from specjax.ops.pieces import bucket
-from specjax.settings import Decoding
+from specjax.settings import Decoding, Penalties
 from specjax.target.loading import Target
 
 
@@ -33,6 +34,11 @@ def choose_budget(drafter: Drafter, budget: int | None) -> int:
     return min(budget, most)
 
 
+def scratch_of(drafter: Drafter, budget: int | None) -> int:
+    """The positions past the text that drafts can take."""
+    return max(budget or drafter.budget, drafter.scratch)
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(function: Callable, structure: Any, donate: bool, *static: Any) -> Callable:
     """`function(models, *arguments, *static)`, taking the models as a flat list of arrays.
@@ -45,6 +51,11 @@ def _compiled(function: Callable, structure: Any, donate: bool, *static: Any) ->
 
     flat.__name__ = function.__name__
     return jax.jit(flat, donate_argnums=(1,) if donate else ())
+
+
+def state_shapes(target: Target, drafter: Drafter) -> Any:
+    """Of what the target's layers and the drafter keep for one row of one position."""
+    return jax.eval_shape(lambda: (target.decoder.new_states(1, 1), drafter.start(1, 1)))
 
 
 def _proposal(models: Models, batch: Batch, program: Program) -> Proposal:
@@ -63,6 +74,7 @@ class Runner:
         longest_prompt: int,
         budget: int | None = None,
         concurrency: int = 1,
+        reproducible: bool = False,
     ) -> None:
         """Takes the arguments of `Scheduler`."""
         self.target, self.drafter, self.decoding = target, drafter, decoding
@@ -79,13 +91,14 @@ class Runner:
             )
             warnings.warn(message, UserNotice, stacklevel=2)
         tuning = target.backend.tuning
-        longest = min(longest_prompt + decoding.max_new_tokens, target.context)
-        scratch = max(self.budget, drafter.scratch)
-        self.capacity = bucket(longest + scratch, tuning.capacity_step)  # Positions in a row.
-        self.max_length = self.capacity - scratch  # Of a prompt with its answer.
-        self._chunk = tuning.prefill_chunk
+        self.reproducible = reproducible
+        self.longest = min(longest_prompt + decoding.max_new_tokens, target.context)
+        self.scratch = scratch_of(drafter, self.budget)
+        self.capacity = bucket(self.longest + self.scratch, tuning.capacity_step)  # Of a row.
+        self.max_length = self.capacity - self.scratch  # Of a prompt with its answer.
+        self.chunk = tuning.prefill_chunk
         if not tuning.skips_padding:
-            self._chunk = min(self._chunk, bucket(longest_prompt, 32))
+            self.chunk = min(self.chunk, bucket(longest_prompt, 32))
         self._weights, self._structure = jax.tree.flatten(Models(target.decoder, drafter))
         self._bound: dict[tuple, Callable] = {}
 
@@ -100,34 +113,51 @@ class Runner:
     def decoding_of(self, request: Request) -> Decoding:
         return request.decoding or self.decoding
 
+    def walks(self, request: Request) -> bool:
+        """Whether it needs more than the best token or rejection sampling can give."""
+        decoding = self.decoding_of(request)
+        is_steered = decoding.penalties != Penalties() or decoding.logprobs is not None
+        return is_steered or (self.reproducible and not decoding.sampling.greedy)
+
     def controls(self, request: Request) -> Controls:
         decoding, ends = self.decoding_of(request), request.ends(self.target)
-        return batches.controls(self.target, decoding, request.number, len(request.prompt), ends)
+        size, walks = len(request.prompt), self.walks(request)
+        return controls(self.target, decoding, request.number, size, ends, walks)
+
+    @property
+    def idle_controls(self) -> Controls:
+        return self.controls(Request(0, [0]))
+
+    def program_for(self, drafts: int, requests: Sequence[Request]) -> Program:
+        if self.reproducible:  # One program serves every request.
+            return Program(drafts, walks=True)
+        others = [self.decoding_of(own).sampling for own in requests if not self.walks(own)]
+        return Program.serving(drafts, others, walks=len(others) < len(requests))
 
     @property
     def program(self) -> Program:
         """The one for requests that bring no settings of their own."""
-        return Program.serving(self.budget - 1, [self.decoding.sampling])
+        return self.program_for(self.budget - 1, [Request(0, [0])])
 
     def new_batch(self, rows: int | None = None) -> Batch:
         empty = self.bind(batches.empty, rows or self.concurrency, self.capacity, donate=False)
-        return empty(self.controls(Request(0, [0])))
+        return empty(self.idle_controls)
+
+    def padded(self, tokens: Sequence[int]) -> np.ndarray:
+        return np.pad(np.array(tokens, np.int32), (0, self.capacity - len(tokens)))
 
     def prefill(self, request: Request, row: Batch | None = None, anchored: bool = False) -> Batch:
         """A batch of one row, with the prompt run and the first token chosen. It reuses `row`.
 
         If `anchored`, the prompt's last token stands for that choice.
         """
-        size = len(request.prompt)
-        tokens = np.zeros(self.capacity, np.int32)
-        tokens[:size] = request.prompt
-        row = self.bind(batches.reset)(row or self.new_batch(1), tokens, self.controls(request))
-        samples = not self.decoding_of(request).sampling.greedy
-        run_chunk = self.bind(batches.prefill, samples, self._chunk)
-        end = size - 1 if anchored else size
-        for start in range(0, end, self._chunk):
-            count = min(self._chunk, end - start)
-            row = run_chunk(row, np.int32(count), np.bool_(start + count == size))
+        given = (self.padded(request.prompt), self.controls(request))
+        row = self.bind(batches.reset)(row or self.new_batch(1), *given)
+        run_chunk = self.bind(batches.prefill, self.program_for(0, [request]), self.chunk)
+        end = len(request.prompt) - anchored
+        for start in range(0, end, self.chunk):
+            count = min(self.chunk, end - start)
+            row = run_chunk(row, Chunk.of(count, start + count == end, anchored))
         return row
 
     def place(self, batch: Batch, row: Batch, index: int) -> Batch:

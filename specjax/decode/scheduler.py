@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from specjax.decode.adaptive import AdaptiveBudget, Controller
-from specjax.decode.batch import Batch
+from specjax.decode.batch import Program
 from specjax.decode.ongoing import Ongoing
+from specjax.decode.pool import Paging
 from specjax.decode.requests import Answer, Request, Update, check_prompt
-from specjax.decode.round import Program
+from specjax.decode.rows import PagedRows, Rows
 from specjax.decode.runner import Runner
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import require
@@ -36,6 +37,8 @@ class Scheduler:
         budget: int | AdaptiveBudget | None = None,
         concurrency: int = 1,
         keep_drafter_state: bool = False,
+        paging: Paging | None = None,
+        interactive: bool = False,
     ) -> None:
         """Nothing is allocated or compiled until the first step.
 
@@ -47,6 +50,9 @@ class Scheduler:
             budget: Tokens verified in a round. By default, the drafter's own.
             concurrency: Requests that run at a time. The others wait, first come first served.
             keep_drafter_state: Whether each answer comes with its row of the drafter's state.
+            paging: If given, rows share a pool of pages, and cached prefixes are reused.
+            interactive: For requests that others wait for. A long prefill takes turns with
+                decoding, no setting compiles anything, and a seed gives plain decoding's sample.
         """
         self.controller = None
         if isinstance(budget, AdaptiveBudget):
@@ -71,14 +77,16 @@ class Scheduler:
             longest_prompt=longest_prompt,
             budget=budget,
             concurrency=concurrency,
+            reproducible=interactive,
         )
         self.target, self.drafter, self.decoding = target, drafter, decoding
         self.budget, self.concurrency = self.runner.budget, concurrency
-        self._keeps_drafter_state = keep_drafter_state
+        self._keeps_drafter_state, self._interactive = keep_drafter_state, interactive
+        self._paging = paging
         self._waiting: collections.deque[Ongoing] = collections.deque()
-        self._running: dict[int, Ongoing] = {}  # By row.
-        self._batch: Batch | None = None
-        self._prefill_row: Batch | None = None
+        self._running: dict[int, Ongoing] = {}  # By row, the oldest first.
+        self._starting: int | None = None  # The row whose prefill has begun.
+        self.rows = self._new_rows()
         self._timed_programs: set[Program] = set()
 
     @property
@@ -93,13 +101,19 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queues a request. It starts in the next step in which a row is free."""
         check_prompt(request.prompt, self.target)
-        length = len(request.prompt) + self.runner.decoding_of(request).max_new_tokens
+        own = Ongoing(request, self.runner.decoding_of(request), self.target)
+        most = self.runner.longest if self._paging else self.runner.max_length
         require(
-            min(length, self.target.context) <= self.runner.max_length,
-            f"The prompt and max_new_tokens come to {length} tokens, but the KV cache has room "
-            f"for {self.runner.max_length}.",
+            own.limit <= most,
+            f"The prompt and max_new_tokens come to {own.limit} tokens, but the KV cache has room "
+            f"for {most}.",
         )
-        self._waiting.append(Ongoing(request, self.runner.decoding_of(request), self.target))
+        vocabulary = self.target.config.vocabulary
+        require(
+            max(own.decoding.penalties.biases, default=0) < vocabulary,
+            f"--logit_bias has a token id outside the vocabulary, 0 to {vocabulary - 1}.",
+        )
+        self._waiting.append(own)
 
     def abort(self, request: Request) -> Answer | None:
         """Drops a request and frees its row. Gives its answer so far, unless it had finished."""
@@ -109,18 +123,16 @@ class Scheduler:
                 return own.answer(aborted=True)
         for row, own in self._running.items():
             if own.request is request:
-                self._batch = self.runner.halt(self._open_batch(), row)
+                self._halt(row)
                 return self._finish(row, aborted=True)
         return None
 
     def step(self, rounds: int = ROUNDS) -> list[Update]:
-        """Prefills the requests that can start or, if none can, decodes up to `rounds` rounds."""
-        free = [row for row in range(self.concurrency) if row not in self._running]
-        if free and self._waiting:
-            for row in free[: len(self._waiting)]:
-                self._start(self._waiting.popleft(), row)
-        elif self._running:
-            self._decode(rounds)
+        """Prefills the requests that can start or, if none does, decodes up to `rounds` rounds."""
+        if not self._prefill(rounds):
+            self._make_room(rounds)
+            if self._decoding:
+                self._decode(rounds)
         return self._updates() if self._running else []
 
     def steps(self, requests: Iterable[Request], rounds: int = ROUNDS) -> Iterator[list[Update]]:
@@ -135,7 +147,8 @@ class Scheduler:
                     return
                 yield self.step(rounds)
         finally:
-            self.clear()
+            if self.unfinished or not self._paging:  # Otherwise later requests find their prefixes.
+                self.clear()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Answer]:
         """Yields answers as they finish."""
@@ -150,65 +163,115 @@ class Scheduler:
         """Drops every request, and frees the KV cache."""
         self._waiting.clear()
         self._running.clear()
-        self._batch = self._prefill_row = None
+        self._starting, self.rows = None, self._new_rows()
+
+    def allocate(self) -> None:
+        """Takes the KV cache's memory now, and not at the first step."""
+        jax.block_until_ready(self.rows.batch)
 
     def warm_up(self) -> None:
         """Compiles what requests with the default settings need, so that they can be timed."""
-        batch = self.runner.prefill(Request(0, [0]))
-        if self.concurrency > 1:
-            batch = self.runner.place(self.runner.new_batch(), batch, 0)
+        rows, own = self._new_rows(), Ongoing(Request(0, [0]), self.decoding, self.target)
+        rows.admit(0, own, self.runner.longest + self.runner.scratch)
+        rows.prefill(0, own)
         for size in self.controller.sizes if self.controller else [self.budget]:
-            program = Program.serving(size - 1, [self.decoding.sampling])
+            program = self.runner.program_for(size - 1, [own.request])
             free = np.zeros(self.concurrency * (size - 1), np.float32) if self.controller else None
-            batch, _ = jax.block_until_ready(self.runner.run(batch, 1, program, free))
+            rows.batch, _ = jax.block_until_ready(self.runner.run(rows.batch, 1, program, free))
 
-    def _open_batch(self) -> Batch:
-        return self._batch or self.runner.new_batch()
+    def _new_rows(self) -> Rows:
+        if self._paging is None:
+            return Rows(self.runner)
+        return PagedRows(self.runner, self._paging, self._keeps_drafter_state)
 
-    def _start(self, own: Ongoing, row: int) -> None:
-        request = own.request
-        if self.concurrency == 1:
-            self._batch = self.runner.prefill(request, self._batch)
-        else:  # In a row of its own, prefill compiles once for any concurrency.
-            self._prefill_row = self.runner.prefill(request, self._prefill_row)
-            self._batch = self.runner.place(self._open_batch(), self._prefill_row, row)
-        self._running[row] = own
+    @property
+    def _decoding(self) -> dict[int, Ongoing]:
+        return {row: own for row, own in self._running.items() if row != self._starting}
 
-    def _program(self, budget: int) -> Program:
-        rows = (own.decoding.sampling for own in self._running.values())
-        return Program.serving(budget - 1, rows)
+    def _reach(self, own: Ongoing, rounds: int) -> int:
+        """The positions that a request can need by the end of so many rounds."""
+        return min(own.length + 1 + rounds * self.budget, own.limit) + self.runner.scratch
+
+    def _admit(self, rounds: int) -> int | None:
+        """The row of the first in line, if there is a row and room for it."""
+        free = [row for row in range(self.concurrency) if row not in self._running]
+        if not (free and self._waiting):
+            return None
+        if not self.rows.admit(free[0], self._waiting[0], self._reach(self._waiting[0], rounds)):
+            return None
+        self._running[free[0]] = self._waiting.popleft()
+        return free[0]
+
+    def _prefill(self, rounds: int) -> bool:
+        """Whether a request got to the end of its prompt."""
+        has_started = False
+        while (
+            row := self._admit(rounds) if self._starting is None else self._starting
+        ) is not None:
+            is_done = self.rows.prefill(row, self._running[row])
+            self._starting, has_started = None if is_done else row, has_started or is_done
+            if self._interactive:
+                break
+        return has_started
+
+    def _make_room(self, rounds: int) -> None:
+        """While pages are lacking, the youngest request goes back to the head of the line."""
+        for row, own in self._decoding.items():
+            while row in self._running and not self.rows.reserve(row, self._reach(own, rounds)):
+                youngest = next(reversed(self._running))
+                self._halt(youngest)
+                preempted = self._leave(youngest)
+                self.rows.release(youngest, preempted, None)
+                self._waiting.appendleft(preempted)
+                preempted.preemptions += 1
 
     def _decode(self, rounds: int) -> None:
-        batch = self._open_batch()
+        rows, runner = self.rows, self.runner
+        requests = [own.request for own in self._decoding.values()]
         if self.controller is None:
-            self._batch, _ = self.runner.run(batch, rounds, self._program(self.budget))
+            program = runner.program_for(self.budget - 1, requests)
+            rows.batch, _ = runner.run(rows.batch, rounds, program)
             return
-        size, most, prices = self.controller.choose(len(self._running))
-        program = self._program(size)
+        size, most, prices = self.controller.choose(len(requests))
+        program = runner.program_for(size - 1, requests)
         if program not in self._timed_programs:  # Compiling would be taken for a slow round.
-            batch, _ = jax.block_until_ready(self.runner.run(batch, 0, program, prices))
+            rows.batch, _ = runner.run(rows.batch, 0, program, prices)
             self._timed_programs.add(program)
+        jax.block_until_ready(rows.batch.history)  # So would a chunk of prefill.
         began = time.perf_counter()
-        self._batch, counts = self.runner.run(batch, min(rounds, most), program, prices)
+        rows.batch, counts = runner.run(rows.batch, min(rounds, most), program, prices)
         counts = jax.device_get(counts)
-        self.controller.learn(size, len(self._running), counts, 1e3 * (time.perf_counter() - began))
+        self.controller.learn(size, len(requests), counts, 1e3 * (time.perf_counter() - began))
 
     def _updates(self) -> list[Update]:
-        tokens, length, active = map(np.array, self._open_batch().history)
-        updates = []
-        for row, own in list(self._running.items()):
+        history = self.rows.batch.history
+        tokens, length, active = map(np.array, (history.tokens, history.length, history.active))
+        logprobs, updates = None, []
+        for row, own in self._decoding.items():
             own.extend(tokens[row, own.length : length[row]].tolist())
+            if own.decoding.logprobs is not None:
+                logprobs = logprobs or jax.tree.map(np.array, self.rows.batch.logprobs)
+                own.add_logprobs(logprobs.ids[row], logprobs.values[row])
             if own.stop_string:
-                self._batch = self.runner.halt(self._open_batch(), row)
+                self._halt(row)
             has_ended = own.stop_string or not active[row]
             updates.append(own.update(self._finish(row) if has_ended else None))
         return updates
 
-    def _finish(self, row: int, aborted: bool = False) -> Answer:
-        own, batch = self._running.pop(row), self._open_batch()
+    def _halt(self, row: int) -> None:
+        self.rows.batch = self.runner.halt(self.rows.batch, row)
+
+    def _leave(self, row: int) -> Ongoing:
+        own, batch = self._running.pop(row), self.rows.batch
         lengths, widths = np.array(batch.round_lengths)[row], np.array(batch.round_widths)[row]
         own.add_rounds(lengths[lengths > 0].tolist(), widths[lengths > 0].tolist())
-        state = None
+        self._starting = None if row == self._starting else self._starting
+        return own
+
+    def _finish(self, row: int, aborted: bool = False) -> Answer:
+        own, state = self._leave(row), None
         if self._keeps_drafter_state:
-            state = jax.tree.map(lambda x: to_host(x[row]).copy(), batch.drafter)
-        return own.answer(aborted, state)
+            state = jax.tree.map(lambda x: to_host(x[row]).copy(), self.rows.batch.drafter)
+        answer = own.answer(aborted, state)
+        self.rows.release(row, own, answer.finish_reason)
+        return answer

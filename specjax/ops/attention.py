@@ -60,9 +60,9 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, KVCache]:
         """Returns the mixed values [B,T,H·E] and the cache with the new tokens written."""
         mixed, written = self.backend.attend(
-            heads or self.heads, qkv, (cache.keys, cache.values), span, angles
+            heads or self.heads, qkv, (cache.keys, cache.values), span, angles, cache.table
         )
-        return mixed, KVCache(*written)
+        return mixed, KVCache(*written, cache.table)
 
     def over_blocks(
         self,

@@ -13,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from specjax.ops import pages
 from specjax.ops.heads import HIDDEN, Angles, Heads
 from specjax.ops.matrices import EXACT, Dense, Weight
 from specjax.ops.mesh import Mesh
+from specjax.ops.pages import Table
 from specjax.ops.pieces import piecewise
 from specjax.ops.sampling import argmax
 from specjax.ops.span import Span
 from specjax.ops.tuning import ACCELERATOR, CPU, Tuning
 
-KeysValues = tuple[jax.Array, jax.Array]  # [B,G,S,E] each.
+KeysValues = tuple[jax.Array, jax.Array]  # [B,G,S,E] each, or pools of pages.
 
 
 class Tensors(Protocol):
@@ -72,19 +74,19 @@ class Backend:
         cache: KeysValues,
         span: Span,
         angles: Angles,
+        table: Table = None,
     ) -> tuple[jax.Array, KeysValues]:
         """The mixed values [B,T,H·E], and the cache with the new tokens written."""
         queries, *written = heads.split(qkv, angles)
         batch, tokens, kv_heads, group, dim = queries.shape
-        capacity, new = cache[0].shape[2], jnp.arange(tokens)
-        rows = jnp.arange(batch)[:, None]
-        where = jnp.where(new < span.count[:, None], span.start[:, None] + new, capacity)
         keys, values = (
-            old.at[rows, :, where].set(own, mode="drop")
+            pages.write(old, table, span.start, span.count, own)
             for old, own in zip(cache, written, strict=True)
         )
+        cache, (keys, values) = (keys, values), (pages.dense(x, table) for x in (keys, values))
+        capacity, new = keys.shape[2], jnp.arange(tokens)
         if group == 0:
-            return qkv[..., :0], (keys, values)
+            return qkv[..., :0], cache
 
         def attend_some(some: tuple[jax.Array, jax.Array]) -> jax.Array:
             queries, readers = some
@@ -100,14 +102,21 @@ class Backend:
 
         numbered = (queries, jnp.broadcast_to(new, (batch, tokens)))
         mixed = piecewise(attend_some, numbered, kv_heads * group * capacity)
-        return mixed.reshape(batch, tokens, -1), (keys, values)
+        return mixed.reshape(batch, tokens, -1), cache
 
     def compact(
-        self, cache: KeysValues, start: jax.Array, path: jax.Array, count: jax.Array
+        self,
+        cache: KeysValues,
+        start: jax.Array,
+        path: jax.Array,
+        count: jax.Array,
+        table: Table = None,
     ) -> KeysValues:
         """Makes a chain of the first `count` [B] nodes of a `path` [B,T] of the tree at `start`."""
-        rows, to = jnp.arange(len(start))[:, None], start[:, None] + jnp.arange(path.shape[1])
-        keys, values = (x.at[rows, :, to].set(x[rows, :, start[:, None] + path]) for x in cache)
+        nodes = start[:, None] + path
+        keys, values = (
+            pages.write(x, table, start, count, pages.read(x, table, nodes)) for x in cache
+        )
         return keys, values
 
     def top(self, logits: jax.Array, count: jax.Array, keep: int) -> Top:

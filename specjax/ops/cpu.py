@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from specjax.ops import native
 from specjax.ops.backend import Backend, KeysValues, Tensors, Top
@@ -14,14 +15,15 @@ from specjax.ops.heads import Angles, Heads
 from specjax.ops.matrices import Product, Weight
 from specjax.ops.mesh import Mesh, to_host
 from specjax.ops.packing import pack, unpack
+from specjax.ops.pages import Table
 from specjax.ops.span import Span
 from specjax.ops.tuning import Tuning, with_kernels
 from specjax.ops.weights import Constant
 
 
-def _optional(array: jax.Array | None) -> jax.Array:
+def _optional(array: jax.Array | None, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """An operand that the kernels may be called without."""
-    return jnp.zeros(0, jnp.float32) if array is None else array
+    return jnp.zeros(0, dtype) if array is None else array
 
 
 def _like(*arrays: jax.Array) -> list[jax.ShapeDtypeStruct]:
@@ -104,11 +106,17 @@ class CpuKernels(Backend):
         return Packed(matrix, tuple(outputs for outputs, _ in shapes.values()), self.kernels)
 
     def attend(
-        self, heads: Heads, qkv: jax.Array, cache: KeysValues, span: Span, angles: Angles
+        self,
+        heads: Heads,
+        qkv: jax.Array,
+        cache: KeysValues,
+        span: Span,
+        angles: Angles,
+        table: Table = None,
     ) -> tuple[jax.Array, KeysValues]:
-        lanes, capacity = self.kernels.lanes, cache[0].shape[2]
-        if heads.dim % lanes or capacity % lanes:
-            return super().attend(heads, qkv, cache, span, angles)
+        lanes, page_size = self.kernels.lanes, cache[0].shape[2]
+        if heads.dim % lanes or page_size % lanes:
+            return super().attend(heads, qkv, cache, span, angles, table)
         batch, tokens, width = qkv.shape
         mixed_shape = (batch, tokens, width - 2 * heads.kv_heads * heads.dim)
         results = [*_like(*cache), jax.ShapeDtypeStruct(mixed_shape, qkv.dtype)]
@@ -117,6 +125,7 @@ class CpuKernels(Backend):
             self.kernels.target("Attention"), results, input_output_aliases={0: 0, 1: 1}
         )(
             *cache,
+            _optional(table, jnp.int32),
             qkv,
             span.start,
             span.count,
@@ -131,11 +140,16 @@ class CpuKernels(Backend):
         return mixed, (keys, values)
 
     def compact(
-        self, cache: KeysValues, start: jax.Array, path: jax.Array, count: jax.Array
+        self,
+        cache: KeysValues,
+        start: jax.Array,
+        path: jax.Array,
+        count: jax.Array,
+        table: Table = None,
     ) -> KeysValues:
         keys, values = jax.ffi.ffi_call(
             self.kernels.target("Compact"), _like(*cache), input_output_aliases={0: 0, 1: 1}
-        )(*cache, start, path, count - 1)
+        )(*cache, _optional(table, jnp.int32), start, path, count - 1)
         return keys, values
 
     def _top(self, logits: jax.Array, count: jax.Array, keep: int, totals: bool) -> Top:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from specjax.ops.backend import Backend, KeysValues
 from specjax.ops.heads import Angles, Heads
 from specjax.ops.mesh import DATA, MODEL, Mesh
+from specjax.ops.pages import Table
 from specjax.ops.span import Span
 
 Implementation = Literal["xla", "cudnn"]
@@ -57,10 +58,16 @@ class FusedAttention(Backend):
         return "cudnn"
 
     def attend(
-        self, heads: Heads, qkv: jax.Array, cache: KeysValues, span: Span, angles: Angles
+        self,
+        heads: Heads,
+        qkv: jax.Array,
+        cache: KeysValues,
+        span: Span,
+        angles: Angles,
+        table: Table = None,
     ) -> tuple[jax.Array, KeysValues]:
         # Where its mixed values go unused, XLA computes only the cache.
-        mixed, cache = super().attend(heads, qkv, cache, span, angles)
+        mixed, cache = super().attend(heads, qkv, cache, span, angles, table)
         if span.whole and not heads.window and heads.dim == self.head_dim:
             queries, keys, values = heads.split(qkv, angles)
             queries = queries.reshape(*qkv.shape[:2], -1, heads.dim)

@@ -18,12 +18,14 @@ class Sampler(NamedTuple):
     temperature: Any  # 0 is greedy.
     top_k: Any  # 0 is all.
     top_p: Any
+    min_p: Any
 
     @classmethod
     def of(cls, sampling: Sampling) -> "Sampler":
         top_k = min(sampling.top_k, np.iinfo(np.int32).max)
         temperature = min(sampling.temperature, float(np.finfo(np.float32).max))
-        return cls(np.float32(temperature), np.int32(top_k), np.float32(sampling.top_p))
+        top_p, min_p = np.float32(sampling.top_p), np.float32(sampling.min_p)
+        return cls(np.float32(temperature), np.int32(top_k), top_p, min_p)
 
 
 def argmax(x: jax.Array) -> jax.Array:
@@ -87,12 +89,12 @@ def _top_p(probabilities: jax.Array, top_p: jax.Array) -> jax.Array:
 
 
 def distribution(logits: jax.Array, sampler: Sampler) -> jax.Array:
-    """Float32 probabilities [B,...,V] after temperature, top-k and top-p. Ties are kept together.
+    """Float32 probabilities [B,...,V] after temperature, top-k, min-p and top-p, in vLLM's order.
 
-    A row's result does not depend on the other rows' settings.
+    Ties are kept together. A row's result does not depend on the other rows' settings.
     """
     logits = logits.astype(jnp.float32)
-    temperature, top_k, top_p = (
+    temperature, top_k, top_p, min_p = (
         jnp.expand_dims(setting, range(jnp.ndim(setting), logits.ndim)) for setting in sampler
     )
     greedy = temperature < GREEDY_BELOW
@@ -105,6 +107,7 @@ def distribution(logits: jax.Array, sampler: Sampler) -> jax.Array:
     kept = _top_k(kept, jnp.where(greedy, 0, top_k))
     scaled = (kept - kept.max(-1, keepdims=True)) * (1 / jnp.where(greedy, 1, temperature))
     scaled = jnp.where(kept == -jnp.inf, -jnp.inf, scaled)  # 1 / temperature may round to 0.
+    scaled = jnp.where(scaled < jnp.log(min_p), -jnp.inf, scaled)
     return _top_p(jax.nn.softmax(scaled), jnp.where(greedy, 1, top_p))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from specjax.ops.backend import Backend
-from specjax.ops.mesh import DATA, MODEL, Mesh, constrain
+from specjax.ops.mesh import DATA, MODEL, Mesh, constrain, replicate
 from specjax.ops.span import Kept
 
 
@@ -35,6 +35,12 @@ class LayerState:
         return jax.tree.map(lambda x: constrain(mesh, x, DATA, MODEL, *[None] * (x.ndim - 2)), self)
 
 
+def all_rewind(tree: Any) -> bool:
+    """Whether the layer states in `tree` can all go on from any earlier position."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, LayerState))
+    return all(part.rewinds for part in parts if isinstance(part, LayerState))
+
+
 def shard_rows(mesh: Mesh | None, tree: Any) -> Any:
     """Splits the layer states in `tree` as they say, and its other arrays [B,...] by row."""
 
@@ -51,10 +57,26 @@ class KVCache(LayerState):
 
     keys: jax.Array  # [B,G,S,E], rotated. Index s holds position s.
     values: jax.Array  # [B,G,S,E]
+    table: jax.Array | None = None  # With one, those are pools: see ops/pages.py.
 
     @classmethod
     def new(cls, shape: tuple[int, int, int, int], dtype: DTypeLike, mesh: Mesh | None) -> Self:
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)).sharded(mesh)
+
+    def paged(self, pages: int, page_size: int) -> Self:
+        """An empty pool for the same rows."""
+        rows, heads, capacity, dim = self.keys.shape
+        pool = jnp.zeros((pages, heads, page_size, dim), self.keys.dtype)
+        return type(self)(pool, pool, jnp.zeros((rows, capacity // page_size), jnp.int32))
+
+    def with_table(self, table: jax.Array) -> Self:
+        return dataclasses.replace(self, table=table)
+
+    def sharded(self, mesh: Mesh | None) -> Self:
+        if self.table is None:
+            return super().sharded(mesh)
+        keys, values = (constrain(mesh, x, None, MODEL) for x in (self.keys, self.values))
+        return type(self)(keys, values, replicate(mesh, self.table))
 
     def reset(self) -> Self:
         return self
@@ -63,4 +85,5 @@ class KVCache(LayerState):
         if kept.path is None:
             return self
         cache = (self.keys, self.values)
-        return type(self)(*backend.compact(cache, kept.start, kept.path, kept.count))
+        moved = backend.compact(cache, kept.start, kept.path, kept.count, self.table)
+        return type(self)(*moved, self.table)

@@ -12,6 +12,7 @@ class Tuning:
     min_confidence: float = 0.0
     capacity_step: int = 64  # KV caches come in multiples of this many positions.
     prefill_chunk: int = 256  # Tokens. XLA's attention scores take chunk × capacity of memory.
+    walkers: int = 0  # Rows that choose a token at a time in decode/walk.py; 0 is all.
 
     # Work on many prompts: requests at a time, and the bytes that they may hold.
     corpus_concurrency: int
@@ -36,6 +37,7 @@ class Tuning:
 
 
 CPU = Tuning(
+    walkers=1,  # Then the work is that of the tokens chosen, and idle rows cost nothing.
     corpus_concurrency=24,
     corpus_memory=4 * 2**30,
     corpus_shard=32,

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from specjax.checks.ties import first_difference
-from specjax.decode.batch import min_confidence
+from specjax.decode.controls import min_confidence
+from specjax.decode.pool import Paging
 from specjax.decode.requests import Request, acceptance_length
 from specjax.decode.runner import choose_budget
 from specjax.decode.scheduler import Scheduler
@@ -74,7 +75,9 @@ def _row(
             step.budget,
             scheduler.concurrency,
             [
-                RequestRounds(len(a.request.prompt), a.round_lengths, a.round_widths)
+                RequestRounds(
+                    len(a.request.prompt), a.round_lengths, a.round_widths, a.cached_tokens
+                )
                 for a in lap.result
             ],
         )
@@ -105,6 +108,8 @@ def _row(
         verify_ms=verify,
         other_ms=max(0.0, step.round_ms - draft - verify),
         min_confidence=cut,
+        prompt_tokens=sum(len(answer.request.prompt) for answer in answers),
+        cached_tokens=sum(answer.cached_tokens for answer in answers),
     )
     return row, step
 
@@ -145,6 +150,7 @@ def compare_drafters(
     concurrencies: Sequence[int] = (1,),
     timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
+    paging: Paging | None = None,  # With it, each contender reuses the prefixes that it has run.
 ) -> LocalEvaluation:
     numbers = itertools.count()
     requests = {
@@ -165,7 +171,7 @@ def compare_drafters(
     rows, pooled, profiles = [], [], []
     for concurrency in concurrencies:
         contenders = SideBySide(
-            target, drafters, speculative, decoding, lengths, concurrency, timings, progress
+            target, drafters, speculative, decoding, lengths, concurrency, timings, progress, paging
         )
         laps = {name: _laps(own, concurrency) for name, own in requests.items()}
         schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]

@@ -9,6 +9,7 @@ import scipy.optimize
 
 from specjax.decode import adaptive
 from specjax.decode.adaptive import AdaptiveBudget
+from specjax.decode.pool import Paging
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import load_drafter
@@ -53,8 +54,11 @@ class SideBySide:
         concurrency: int,
         timings: Timings | None = None,
         progress: Progress = silent,
+        paging: Paging | None = None,  # For `schedulers`. The profile is always of whole prompts.
     ) -> None:
-        def scheduler(drafter: Drafter, budget: int | AdaptiveBudget) -> Scheduler:
+        def scheduler(
+            drafter: Drafter, budget: int | AdaptiveBudget, paging: Paging | None = None
+        ) -> Scheduler:
             return Scheduler(
                 target,
                 drafter,
@@ -62,6 +66,7 @@ class SideBySide:
                 longest_prompt=max(prompts),
                 budget=budget,
                 concurrency=concurrency,
+                paging=paging,
             )
 
         def budgets(name: str, budget: int | str) -> list[int]:
@@ -89,8 +94,10 @@ class SideBySide:
                 name: _table(model, name, budgets(name, ADAPTIVE), concurrency, context)
                 for name in adapting
             }
-        self.schedulers = [fixed[0][1]] + [
-            scheduler(drafters[name], budget if isinstance(budget, int) else self.tables[name])
+        self.schedulers = [scheduler(Drafter(), 1, paging)] + [
+            scheduler(
+                drafters[name], budget if isinstance(budget, int) else self.tables[name], paging
+            )
             for name, budget in pairs
         ]
         for own in self.schedulers:

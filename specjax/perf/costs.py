@@ -111,6 +111,7 @@ class RequestRounds(NamedTuple):
     prompt: int
     lengths: Sequence[int]  # Tokens that each round added.
     widths: Sequence[int]  # Tokens that each round verified.
+    cached: int = 0  # Of the prompt, the tokens that were not run again.
 
 
 class Work(NamedTuple):
@@ -175,8 +176,10 @@ class CostModel:
     def verify_ms(self, rows: ArrayLike, tokens: ArrayLike, context: ArrayLike) -> np.ndarray:
         return self._features(rows, tokens, context) @ self._verify
 
-    def prefill_ms(self, tokens: float) -> float:
-        return float(tokens**self._powers @ self._prefill)
+    def prefill_ms(self, tokens: float, cached: float = 0) -> float:
+        """The tokens after a cached prefix still attend over it."""
+        saved = cached**self._powers * (self._powers > 0)
+        return float((tokens**self._powers - saved) @ self._prefill)
 
     def budgets(self, drafter: str) -> list[int]:
         """Those at which it was timed."""
@@ -219,7 +222,7 @@ class CostModel:
         """To finish `requests` in order, as our scheduler would: refilling rows, then draining."""
         free = [0] * concurrency
         rows, tokens, context = np.zeros((3, sum(len(request.lengths) for request in requests)))
-        for prompt, lengths, widths in requests:
+        for prompt, lengths, widths, _ in requests:
             rounds = slice(free[0], free[0] + len(lengths))
             heapq.heapreplace(free, rounds.stop)
             rows[rounds] += 1
@@ -228,5 +231,5 @@ class CostModel:
         live = rows > 0
         paid = np.full(live.sum(), concurrency) if self.timings.padded else rows[live]
         ms = self.round_ms(drafter, budget, paid, tokens[live], context[live] / rows[live])
-        prefill_ms = sum(self.prefill_ms(request.prompt) for request in requests)
+        prefill_ms = sum(self.prefill_ms(own.prompt, own.cached) for own in requests)
         return float(ms.sum() + prefill_ms) / 1e3

@@ -6,6 +6,7 @@ from typing import Any
 
 from specjax.data.corpus import as_corpus
 from specjax.decode.requests import to_tokens
+from specjax.decode.rows import paging_for
 from specjax.drafters.interface import Drafter
 from specjax.drafters.lookup import Lookup
 from specjax.formats.drafter import default_drafter, load_drafter
@@ -109,6 +110,7 @@ def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
         budgets=[budget if budget == ADAPTIVE else int(budget) for budget in options.budgets],
         concurrencies=options.concurrency,
         progress=progress,
+        paging=paging_for([tokens for own in sets.values() for tokens in own], target),
     )
     if options.output:
         FORMAT.write(options.output, evaluation)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decode.batch import Batch, Models
+from specjax.decode.batch import Batch, Models, Program
 from specjax.decode.requests import Request
-from specjax.decode.round import Program, draft
+from specjax.decode.round import draft
 from specjax.decode.runner import Runner
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Commit, History

@@ -58,6 +58,8 @@ class EvaluationRow:
     other_ms: float
     # Drafts less likely than this were cut before verification; 0 is no cut. None if not recorded.
     min_confidence: float | None = None
+    prompt_tokens: int = 0  # 0 if not recorded.
+    cached_tokens: int = 0  # Of those, the ones that were found in the KV cache and not run again.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

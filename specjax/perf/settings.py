@@ -8,7 +8,7 @@ from specjax.decode.settings import Model
 from specjax.io.errors import require
 from specjax.io.options import Object, at_least, option
 from specjax.perf.serving_settings import ServerComparison
-from specjax.settings import Decoding
+from specjax.settings import Decoding, Penalties
 
 ADAPTIVE = "adaptive"
 
@@ -58,6 +58,8 @@ class EvaluationOptions:
                 "--budgets=adaptive": ADAPTIVE in self.budgets,
                 "--max_new_tokens": self.decoding.max_new_tokens != Decoding().max_new_tokens,
                 "--stop": self.decoding.stop,
+                "--logprobs": self.decoding.logprobs is not None,
+                "the penalties and --logit_bias": self.decoding.penalties != Penalties(),
             }
             for flag, is_given in unusable.items():
                 require(not is_given, f"--data replays answers and decodes none. Drop {flag}.")

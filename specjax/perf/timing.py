@@ -36,7 +36,7 @@ def answer_in_steps(scheduler: Scheduler, requests: Sequence[Request]) -> Steps[
     clock, resumed = 0.0, time.perf_counter()
     for updates in scheduler.steps(requests, _TURN):
         before, clock = clock, clock + time.perf_counter() - resumed
-        for request, _, answer in updates:
+        for request, _, answer, _ in updates:
             began, first_token = first_steps.setdefault(request, (before, clock))
             if answer:
                 ttft, whole = first_token - began, clock - began

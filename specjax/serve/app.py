@@ -64,8 +64,7 @@ def make_app(service: Service, api_key: str) -> FastAPI:
         service.engine.require_room()
         body = await _read_body(request, limits)
         job = await asyncio.to_thread(lambda: read(parse_json(body)))  # A long one takes a while.
-        reply = kind(job, reader.names[0], reader.target)
-        return Delivery(reply, service.engine, service.log, limits.stall_seconds)
+        return Delivery(kind(job, reader), service.engine, service.log, limits.stall_seconds)
 
     app = FastAPI(openapi_url=None, telemetry={"auto_configure": False})  # It sends nothing out.
     v1 = APIRouter(dependencies=[Depends(authorize)])

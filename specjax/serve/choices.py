@@ -1,9 +1,10 @@
 """One of a call's answers, as it grows from tokens into a message."""
 
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from specjax.decode.requests import Answer, Request, Update
+from specjax.decode.requests import Answer, Logprob, Request, Update
 from specjax.decode.text import AnswerText
 from specjax.serve.markup import Markup, Parts
 from specjax.target.card import ModelCard
@@ -24,6 +25,8 @@ class Choice:
         assert request.decoding
         self.index, self.request = index, request
         self.token_ids: list[int] = []
+        self.offsets: list[int] = []  # Where each token begins in the text.
+        self.logprobs: Sequence[Logprob] = ()
         self.answer: Answer | None = None
         self._markup, self._parts, self._target = markup, Parts(), target
         self._text = AnswerText(
@@ -34,10 +37,11 @@ class Choice:
     def advance(self, update: Update) -> Piece:
         known, ends = self.whole, self.request.ends(self._target)
         for token in update.token_ids[len(self.token_ids) :]:
+            self.offsets.append(len(self._text.text))
             if token not in ends:
                 self._text.add(token)
             self.token_ids.append(token)
-        self.answer = update.answer
+        self.answer, self.logprobs = update.answer, update.logprobs or self.logprobs
         if self.answer:
             self._text.finish()
         text = self._text.settled

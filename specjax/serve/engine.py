@@ -89,7 +89,7 @@ class Engine:
         if ticket := self._tickets.get(request):
             answer = ticket.scheduler.abort(request)
             assert answer
-            self._deliver(Update(request, answer.token_ids, answer))
+            self._deliver(Update(request, answer.token_ids, answer, answer.logprobs or ()))
 
     def _step(self, scheduler: Scheduler) -> None:
         try:

@@ -15,11 +15,18 @@ from specjax.io.ledger import Unusable
 from specjax.serve.errors import ApiError, refuse_unless
 from specjax.serve.markup import THINK, Markup
 from specjax.serve.protocol import Body, ChatBody, CompletionBody
-from specjax.settings import Decoding, Sampling
+from specjax.serve.vocabulary import Vocabulary
+from specjax.settings import Decoding, Penalties, Sampling
 from specjax.target.card import ModelCard
 
 # As in vLLM: OpenAI's defaults, but where the model's generation_config.json has its own.
-_DEFAULTS: Json = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_DEFAULTS: Json = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 _COMPLETION_TOKENS = 16  # OpenAI's limit for a completion that states none.
 _PROMPT_FIELDS = (
     *("messages", "tools", "chat_template_kwargs", "reasoning_effort"),
@@ -70,6 +77,8 @@ class JobReader:
         self.target, self.names, self.context = target, names, context
         self.defaults, self._most_answers = model_defaults(target), most_answers
         self.decoding(Body(), [0])  # A model's own defaults may be out of range too.
+        self.vocabulary = Vocabulary(target)
+        target.chat.encode("Hi")  # The template is compiled at first use.
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -150,14 +159,26 @@ class JobReader:
         )
         return Decoding(
             min(longest, self.context - len(prompt)),
-            Sampling(given["temperature"], max(given["top_k"], 0), given["top_p"]),
+            Sampling(
+                given["temperature"], max(given["top_k"], 0), given["top_p"], min_p=given["min_p"]
+            ),
             seed=secrets.randbits(32) if body.seed is None else body.seed % 2**32,
             stop=tuple(body.stop),
+            penalties=Penalties(
+                given["repetition_penalty"],
+                body.presence_penalty or 0.0,
+                body.frequency_penalty or 0.0,
+                (body.logit_bias,),
+            ),
+            logprobs=body.alternatives,
         )
 
     def _requests(self, body: Body, prompts: Sequence[Sequence[int]], param: str) -> list[Request]:
         self._check_size(body, len(prompts))
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
+        self._check_tokens([*map(int, body.logit_bias)], "logit_bias")
+        if body.alternatives is not None:
+            self.vocabulary.tokenizer("logprobs")
         ends = (*(() if body.ignore_eos else self.target.end_tokens), *body.stop_token_ids)
         spelling = Spelling(not body.skip_special_tokens, isinstance(body, CompletionBody))
         requests = []
@@ -165,5 +186,7 @@ class JobReader:
             self._check_length(body, prompt, param)
             self._check_tokens(prompt, param)
             decoding = self.decoding(body, prompt)
-            requests += [Request(n, prompt, decoding, ends, spelling) for n in range(body.n)]
+            requests += [
+                Request(n, prompt, decoding, ends, spelling, body.cache_salt) for n in range(body.n)
+            ]
         return requests

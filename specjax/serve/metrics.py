@@ -16,9 +16,13 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _GAUGES = {
     "num_requests_running": "Answers in the batch.",
     "num_requests_waiting": "Answers that wait for a row.",
+    "kv_cache_usage_perc": "The share of pages that running answers hold, from 0 to 1.",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts, cached or not.",
+    "prefix_cache_queries": "Tokens of prompts that were looked up.",
+    "prefix_cache_hits": "Tokens of prompts that were found cached.",
+    "num_preemptions": "Answers that went back to the queue for lack of pages.",
     "generation_tokens": "Tokens of answers.",
     "spec_decode_num_drafts": "Rounds that verified a draft.",
     "spec_decode_num_draft_tokens": "Drafts that were verified.",
@@ -80,6 +84,7 @@ class Metrics:
         unfinished = sum(scheduler.unfinished for scheduler in schedulers)
         self._gauges["num_requests_running"].set(unfinished - waiting)
         self._gauges["num_requests_waiting"].set(waiting)
+        self._gauges["kv_cache_usage_perc"].set(schedulers[-1].rows.usage)
 
     def count(self, update: Update, timer: Timer) -> None:
         now, new = time.monotonic(), len(update.token_ids) - timer.tokens
@@ -99,6 +104,9 @@ class Metrics:
                 self._count_drafts(update.answer)
 
     def _count_answer(self, answer: Answer, timer: Timer) -> None:
+        self._counters["prefix_cache_queries"].inc(len(answer.request.prompt))
+        self._counters["prefix_cache_hits"].inc(answer.cached_tokens)
+        self._counters["num_preemptions"].inc(answer.preemptions)
         decoding = timer.latest - timer.first
         observed = {
             "e2e_request_latency_seconds": timer.latest - timer.arrival,

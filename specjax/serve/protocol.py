@@ -8,10 +8,13 @@ from pydantic import Field
 
 from specjax.io.documents import Json
 from specjax.io.errors import did_you_mean
-from specjax.serve.errors import ApiError
+from specjax.serve.errors import ApiError, refuse_unless
+from specjax.settings import MAX_BIASES, MAX_LOGPROBS, PENALTY_RANGES
 
 MAX_CHOICES = 128
 Token = Annotated[int, Field(ge=0)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 # Labels and hints for OpenAI's own machinery, which cannot change an answer.
@@ -27,11 +30,13 @@ _NEUTRAL: Json = {
     "spaces_between_special_tokens": False,
     "modalities": ["text"],
     "suffix": "",
-    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), 0),
-    "repetition_penalty": 1,
-    "logprobs": False,
     "response_format": {"type": "text"},
 }
+
+
+def _within(penalty: str) -> Any:
+    least, most = PENALTY_RANGES[penalty]
+    return Field(default=None, ge=least, le=most)
 
 
 class _Part(pydantic.BaseModel):
@@ -55,6 +60,12 @@ class Body(_Part):
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = _within("repetition_penalty")
+    presence_penalty: float | None = _within("presence_penalty")
+    frequency_penalty: float | None = _within("frequency_penalty")
+    logit_bias: dict[TokenKey, Bias] = Field(default={}, max_length=MAX_BIASES)
+    cache_salt: str = Field(default="", max_length=1024)
     stop: list[Stop] = Field(default=[], max_length=32)
     stop_token_ids: list[Token] = Field(default=[], max_length=256)
     ignore_eos: bool = False
@@ -68,6 +79,11 @@ class Body(_Part):
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens come with each logprob. None asks for no logprobs."""
+        return None
 
     @classmethod
     def read(cls, document: Json) -> Self:
@@ -126,10 +142,24 @@ class ChatBody(Body):
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+
+    @property
+    def alternatives(self) -> int | None:
+        refuse_unless(
+            self.logprobs or not self.top_logprobs, "top_logprobs", "top_logprobs needs logprobs."
+        )
+        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionBody(Body):
     prompt: list[str | list[int]]
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
     @pydantic.field_validator("prompt", mode="before")
     @classmethod

@@ -7,8 +7,7 @@ from specjax.decode.requests import Update
 from specjax.io.documents import Json
 from specjax.serve.choices import Choice, Piece
 from specjax.serve.errors import ApiError
-from specjax.serve.jobs import Job
-from specjax.target.card import ModelCard
+from specjax.serve.jobs import Job, JobReader
 
 
 class Reply:
@@ -19,19 +18,22 @@ class Reply:
     kind: str
     chunk_kind: str
 
-    def __init__(self, job: Job, model: str, target: ModelCard) -> None:
-        self.job = job
+    def __init__(self, job: Job, reader: JobReader) -> None:
+        self.job, self._vocabulary = job, reader.vocabulary
         self.choices = {
-            request: Choice(index, request, job.markup, target)
+            request: Choice(index, request, job.markup, reader.target)
             for index, request in enumerate(job.requests)
         }
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(job.arrival),
-            "model": model,
+            "model": reader.names[0],
         }
 
     def _said(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, choice: Choice, places: range) -> Json:
         raise NotImplementedError
 
     def opening_chunks(self) -> list[Json]:
@@ -49,7 +51,8 @@ class Reply:
         """Takes in an update, and gives its chunk unless there is nothing to tell."""
         choice = self.choices[update.request]
         piece = choice.advance(update)
-        if not (any(piece.parts) or update.answer or self.job.body.return_token_ids):
+        lists_tokens = self.job.body.return_token_ids or update.logprobs
+        if not (any(piece.parts) or update.answer or lists_tokens):
             return None
         entry = self._entry(choice, piece, streamed=True, ids=self.job.body.return_token_ids)
         return self._chunk([entry])
@@ -78,6 +81,8 @@ class Reply:
     def _entry(self, choice: Choice, piece: Piece, streamed: bool, ids: bool) -> Json:
         entry = {"index": choice.index, **self._said(choice, piece, streamed), "logprobs": None}
         entry |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+        if choice.logprobs:
+            entry["logprobs"] = self._logprobs(choice, piece.tokens)
         return entry | ({"token_ids": [choice.token_ids[i] for i in piece.tokens]} if ids else {})
 
     def _chunk(self, entries: list[Json]) -> Json:
@@ -96,12 +101,13 @@ class Reply:
     def _usage(self, choices: Sequence[Choice]) -> Json:
         firsts = choices[:: self.job.body.n]  # A prompt counts once, whatever n is.
         prompt = sum(len(choice.request.prompt) for choice in firsts)
+        cached = sum(choice.answer.cached_tokens for choice in firsts if choice.answer)
         completion = sum(len(choice.token_ids) for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
 
@@ -111,6 +117,19 @@ class CompletionReply(Reply):
 
     def _said(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
         return {"text": piece.parts.content}
+
+    def _logprobs(self, choice: Choice, places: range) -> Json:
+        text_of, tokens, tops = self._vocabulary.text_of, [], []
+        for place in places:
+            tokens.append(text_of(choice.token_ids[place]))
+            own, top = choice.logprobs[place]
+            tops.append({text_of(token): value for token, value in top.items()} | {tokens[-1]: own})
+        return {
+            "tokens": tokens,
+            "token_logprobs": [choice.logprobs[place].logprob for place in places],
+            "top_logprobs": tops,
+            "text_offset": [choice.offsets[place] for place in places],
+        }
 
 
 class ChatReply(Reply):
@@ -135,3 +154,15 @@ class ChatReply(Reply):
         if streamed:
             return {"delta": said}
         return {"message": {"role": "assistant", "content": None if calls else ""} | said}
+
+    def _logprobs(self, choice: Choice, places: range) -> Json:
+        def described(token: int, logprob: float) -> Json:
+            spelt = {"token": self._vocabulary.text_of(token), "logprob": logprob}
+            return spelt | {"bytes": list(self._vocabulary.bytes_of(token))}
+
+        def with_top(place: int) -> Json:
+            own, top = choice.logprobs[place]
+            others = [described(*other) for other in top.items()]
+            return described(choice.token_ids[place], own) | {"top_logprobs": others}
+
+        return {"content": [*map(with_top, places)]}

@@ -15,7 +15,7 @@ import uvicorn
 
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.serve.app import make_app
-from specjax.serve.service import Service
+from specjax.serve.service import EvictionMaker, Service
 from specjax.serve.settings import ServerOptions
 
 
@@ -47,13 +47,23 @@ def _api_key(options: ServerOptions, address: str) -> str:
 class Server(uvicorn.Server):
     """Making it loads and compiles. Until it runs, connections are refused."""
 
-    def __init__(self, options: ServerOptions, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        options: ServerOptions,
+        announce: Callable[[str], None],
+        eviction: EvictionMaker | None = None,
+    ) -> None:
         self._socket, self._announce = _bind(options), announce
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         api_key = _api_key(options, address)
         announce("Loading and compiling. The first start is the slowest.")
-        self.service = Service(options)
+        self.service = Service(options, eviction)
+        context, pages, gib = self.service.sizes
+        announce(
+            f"The KV cache has {pages} pages of {options.cache.page_size} tokens ({gib:.2g} GiB), "
+            f"and a request may have {context} tokens."
+        )
         config = uvicorn.Config(
             make_app(self.service, api_key),
             log_config=None,

@@ -6,7 +6,24 @@ from specjax.decode.settings import Model, Speculation
 from specjax.io.errors import require
 from specjax.io.options import at_least, option
 
-USUAL_CONTEXT = 8192
+USUAL_CONTEXT, USUAL_CACHE_GIB = 8192, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    cache_gib: float | None = option(
+        None,
+        f"The size of the KV cache, the drafter's included. Default: {USUAL_CACHE_GIB}, or what "
+        "one request can need if that is more.",
+    )
+    cache_pages: int | None = option(None, "The same, in pages.")
+    page_size: int = option(16, "Tokens in a page, which is vLLM's block: 16 or 32.")
+
+    def __post_init__(self) -> None:
+        at_least(1e-9, self, "cache_gib")
+        at_least(1, self, "cache_pages")
+        require(not (self.cache_gib and self.cache_pages), "Give --cache_gib or --cache_pages.")
+        require(self.page_size in (16, 32), f"--page_size is {self.page_size}, but takes 16 or 32.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +59,7 @@ class ServerOptions:
         "The most tokens in a prompt with its answer. Default: the target's context, up to "
         f"{USUAL_CONTEXT}.",
     )
+    cache: Cache = Cache()
     request_log: str | None = option(
         None, "Append each request and its answer to this file, for `specjax data` and `retention`."
     )

@@ -139,8 +139,8 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     )
     if penalty != 1:
         message = (
-            f"{name} asks for a repetition_penalty of {penalty}, which is not applied. Set it to 1 "
-            "in transformers or your engine to compare answers."
+            f"{name} asks for a repetition_penalty of {penalty}, which only `specjax serve` "
+            "applies unasked. Give transformers or an engine the same to compare answers."
         )
         warnings.warn(message, UserNotice, stacklevel=3)
     source = Path(lora.origin if lora else origin(name))

@@ -14,7 +14,7 @@ from specjax.checks.equality import greedy_equality
 from specjax.data.answering import write_corpus
 from specjax.decode import round as rounds
 from specjax.decode import runner
-from specjax.decode.batch import Controls
+from specjax.decode.controls import Controls
 from specjax.decode.verify import Verdict
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.settings import Design, Training

@@ -12,16 +12,17 @@ from specjax.checks.ties import next_logits
 from specjax.decode import round as rounds
 from specjax.decode import runner
 from specjax.decode.adaptive import AdaptiveBudget
-from specjax.decode.batch import Stream
+from specjax.decode.controls import Stream
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
-from specjax.settings import Sampling
+from specjax.settings import Penalties, Sampling
 from tests import tiny
-from tests.distributions import sorted_distribution
+from tests.distributions import slow_penalties, sorted_distribution
 
 V, NEW, SAMPLES = 5, 4, 2500
 PROMPT = [1, 2, 3, 1, 2, 0, 4, 1]
+NONE, PENALTIES = Penalties(), Penalties(1.3, 0.3, 0.2, ({2: 0.5},))
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +37,17 @@ def poor_drafter():
     return tiny.Scripted(np.random.default_rng(3).standard_normal((16, V)))
 
 
-def p_value(target, drafter, sampling, min_confidence=0.0, budget=3):
+def p_value(target, drafter, sampling, min_confidence=0.0, budget=3, penalties=NONE):
     prefixes = (p for n in range(NEW) for p in itertools.product(range(V), repeat=n))
     weights = {
-        p: sorted_distribution(next_logits(target, [*PROMPT, *p]), sampling) for p in prefixes
+        p: sorted_distribution(
+            slow_penalties(next_logits(target, [*PROMPT, *p]), penalties, PROMPT, p), sampling
+        )
+        for p in prefixes
     }
     answers = specjax.generate_many(
         target, drafter, [PROMPT] * SAMPLES, budget=budget, concurrency=4, max_new_tokens=NEW,
-        sampling=sampling, min_confidence=min_confidence,
+        sampling=sampling, min_confidence=min_confidence, penalties=penalties,
     )  # fmt: skip
     firsts = collections.Counter(answer.round_lengths[0] for answer in answers)
     assert drafter is None or min(firsts[1], firsts[2]) > 50, "drafts must both fail and pass"
@@ -87,6 +91,12 @@ def test_the_distribution_holds_with_an_adaptive_budget(small):
     costs = AdaptiveBudget(10 + 0.1 * np.arange(13) ** 1.6, {1: np.zeros(5), 3: np.zeros(5)}, False)
     block = tiny.block_drafter(small, layers=1, taps=(0,))
     assert p_value(small, block, Sampling(1, draft_temperature=1), budget=costs) > 1e-3
+
+
+def test_the_distribution_holds_with_penalties_and_min_p(small):
+    tree = Tree(tiny.block_drafter(small, layers=1, taps=(0,)))
+    sampling = Sampling(1.2, min_p=0.1)
+    assert p_value(small, tree, sampling, budget=7, penalties=PENALTIES) > 1e-3
 
 
 def test_a_reused_key_is_caught(small, monkeypatch):

@@ -76,7 +76,7 @@ def test_an_abort_frees_its_row_and_touches_no_other(new_scheduler):
     for dropped in (requests[1], requests[2], requests[5], requests[5]):
         scheduler.abort(dropped)
     assert {update.request.number for update in scheduler.step()} == {0, 3, 4}
-    assert np.sum(scheduler._batch.history.active) == 3
+    assert np.sum(scheduler.rows.batch.history.active) == 3
     answers = finish(scheduler)
     assert list(map(answers.get, requests)) == [
         new_scheduler().answer([own])[0] if own.number in (0, 3, 4) else None for own in requests

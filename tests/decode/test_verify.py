@@ -100,6 +100,10 @@ def test_the_output_law_is_the_targets(target, draft_temperature):
     assert distance(Sampling(*target, draft_temperature)) < 2e-6
 
 
+def test_the_distribution_holds_with_min_p():
+    assert distance(Sampling(1.2, top_p=0.9, draft_temperature=1, min_p=0.3)) < 2e-6
+
+
 @pytest.mark.parametrize("length", range(K))
 def test_the_distribution_holds_for_a_draft_cut_short(length):
     assert distance(Sampling(1, draft_temperature=1), length=length) < 2e-6

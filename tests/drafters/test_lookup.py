@@ -27,7 +27,7 @@ def slow_lookup(text, drafts):
 @jax.jit
 def propose(drafter, tokens, length):
     history = History(tokens[None], length[None], np.ones(1, bool))
-    return drafter.propose((), history, Drafting(5), jax.random.key(0)[None])[0]
+    return drafter.propose((), history, Drafting(5, None, np.zeros(1)), jax.random.key(0)[None])[0]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(0, 3))

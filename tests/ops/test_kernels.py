@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax.io.errors import UserNotice
-from specjax.ops import native
+from specjax.ops import native, pages
 from specjax.ops.attention import Attention
 from specjax.ops.backend import XLA
 from specjax.ops.cpu import CpuKernels
@@ -18,7 +18,7 @@ from specjax.ops.linear import Linear, quantized
 from specjax.ops.norm import Norm
 from specjax.ops.packing import pack, unpack
 from specjax.ops.rotary import Rotary
-from specjax.ops.span import Span, chain
+from specjax.ops.span import Kept, Span, chain
 from specjax.ops.state import KVCache
 from specjax.ops.weights import Source
 from tests.tiny import random_reader
@@ -148,6 +148,29 @@ def test_a_query_does_not_depend_on_those_beside_it(kernels):
     for t in range(9):
         alone, _ = apply(np.roll(qkv, -t, axis=1), cache, 42 + t, 1)
         np.testing.assert_array_equal(alone[0, 0], together[0, t])
+
+
+@pytest.mark.parametrize("with_kernels", [True, False])
+def test_scattered_pages_change_no_bit(kernels, with_kernels):
+    backend = kernels if with_kernels else XLA
+    attention = Attention(Source(random_reader(0), kernels=backend), 2, 32, None, window=30)
+    qkv, dense = normal(0, 2, 9, 10 * 32), KVCache(*normal(1, 2, 2, 2, 64, 32))
+    table = np.random.default_rng(0).permutation(8).astype(np.int32)
+    pools = (
+        x.reshape(2, 2, 4, 16, 32).swapaxes(1, 2).reshape(8, 2, 16, 32)
+        for x in (dense.keys, dense.values)
+    )
+    paged = KVCache(*(pool[np.argsort(table)] for pool in pools), table.reshape(2, 4))
+
+    @jax.jit
+    def apply(cache):
+        span = chain(jnp.int32([42, 13]), jnp.int32([9, 5]), 9)
+        mixed, cache = attention(qkv, cache, span, Rotary(1e4)(span.positions, 32))
+        path = jnp.int32([[0, 2, 7, 0], [0, 4, 0, 0]])
+        cache = cache.commit(Kept(span.start, jnp.int32([3, 2]), path), backend)
+        return mixed, pages.dense(cache.keys, cache.table), pages.dense(cache.values, cache.table)
+
+    jax.tree.map(np.testing.assert_array_equal, apply(paged), apply(dense))
 
 
 @pytest.mark.parametrize(("width", "keep"), [(1, 3), (37, 5), (1000, 1), (1500, 8)])

@@ -36,6 +36,12 @@ def test_it_predicts_loads_budgets_and_contexts_that_were_not_timed(model, shape
     assert model.prefill_ms(1000) == pytest.approx(2003)
 
 
+def test_a_cached_prefix_saves_its_prefill_and_none_of_the_rounds(model):
+    whole, reusing = (RequestRounds(400, [2] * 9, [5] * 9, cached) for cached in (0, 300))
+    saved = model.seconds("mine", 8, 1, [whole]) - model.seconds("mine", 8, 1, [reusing])
+    assert 1e3 * saved == pytest.approx(300 + 0.001 * 300**2)
+
+
 def test_a_schedule_costs_what_stepping_through_it_does(model):
     rng = np.random.default_rng(0)
     traces = [
@@ -49,7 +55,7 @@ def test_a_schedule_costs_what_stepping_through_it_does(model):
             running.append(waiting.pop(0))
         tokens, context = sum(t.widths[0] for t in running), np.mean([t.prompt for t in running])
         ms += true_round("mine", len(running), tokens, context)
-        running = [RequestRounds(p + n[0], n[1:], w[1:]) for p, n, w in running if len(n) > 1]
+        running = [RequestRounds(p + n[0], n[1:], w[1:]) for p, n, w, _ in running if len(n) > 1]
     assert model.seconds("mine", 8, 3, traces) == pytest.approx(ms / 1e3)
 
 

@@ -50,7 +50,7 @@ def test_health_and_models(served):
 
 def test_nothing_compiles_after_the_start(served):
     with compilations() as traced:
-        served.chat("Hi", n=3, stop="e")
+        served.chat("Hi" * 20, n=3, stop="e", logprobs=True, frequency_penalty=1)
         served.complete([1] * 300, temperature=2, top_p=0.5, extra={"top_k": 100})
     assert not traced
 
@@ -124,6 +124,54 @@ def test_stop_tokens(served):
     assert (choice.token_ids, choice.stop_reason) == (ids[: ids.index(ids[5]) + 1], ids[5])
 
 
+def test_a_prefix_is_reused_within_its_salt_and_across_turns(served):
+    def cached(prompt, salt):
+        reply = served.complete(prompt, {"cache_salt": salt})
+        assert reply.choices[0].token_ids == generated(served, prompt).token_ids
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    prompt, hits = list(range(100)), served.metric("prefix_cache_hits_total")
+    assert [cached(prompt, salt) for salt in "aab"] == [0, 96, 0]
+    assert cached([*prompt[:64], 7, 7], "a") == 64
+    assert cached([*prompt, *generated(served, prompt).token_ids, 1, 2], "a") == 112
+    assert served.metric("prefix_cache_hits_total") - hits == 96 + 64 + 112
+
+
+def test_a_seed_gives_plain_decodings_sample_with_every_setting_and_in_any_batch(served):
+    shared = {"temperature": 1.5, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": -0.3}
+    shared |= {"logit_bias": {"65": 4, "66": -100}}
+    extra = {"top_k": 40, "min_p": 0.05, "repetition_penalty": 1.2}
+    prompt = [1, 2, 3] * 9
+
+    def ask(seed):
+        return served.complete(prompt, extra, seed=seed, **shared).choices[0].token_ids
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(ask, [0, 1, 2] * 3))
+    expected = [generated(served, prompt, seed=n, **shared, **extra).token_ids for n in range(3)]
+    assert answers == expected * 3
+
+
+def test_logprobs(served):
+    expected = generated(served, "Hi", logprobs=3)
+    (choice,) = served.chat("Hi", logprobs=True, top_logprobs=3).choices
+    content = choice.logprobs.content
+    assert [own.logprob for own in content] == [own.logprob for own in expected.logprobs]
+    assert all(
+        len(own.top_logprobs) == 3 and own.top_logprobs[0].token == own.token for own in content
+    )
+    spelt = bytes(byte for own in content for byte in own.bytes).decode(errors="replace")
+    assert spelt == served.target.chat.decode(expected.token_ids, special=True)
+    chunks = served.chat("Hi", logprobs=True, top_logprobs=3, stream=True)
+    streamed = [chunk.choices[0].logprobs for chunk in chunks]
+    assert [own for piece in streamed if piece for own in piece.content] == content
+
+    letter = served.target.chat.tokenize("a")[0]
+    (choice,) = served.complete("Hi", logprobs=0, max_tokens=3, logit_bias={letter: 100}).choices
+    assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (["a"] * 3, [0, 1, 2])
+    assert max(choice.logprobs.token_logprobs) < -1  # They are the model's own, before the bias.
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -143,6 +191,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"temperature": -1}, 400, "temperature"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"top_p": 0}, 400, "top_p"),
+        ({"min_p": 2}, 400, "min_p"),
+        ({"presence_penalty": 3}, 400, "presence_penalty"),
+        ({"logit_bias": {"260": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, 400, "logit_bias.1"),
+        ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"n": 9}, 400, "n"),
         ({"stop": [""]}, 400, "stop.0"),
         ({"stop_token_ids": [260]}, 400, "stop_token_ids"),

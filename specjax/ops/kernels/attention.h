@@ -12,6 +12,19 @@
 
 namespace specjax {
 
+// Where a cache [pages, kv_heads, size, dim] keeps each slot. The size is a multiple of kLanes.
+struct Pages {
+  const int32_t* table;  // [batch, per_row], or null if page b is all of row b.
+  int64_t per_row, kv_heads, size, dim;
+
+  int64_t offset(int64_t b, int64_t g, int64_t slot) const {
+    if (!table) return ((b * kv_heads + g) * size + slot) * dim;
+    const uint32_t page = uint32_t(slot) / uint32_t(size);
+    return ((table[b * per_row + page] * kv_heads + g) * size + slot - page * size) * dim;
+  }
+  int64_t end_of_page(int64_t slot) const { return slot - uint32_t(slot) % uint32_t(size) + size; }
+};
+
 struct Attention {
   int64_t batch, tokens, heads, kv_heads, dim, slots;  // With no query heads, it only writes.
   int64_t window;                                      // 0 for none.
@@ -22,7 +35,8 @@ struct Attention {
   const float *cos, *sin;        // [batch, tokens, dim / 2]
   const float *query_gain, *key_gain;  // [dim], or null for no norm.
   float epsilon;
-  float *keys, *values;  // [batch, kv_heads, slots, dim]
+  Pages pages;
+  float *keys, *values;  // [pages, kv_heads, page size, dim]
   float* out;            // [batch, tokens, heads, dim]
 
   const float* projection(int64_t token, int64_t head) const {
@@ -64,21 +78,30 @@ struct Query {
   float scale;         // What makes those sum to 1.
 };
 
+// Up to kQueries readers of cache `g` in row `b`, numbered token by token and then head by head.
+struct Readers {
+  int64_t b, g, from, to;
+};
+
 // Each query's output, from `column` on: its weights times the values, kWidth vectors at a time.
 template <int kCount = kQueries, int kWidth = 4>
-void MixValues(const Attention& op, const Query* queries, int count, const float* values,
+void MixValues(const Attention& op, const Query* queries, int count, const Readers& readers,
                int64_t first, int64_t end, int64_t column = 0) {
   if constexpr (kCount > 1) {
-    if (count < kCount) return MixValues<kCount - 1>(op, queries, count, values, first, end);
+    if (count < kCount) return MixValues<kCount - 1>(op, queries, count, readers, first, end);
   }
   for (; column + kWidth * kLanes <= op.dim; column += kWidth * kLanes) {
     Floats sums[kCount][kWidth] = {};
-    for (int64_t s = first; s < end; ++s) {
-      SPECJAX_UNROLL
-      for (int v = 0; v < kWidth; ++v) {
-        const Floats value = Load(values + s * op.dim + column + v * kLanes);
+    for (int64_t s = first; s < end;) {
+      const float* values = op.values + op.pages.offset(readers.b, readers.g, s) + column;
+      const int64_t stop = std::min(end, op.pages.end_of_page(s));
+      for (; s < stop; ++s, values += op.dim) {
         SPECJAX_UNROLL
-        for (int q = 0; q < kCount; ++q) sums[q][v] += queries[q].weights[s] * value;
+        for (int v = 0; v < kWidth; ++v) {
+          const Floats value = Load(values + v * kLanes);
+          SPECJAX_UNROLL
+          for (int q = 0; q < kCount; ++q) sums[q][v] += queries[q].weights[s] * value;
+        }
       }
     }
     SPECJAX_UNROLL
@@ -88,7 +111,7 @@ void MixValues(const Attention& op, const Query* queries, int count, const float
       for (int v = 0; v < kWidth; ++v) Store(out + v * kLanes, sums[q][v] * queries[q].scale);
     }
   }
-  if constexpr (kWidth > 1) MixValues<kCount, 1>(op, queries, count, values, first, end, column);
+  if constexpr (kWidth > 1) MixValues<kCount, 1>(op, queries, count, readers, first, end, column);
 }
 
 inline int64_t Oldest(const Attention& op, int64_t token) {
@@ -123,11 +146,6 @@ inline void Softmax(const Attention& op, Query& query, int64_t begin, int64_t en
   query.scale = query.first < query.end ? 1 / Sum(totals) : 0;
 }
 
-// Up to kQueries readers of cache `g` in row `b`, numbered token by token and then head by head.
-struct Readers {
-  int64_t b, g, from, to;
-};
-
 inline void Attend(const Attention& op, const Readers& readers) {
   const int64_t group = op.heads / op.kv_heads, start = op.start[readers.b];
   const int count = readers.to - readers.from;
@@ -146,21 +164,22 @@ inline void Attend(const Attention& op, const Readers& readers) {
     first = std::min(first, queries[q].first), end = std::max(end, queries[q].end);
     NormAndRotate(op, token, op.projection(token, head), op.query_gain, rotated + q * op.dim);
   }
-  const int64_t cache = (readers.b * op.kv_heads + readers.g) * op.slots * op.dim;
   const int64_t begin = first / kLanes * kLanes, padded = (end + kLanes - 1) / kLanes * kLanes;
   const float scale = 1 / std::sqrt(float(op.dim));
   for (int64_t s = begin; s < end; s += kLanes) {
-    const float *keys = op.keys + cache + s * op.dim, *values = op.values + cache + s * op.dim;
+    const int64_t here = op.pages.offset(readers.b, readers.g, s);
+    const int64_t next = op.pages.offset(readers.b, readers.g, std::min(s + kLanes, end - 1));
+    const float *keys = op.keys + here, *values = op.values + here;
     for (int q = 0; q < count; ++q) {
       for (int64_t i = 16 * q; readers.from == 0 && i < kLanes * op.dim; i += 16 * count) {
-        __builtin_prefetch(keys + kLanes * op.dim + i);
+        __builtin_prefetch(op.keys + next + i);
         __builtin_prefetch(values + i, 0, 2);
       }
       Store(queries[q].weights + s, Scores(rotated + q * op.dim, keys, op.dim) * scale);
     }
   }
   for (int q = 0; q < count; ++q) Softmax(op, queries[q], begin, padded);
-  MixValues(op, queries, count, op.values + cache, first, end);
+  MixValues(op, queries, count, readers, first, end);
 }
 
 inline void Run(const Attention& op, const Pool& pool) {
@@ -171,7 +190,7 @@ inline void Run(const Attention& op, const Pool& pool) {
     for (int64_t g = 0; g < op.kv_heads; ++g) {
       for (int64_t t = 0; t < op.count[b]; ++t) {
         const int64_t token = b * op.tokens + t, slot = op.start[b] + t;
-        const int64_t offset = ((b * op.kv_heads + g) * op.slots + slot) * op.dim;
+        const int64_t offset = op.pages.offset(b, g, slot);
         NormAndRotate(op, token, op.projection(token, op.heads + g), op.key_gain, op.keys + offset);
         std::copy_n(op.projection(token, op.heads + op.kv_heads + g), op.dim, op.values + offset);
       }

@@ -36,20 +36,27 @@ ffi::Error LinearHandler(ffi::ThreadPool pool, F32 x, S32 count, U32 weights, F3
   return ffi::Error::Success();
 }
 
+Pages PagesOf(const F32& cache, const S32& table) {
+  const auto shape = cache.dimensions();
+  if (!table.element_count()) return {nullptr, 1, shape[1], shape[2], shape[3]};
+  return {table.typed_data(), table.dimensions()[1], shape[1], shape[2], shape[3]};
+}
+
 // The cache's results alias its operands, so only the results are used.
-ffi::Error AttentionHandler(ffi::ThreadPool pool, F32, F32, F32 qkv, S32 start, S32 count,
-                            S32 positions, Pred mask, F32 cos, F32 sin, F32 query_gain,
+ffi::Error AttentionHandler(ffi::ThreadPool pool, F32, F32, S32 table, F32 qkv, S32 start,
+                            S32 count, S32 positions, Pred mask, F32 cos, F32 sin, F32 query_gain,
                             F32 key_gain, ffi::Result<F32> keys, ffi::Result<F32> values,
                             ffi::Result<F32> out, int64_t window, float epsilon) {
-  const auto cache = keys->dimensions();
-  const Attention op = {cache[0], qkv.dimensions()[1], out->dimensions()[2] / cache[3], cache[1],
-                        cache[3], cache[2], window, qkv.typed_data(), start.typed_data(),
+  const Pages pages = PagesOf(*keys, table);
+  const auto shape = out->dimensions();
+  const Attention op = {shape[0], shape[1], shape[2] / pages.dim, pages.kv_heads, pages.dim,
+                        pages.per_row * pages.size, window, qkv.typed_data(), start.typed_data(),
                         count.typed_data(), positions.typed_data(), mask.typed_data(),
                         cos.typed_data(), sin.typed_data(), Optional(query_gain),
-                        Optional(key_gain), epsilon, keys->typed_data(), values->typed_data(),
-                        out->typed_data()};
-  if (op.dim % kLanes || op.slots % kLanes)
-    return ffi::Error::InvalidArgument("heads and caches must be whole vectors long");
+                        Optional(key_gain), epsilon, pages, keys->typed_data(),
+                        values->typed_data(), out->typed_data()};
+  if (op.dim % kLanes || pages.size % kLanes)
+    return ffi::Error::InvalidArgument("heads and pages must be whole vectors long");
   for (int64_t b = 0; b < op.batch; ++b) {
     const int64_t first = op.start[b], n = op.count[b];
     if (n > 0 && (first < 0 || n > op.tokens || first + n > op.slots))
@@ -60,20 +67,20 @@ ffi::Error AttentionHandler(ffi::ThreadPool pool, F32, F32, F32 qkv, S32 start, 
 }
 
 // Slot start + t takes what slot start + path[t] holds, for t up to the row's depth.
-ffi::Error CompactHandler(F32, F32, S32 start, S32 path, S32 depth, ffi::Result<F32> keys,
-                          ffi::Result<F32> values) {
-  const auto cache = keys->dimensions();
-  const int64_t tokens = path.dimensions()[1], slots = cache[2], dim = cache[3];
-  for (int64_t b = 0; b < cache[0]; ++b) {
+ffi::Error CompactHandler(F32, F32, S32 table, S32 start, S32 path, S32 depth,
+                          ffi::Result<F32> keys, ffi::Result<F32> values) {
+  const Pages pages = PagesOf(*keys, table);
+  const int64_t batch = path.dimensions()[0], tokens = path.dimensions()[1];
+  for (int64_t b = 0; b < batch; ++b) {
     for (int64_t t = 0; t <= depth.typed_data()[b] && t < tokens; ++t) {
       const int64_t first = start.typed_data()[b], from = first + path.typed_data()[b * tokens + t];
       if (from == first + t) continue;
-      if (first < 0 || from < first + t || from >= slots)
+      if (first < 0 || from < first + t || from >= pages.per_row * pages.size)
         return ffi::Error::InvalidArgument("the path is not one of a tree in the cache");
-      for (int64_t head = b * cache[1]; head < (b + 1) * cache[1]; ++head) {
+      for (int64_t g = 0; g < pages.kv_heads; ++g) {
         for (float* array : {keys->typed_data(), values->typed_data()})
-          std::copy_n(array + (head * slots + from) * dim, dim,
-                      array + (head * slots + first + t) * dim);
+          std::copy_n(array + pages.offset(b, g, from), pages.dim,
+                      array + pages.offset(b, g, first + t));
       }
     }
   }
@@ -110,7 +117,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttention, specjax::AttentionHandler,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<specjax::F32>().Arg<specjax::F32>().Arg<specjax::F32>()   // keys, values, qkv
+        .Arg<specjax::F32>().Arg<specjax::F32>().Arg<specjax::S32>()   // keys, values, table
+        .Arg<specjax::F32>()                                           // qkv
         .Arg<specjax::S32>().Arg<specjax::S32>().Arg<specjax::S32>()   // start, count, positions
         .Arg<specjax::Pred>().Arg<specjax::F32>().Arg<specjax::F32>()  // mask, cos, sin
         .Arg<specjax::F32>().Arg<specjax::F32>()                       // query and key gains
@@ -120,7 +128,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxCompact, specjax::CompactHandler,
     ffi::Ffi::Bind()
-        .Arg<specjax::F32>().Arg<specjax::F32>()                      // keys, values
+        .Arg<specjax::F32>().Arg<specjax::F32>().Arg<specjax::S32>()  // keys, values, table
         .Arg<specjax::S32>().Arg<specjax::S32>().Arg<specjax::S32>()  // start, path, depth
         .Ret<specjax::F32>().Ret<specjax::F32>());
 
