@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 Curve = Sequence[tuple[float, float]]  # Mean blocks and hit rate.
 
-_BLUE, _ORANGE, _GREY = "#1b6ca8", "#d9782d", "#6b7280"
-_COLOURS = {"One timeout": _ORANGE, "LRU": _GREY, "FIFO": "#b6bcc6"}
+_BLUE, _ORANGE, _GREY, _PALE = "#1b6ca8", "#d9782d", "#6b7280", "#b6bcc6"
+_COLOURS = {"One timeout": _ORANGE, "LRU": _GREY, "FIFO": _PALE, "Belady's ceiling": _PALE}
 _OTHERS = (_BLUE, "#2f9e6e", "#8e5bb5")
 
 

@@ -1,11 +1,12 @@
 """A timeout (TTL) for each group of blocks: what the optimiser finds, and what a server applies."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from retention.eviction import EvictionTable
+from retention.eviction.identity import CacheIdentity
+from retention.eviction.table import EvictionTable
 from retention.groupings import Grouping
 from retention.quantities import SECOND, Number, exact, microseconds
 from retention.settings import DEFAULT_PRICE, Kind
@@ -75,26 +76,16 @@ class Profile:
     def named(self) -> list[tuple[str, float]]:
         return list(zip(self.grouping.names, self.timeouts, strict=True))
 
-    def require_made_for(
-        self, block_size: int | None, block_bytes: int | None = None, models: Collection[str] = ()
-    ) -> None:
-        """Refuses another block size or model. What either side leaves unsaid passes."""
-        sizes = {
-            "tokens": (self.block_size, block_size),
-            "bytes": (self.fitted.get("block_bytes"), block_bytes),
-        }
-        remedy = "Fit one on this model's own log."
-        for unit, (ours, theirs) in sizes.items():
-            require(
-                None in (ours, theirs) or ours == theirs,
-                f"The profile was made for blocks of {ours} {unit}, not {theirs}. {remedy}",
-            )
-        known = self.fitted.get("models")
-        if models and known and isinstance(known, list):
-            require(
-                any(model in known for model in models),
-                f"The profile was made for the model {known[0]}, not {min(models)}. {remedy}",
-            )
+    @property
+    def made_for(self) -> CacheIdentity:
+        models = self.fitted.get("models")
+        named = models if isinstance(models, list) else []
+        return CacheIdentity(self.block_size, self.fitted.get("block_bytes"), named)
+
+    def require_made_for(self, cache: CacheIdentity) -> None:
+        """Refuses another block size or model."""
+        mismatch = self.made_for.mismatch(cache)
+        require(not mismatch, mismatch)
 
     def to_json(self) -> dict[str, Any]:
         grouping = self.grouping

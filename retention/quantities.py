@@ -13,6 +13,7 @@ SECOND = 1_000_000
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
+MONTH = 730 * HOUR
 LONGEST = 2**48  # Nearly nine years. No log and no timeout is longer, which keeps sums in range.
 GIB = 2**30
 
@@ -52,11 +53,11 @@ def memory(blocks: float | Fraction, block_bytes: int | None) -> str:
     )
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float, digits: int = 6) -> str:
     """A time in the largest unit that it fills twice: `90 s`, `5 min`, `2.5 h`."""
     if seconds * SECOND >= LONGEST:
         return "no limit"
     for name, unit in (("days", DAY), ("h", HOUR), ("min", MINUTE)):
         if seconds * SECOND >= 2 * unit:
             return f"{seconds * SECOND / unit:.3g} {name}"
-    return f"{seconds:.6g} s"
+    return f"{seconds:.{digits}g} s"

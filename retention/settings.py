@@ -5,22 +5,34 @@ import typing
 from fractions import Fraction
 from typing import Any, Literal
 
+from retention.eviction.table import EvictionKind
 from retention.quantities import Number, exact, microseconds
 from specjax.io.errors import require
+from specjax.io.files import PathLike
 from specjax.io.options import option
 
 Kind = Literal["global", "group", "depth", "group_depth", "history", "label"]
 Policy = Literal["unrestricted", "ordered"]
 Solver = Literal["mincut", "highs"]
-EngineName = Literal["tensorrt_llm", "mooncake", "lmcache"]
+EngineName = Literal["tensorrt_llm", "mooncake", "lmcache", "vllm", "sglang"]
 Eviction = Literal["lru", "fifo"]
-EvictionKind = Literal["lru", "deadline", "index"]
+Routing = Literal["round_robin", "sticky", "prefix_aware"]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 FormatName = Literal[
-    "mooncake", "bailian", "lmcache", "dynamo", "weka", "ragpulse", "blocks", "requests"
+    "mooncake",
+    "bailian",
+    "lmcache",
+    "dynamo",
+    "weka",
+    "ragpulse",
+    "prefixsim",
+    "plugin",
+    "blocks",
+    "requests",
 ]
 
 DEFAULT_PRICE = Fraction(1, 1000)
+_MOST_REPLICAS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +193,28 @@ class Evaluation(Sizing):
 
 
 @dataclasses.dataclass(frozen=True)
-class PoolSettings(Sizing):
+class Fleet(_Checked):
+    """The caches among which a load balancer deals the log's requests."""
+
+    replicas: int = option(1, "How many caches share the traffic. A capacity is that of each.")
+    routing: Routing = option("round_robin", "How requests are dealt out to --replicas.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.replicas <= _MOST_REPLICAS, f"--replicas should be 1 to {_MOST_REPLICAS}.")
+        require(self.replicas > 1 or self.routing == Fleet.routing, "--routing needs --replicas.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing(_Checked):
+    prefill_curve: PathLike | None = option(
+        None,
+        "A table of prompt_tokens and ttft_ms with no hits. Gives each option's TTFT.",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSettings(Timing, Fleet, Sizing):
     """Everything that `optimize_pool` takes."""
 
     evict_by: EvictionKind | None = option(None, "The policy. Unset, one is chosen by replay.")
@@ -189,10 +222,17 @@ class PoolSettings(Sizing):
     forget_after: float | None = option(
         None, "Idle seconds that erase a block's history. Unset, an hour; in long logs, a day."
     )
+    prefill_cost: float | None = option(None, "What a million prefilled tokens cost.")
+    memory_cost: float | None = option(None, "What a GiB costs for an hour. Needs --prefill_cost.")
     seed: int | None = option(0, "Seeds the bootstrap.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._positive("prefill_cost")
+        require(
+            self.memory_cost is None or self.prefill_cost is not None,
+            "--memory_cost is weighed against --prefill_cost. Give that too.",
+        )
         require(
             bool(self._given("capacity", "capacity_gib")),
             "Give the pool's size, with --capacity (blocks) or --capacity_gib.",
@@ -200,7 +240,7 @@ class PoolSettings(Sizing):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(Evaluation, Family, Goal):
+class Settings(Timing, Evaluation, Family, Goal):
     """Everything that `optimize` takes."""
 
     solver: Solver = option("mincut", "A minimum cut, or a CVXPY programme solved by HiGHS.")
@@ -273,6 +313,10 @@ class TierSettings(Settings):
             f"--rewards={','.join(map(str, self.rewards))} rise with the tier. List the fastest "
             "tier first: a hit in a slower one cannot be worth more.",
         )
+        require(
+            self.prefill_curve is None or max(rewards, default=1) <= 1,
+            "With --prefill_curve, --rewards are shares of a block's prefill, so at most 1.",
+        )
 
     def _check_costs(self) -> None:
         require(
@@ -307,7 +351,7 @@ class FrontierSettings(Family):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplaySettings(Evaluation):
+class ReplaySettings(Fleet, Evaluation):
     """Everything that `replay_windows` takes."""
 
     timeout: Number | None = option(None, "One timeout (TTL) for all blocks, in seconds.")

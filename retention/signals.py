@@ -6,8 +6,7 @@ import numba
 import numpy as np
 
 from retention.compiling import compiled
-from retention.eviction import STOP, EvictionTable
-from retention.traces.cells import whole_number
+from retention.eviction.table import STOP, EvictionTable
 from retention.traces.trace import Label, Trace
 
 _NEVER = -1
@@ -19,7 +18,7 @@ class Signals:
 
     requests: np.ndarray  # [U]
     lengths: np.ndarray  # [U] lookups
-    values: dict[str, np.ndarray]  # [U] for each of `eviction.SIGNALS`
+    values: dict[str, np.ndarray]  # [U] for each of `eviction.table.SIGNALS`
     labels: dict[str, Label]  # With a code for each run.
     reused: np.ndarray  # [U] whether the window names the blocks again. Only fitting may look.
     waits: np.ndarray  # [U] microseconds until then, or else until the window ends
@@ -54,19 +53,26 @@ def observe(window: Trace, forget_after: int) -> Signals:
         window.times, window.offsets, window.blocks, next_requests(window), forget_after, history
     )
     requests, lengths, count, previous, last, following = runs.T
-    known, repeats, deepest_previous = by_request[requests].T
-    length, times = np.diff(window.offsets)[requests], np.append(window.times, window.horizon)
-    since = np.where(previous == _NEVER, deepest_previous, previous)
+    known, repeats, parent = by_request[requests].T
+    sizes, times = np.diff(window.offsets), np.append(window.times, window.horizon)
+    length, dropped = sizes[requests], np.where(known, sizes[parent] - known, 0)
+    prompts, outputs = window.tokens("prompt_tokens"), window.tokens("output_tokens")
+    added = prompts[requests] - np.maximum(prompts, 0)[parent] - np.maximum(outputs, 0)[parent]
+    since = np.where(previous == _NEVER, parent, previous)
     values = {
         "count": count,
         "gap": np.where(since == _NEVER, 0, (times[requests] - times[since]) // 1000),
-        "shared": (previous > deepest_previous).astype(np.int32),
+        "shared": (previous > parent).astype(np.int32),
         "last": last,
         "repeats": repeats,
         "known": known,
         "growth": length - known,
+        "dropped": dropped,
+        "added": np.where(
+            (known > dropped) & (prompts[requests] >= 0), 1 + np.maximum(added, 0), 0
+        ),
         "length": length,
-        "output": _outputs(window)[requests],
+        "output": 1 + outputs[requests],
     }
     labels = dict(window.labels) | (
         {STOP: window.endings["stop"]} if "stop" in window.endings else {}
@@ -79,21 +85,6 @@ def observe(window: Trace, forget_after: int) -> Signals:
         following < len(window.times),
         times[following] - times[requests],
     )
-
-
-def _outputs(window: Trace) -> np.ndarray:
-    """1 + each request's generated tokens [R], or 0 where the log gives no count."""
-
-    def output(text: str) -> float:
-        try:
-            return 1 + whole_number(text, "")
-        except ValueError:
-            return 0
-
-    if "output_tokens" not in window.endings:
-        return np.zeros(len(window.times))
-    codes, texts = window.endings["output_tokens"]
-    return np.array([output(text) for text in texts], float)[codes]
 
 
 @compiled
@@ -119,13 +110,13 @@ def _runs(
     runs = [(0, 0, 0, 0, 0, 0)]
     by_request = np.zeros((len(times), 3), np.int64)
     for request in range(len(times)):
-        known, repeats, deepest_previous = 0, 0, _NEVER
+        known, repeats, parent = 0, 0, _NEVER
         for lookup in range(offsets[request], offsets[request + 1]):
             block = blocks[lookup]
             count, previous = 0, _NEVER
             if history[block, 0] and times[request] - times[history[block, 1]] <= forget_after:
                 count, previous = history[block, 0], history[block, 1]
-                known, repeats, deepest_previous = known + 1, count, previous
+                known, repeats, parent = known + 1, count, previous
             history[block, 0], history[block, 1] = count + 1, request
             last = int(lookup == offsets[request + 1] - 1)
             run, length = (count, previous, last, numba.int64(following[lookup])), runs[-1][1]
@@ -134,5 +125,5 @@ def _runs(
             else:
                 runs.append((request, 1, *run))
         by_request[request, 0], by_request[request, 1] = known, repeats
-        by_request[request, 2] = deepest_previous
+        by_request[request, 2] = parent
     return np.array(runs)[1:], by_request

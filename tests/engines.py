@@ -62,10 +62,14 @@ def ask(url, body=None):
 
 
 @contextlib.contextmanager
-def vllm(arguments, log, variables=None):
-    """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path."""
+def vllm(arguments, log, variables=None, overrides=()):
+    """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path.
+
+    `overrides` are arguments that prevail over `SMALL`.
+    """
     port = free_port()
-    command = [os.environ["VLLM"], *arguments, *SMALL, "--host=127.0.0.1", f"--port={port}"]
+    command = [os.environ["VLLM"], *arguments, *SMALL, *overrides]
+    command += ["--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
         environment = _environment() | (variables or {})
         server = subprocess.Popen(

@@ -37,7 +37,7 @@ class Log:
     )
     reading: Reading = dataclasses.field(default_factory=Reading)
 
-    def spare(self, *outputs: str | None, profile: str | None = None) -> None:
+    def spare(self, *outputs: str | None, **inputs: object) -> None:
         """Refuses outputs that would overwrite an input, or each other."""
         from retention.traces import sources
 
@@ -49,8 +49,8 @@ class Log:
             trace=list(sources.find(self.trace)) if exists and self.trace else None,
             model=_model_files(self.reading.model),
             tokenizer=_model_files(self.reading.tokenizer),
-            profile=profile,
             ours=True,  # Every file that is read is named, so results may lie beside them.
+            **inputs,
         )
 
     def read(self) -> "Trace":

@@ -14,13 +14,22 @@ from retention.quantities import GIB, SECOND, amount, duration
 from ..console import Table
 
 if TYPE_CHECKING:
+    from retention.simulate.latency import Ttft
     from retention.simulate.outcome import Outcome
     from retention.solve.costs import Cost
+    from retention.solve.pool_result import PoolResult
     from retention.solve.recipes import Recipe
     from retention.solve.result import Result
+    from retention.solve.tiering import TierResult
     from retention.traces.trace import Trace
 
-SCOPE = "These figures count blocks and storage time. They do not measure GPU latency."
+TTFT_COLUMNS = ["Mean TTFT", "P50", "P90", "P99"]
+
+
+def scope(result: "Result | PoolResult | TierResult") -> str:
+    if result.curve:
+        return "These figures come from a replay. TTFT is predicted from your curve, not measured."
+    return "These figures count blocks and storage time. They do not measure GPU latency."
 
 
 def say(sentences: Iterable[str]) -> None:
@@ -135,9 +144,20 @@ _COSTED = {
 }
 
 
-def cost_table(result: "Result") -> Table | None:
+def operators_tables(result: "Result") -> list[Table]:
+    """Money and time, as far as the flags give them."""
     title = f"Cost of an hour at your prices, on the {result.judged_on} window"
-    return costs_as_table(title, costs, _COSTED) if (costs := result.costs()) else None
+    tables = [costs_as_table(title, costs, _COSTED)] if (costs := result.costs()) else []
+    return tables + ([ttft_table(ttft, _COSTED)] if (ttft := result.ttft()) else [])
+
+
+def ttft_cells(ttft: "Ttft") -> list[str]:
+    return [duration(seconds, 3) for seconds in ttft]
+
+
+def ttft_table(times: Mapping[str, "Ttft"], names: Mapping[str, str]) -> Table:
+    rows = [[names[name], *ttft_cells(ttft)] for name, ttft in times.items()]
+    return Table("Time to first token, from your prefill curve", ["", *TTFT_COLUMNS], rows)
 
 
 def costs_as_table(title: str, costs: Mapping[str, "Cost"], names: Mapping[str, str]) -> Table:

@@ -1,5 +1,6 @@
 """Writes a profile as an engine's settings, and replays them under that engine's rules.
 
+For vllm and sglang it writes a plug-in, and prints the command that starts the engine with it.
 The figures are for the last window of --trace, and hints that do not beat the engine's own LRU
 there are withheld. Without --trace, nothing is replayed.
 """
@@ -20,31 +21,44 @@ from ._logs import Log
 class Options:
     log: Log
     evaluation: Evaluation
-    profile: str = required("A profile that `optimize --output` saved.")
     engine: EngineName = required("Whose settings to write.")
+    profile: str | None = option(
+        None, "A profile that `optimize` saved. For vllm and sglang, one of `pool`, or none to log."
+    )
+    plugin: str = option("retention_plugin.zip", "Where to write the plug-in for vllm or sglang.")
     output: str | None = option(None, "Writes the settings and their figures to this JSON file.")
     json: bool = option(False, "Prints the same as JSON.")
 
 
 def run(options: Options) -> None:
     from retention.deploy import engines
+    from retention.deploy.plugins import LAUNCHERS
 
-    options.log.spare(options.output, profile=options.profile)
-    profile = Profile.load(options.profile)
+    plugin = options.plugin if options.engine in LAUNCHERS else None
+    options.log.spare(options.output, plugin, profile=options.profile)
+    profile = None if options.profile is None else Profile.load(options.profile)
     trace = None if options.log.trace is None else options.log.read()
-    export = engines.export(profile, options.engine, trace, evaluation=options.evaluation)
+    export = engines.export(
+        profile, options.engine, trace, plugin=options.plugin, evaluation=options.evaluation
+    )
     size = trace.source.block_bytes if trace else None
+    if export.plugin:
+        export.plugin.save()
+        console.note(f"Wrote {options.plugin}. The engine needs that file, and nothing installed.")
     if options.output:
         export.save(options.output, size)
         console.note(f"Wrote {options.output}.")
     if options.json:
         console.print_json(export.to_json(size))
         return
-    if not options.output:
+    if export.plugin:
+        print(export.settings["command"], end="\n\n")
+    elif not options.output:
         print(json.dumps(export.settings, indent=1, ensure_ascii=False), end="\n\n")
-    if export.promised and export.modelled:
+    if profile and export.promised and export.modelled:
         outcomes = {"these settings": export.promised, "the profile, as modelled": export.modelled}
         outcomes |= {"the hints, withheld": export.withheld} if export.withheld else {}
         outcomes |= {"LRU alone": export.lru.outcome} if export.lru else {}
         _views.outcome_table("", outcomes, profile.price, size).show()
-    _views.say([export.rules, export.advice, "These rules are unverified on a running engine."])
+    doubt = [] if options.engine == "vllm" else ["These rules are unverified on a running engine."]
+    _views.say([export.rules, export.advice, *doubt])

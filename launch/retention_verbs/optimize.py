@@ -12,7 +12,7 @@ from retention.settings import Settings
 from specjax.io.options import option
 
 from .. import console
-from . import _views
+from . import _pool_views, _views
 from ._logs import Log
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def solve(log: Log, settings: Settings) -> "Result":
 
 
 def run(options: Options) -> None:
-    options.log.spare(options.output)
+    options.log.spare(options.output, prefill_curve=options.settings.prefill_curve)
     result = solve(options.log, options.settings)
     if options.output:
         result.profile.save(options.output)
@@ -48,9 +48,9 @@ def run(options: Options) -> None:
     if result.trials:
         _views.trial_table(result).show()
     _views.timeout_table(result.profile, _views.heading(result)).show()
-    for table in _views.result_tables(result):
+    for table in (*_views.result_tables(result), *_views.operators_tables(result)):
         table.show()
-    if costs := _views.cost_table(result):
-        costs.show()
+    if result.eviction:
+        _pool_views.option_table(result.eviction).show()
     _views.say(_views.proof(result))
-    _views.say([*result.advice(), _views.SCOPE])
+    _views.say([*result.advice(), _views.scope(result)])

@@ -2,17 +2,17 @@
 
 The candidates are LRU, deadlines from the optimal timeouts (TTLs), and an index of expected hits.
 One is chosen before the test window, and replayed there in a pool that earlier traffic has warmed.
+With --replicas, it also compares the ways of routing requests among them.
 """
 
 import dataclasses
 
-from retention.quantities import memory
 from retention.settings import PoolSettings
+from specjax.io.files import write_text
 from specjax.io.options import option
 
 from .. import console
-from ..console import Table
-from . import _views
+from . import _pool_views, _views
 from ._logs import Log
 
 
@@ -21,32 +21,32 @@ class Options:
     log: Log
     settings: PoolSettings
     output: str | None = option(None, "Saves the profile to this JSON file.")
+    report: str | None = option(None, "Also draws the result as this self-contained HTML page.")
     json: bool = option(False, "Prints the result as JSON.")
 
 
 def run(options: Options) -> None:
-    from retention.solve.pooling import TITLES, optimize_pool
+    from retention.solve.pooling import optimize_pool
 
-    options.log.spare(options.output)
+    options.log.spare(options.output, options.report, prefill_curve=options.settings.prefill_curve)
     trace = options.log.read()
     with console.progress() as progress:
         result = optimize_pool(trace, progress=progress, settings=options.settings)
     if options.output:
         result.profile.save(options.output)
         console.note(f"Saved the profile to {options.output}.")
+    if options.report:
+        from ._page import page
+
+        write_text(options.report, page(result))
+        console.note(f"Wrote {options.report}.")
     if options.json:
         console.print_json(result.to_json())
         return
     _views.say(_views.about(trace, notes=False))
     if result.trials:
-        rows = [
-            [TITLES[kind], f"{rate:.2%}", "chosen" if kind == result.policy else ""]
-            for kind, rate in result.trials.items()
-        ]
-        Table("Policies tried before the test window", ["Evict by", "Hit rate", ""], rows).show()
-    outcomes = {"LRU": result.lru, TITLES[result.policy]: result.outcome, "Belady": result.belady}
-    rows = [[name, f"{own.hits:,}", f"{own.hit_rate:.2%}"] for name, own in outcomes.items()]
-    size = memory(result.table.capacity, trace.source.block_bytes)
-    title = f"A pool of {size}, on the {list(result.spans)[-1]} window"
-    Table(title, ["Evict by", "Hits", "Hit rate"], rows).show()
-    _views.say([*result.advice(), _views.SCOPE])
+        _pool_views.trial_table(result).show()
+    _pool_views.option_table(result).show()
+    if result.routings:
+        _pool_views.routing_table(result).show()
+    _views.say([*result.advice(), _views.scope(result)])

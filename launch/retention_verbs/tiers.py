@@ -26,6 +26,7 @@ _COSTED = {
     "timeouts_bought": "these timeouts, each tier bought for its peak",
     "lru_bought": "LRU, each tier bought whole",
 }
+_TIMED = {"no_cache": "no cache", "timeouts": "these timeouts", "lru": "LRU at its best sizes"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Options:
 def run(options: Options) -> None:
     from retention.solve.tiering import optimize_tiers
 
-    options.log.spare(options.output)
+    options.log.spare(options.output, prefill_curve=options.settings.prefill_curve)
     trace = options.log.read()
     with console.progress() as progress:
         result = optimize_tiers(trace, progress=progress, settings=options.settings)
@@ -54,8 +55,10 @@ def run(options: Options) -> None:
         table.show()
     if costs := result.monthly_costs():
         _views.costs_as_table("Cost of a month at your prices", costs, _COSTED).show()
+    if ttft := result.ttft():
+        _views.ttft_table(ttft, _TIMED).show()
     _views.say([_proof(result)])
-    _views.say([*result.advice(), _views.SCOPE])
+    _views.say([*result.advice(), _views.scope(result)])
 
 
 def _names(result: "TierResult") -> list[str]:

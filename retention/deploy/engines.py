@@ -2,11 +2,12 @@
 
 No engine has the model's rules (delete at expiry, renew on access, differ by group), so the
 optimiser's figures do not carry over. The rules here follow each engine's documentation and
-source; they have not been compared with a running engine.
+source. Only vLLM's have been compared with a running engine.
 """
 
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,19 +15,21 @@ from typing import Any
 import numpy as np
 
 from retention.assignment import assign
+from retention.deploy.plugins import LAUNCHERS, PluginArchive
 from retention.deploy.runtime import hint, token_ranges, whole_milliseconds
+from retention.eviction.table import STOP
 from retention.profile import Profile
 from retention.quantities import DAY, SECOND
-from retention.settings import EngineName, Evaluation
-from retention.simulate import pins, priorities
+from retention.settings import DEFAULT_PRICE, EngineName, Evaluation
+from retention.simulate import pins, pool, priorities
 from retention.simulate.evaluation import Lru, capacity_of, check_suits, score
 from retention.simulate.outcome import Gain, Outcome, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import grids
 from retention.traces.trace import Trace, spans
 from specjax.io.documents import Format, provenance
-from specjax.io.errors import UserNotice, require
-from specjax.io.files import PathLike
+from specjax.io.errors import UserError, UserNotice, require
+from specjax.io.files import PathLike, local_path
 from specjax.io.keywords import as_keywords, checked
 
 _FORMAT = Format("retention export", 1)
@@ -39,7 +42,7 @@ class Export:
     """With a trace, the outcomes are those of its last window."""
 
     engine: str
-    profile: Profile
+    profile: Profile | None  # None for a plug-in that only logs.
     settings: dict[str, Any]
     rules: str
     promised: Outcome | None = None  # The settings, under the engine's rules.
@@ -48,16 +51,23 @@ class Export:
     gain: Gain | None = None  # In hits, of the profile's settings over `lru`.
     withheld: Outcome | None = None  # Hints that did not beat LRU, and so are not in `settings`.
     notes: tuple[str, ...] = ()  # What the figures rest on.
+    plugin: PluginArchive | None = None  # What the settings load. Its `save` writes it.
 
     @property
     def advice(self) -> str:
+        if self.profile is None:
+            return (
+                "With no profile, the plug-in only logs. Give its folder to `retention pool`, with "
+                "the --capacity that the engine prints, and export the profile that it saves."
+            )
         if self.promised is None:
             return (
                 "No trace was given, so nothing is promised, and these settings may lose to LRU. "
                 "Give --trace to replay them."
             )
         tried = self.withheld or self.promised
-        subject = "the profile's hints would" if self.withheld else "the settings"
+        offered = "the profile's table" if self.plugin else "the profile's hints"
+        subject = f"{offered} would" if self.withheld else "the settings"
         verdict = f"Under this engine's rules {subject} hit {tried.hit_rate:.1%}"
         if self.lru is None or self.gain is None:
             return " ".join([f"{verdict}.", *self.notes])
@@ -69,7 +79,8 @@ class Export:
         elif self.gain.mean > 0 and not self.gain.clear:
             verdict += " That lead is inside its 95% interval."
         if self.withheld:
-            verdict += " Keep LRU. The settings hold no hints."
+            instead = "run the table in shadow" if self.plugin else "hold no hints"
+            verdict += f" Keep LRU. The settings {instead}."
         elif not self.gain.clear:
             verdict += " Keep LRU."
         return " ".join([verdict, *self.notes])
@@ -77,7 +88,7 @@ class Export:
     def to_json(self, block_bytes: int | None = None) -> dict[str, Any]:
         names = "promised", "modelled", "lru", "withheld"
         figures = {name: getattr(self, name) for name in names}
-        units = self.profile.price, block_bytes
+        units = self.profile.price if self.profile else DEFAULT_PRICE, block_bytes
         return _FORMAT.stamp(
             {"engine": self.engine, "settings": self.settings, "rules": self.rules}
             | {name: figure.to_json(*units) for name, figure in figures.items() if figure}
@@ -187,17 +198,79 @@ _ENGINES = {
 }
 
 
+_PLUGIN_RULES = (
+    "Nothing expires. A full pool evicts the idle leaf that the profile's table ranks lowest, and "
+    "follows LRU while the table trails it in shadow. Requests' hashes are logged, and no text."
+)
+
+
+def _export_plugin(
+    archive: PluginArchive, engine: EngineName, trace: Trace | None, evaluation: Evaluation
+) -> Export:
+    profile = archive.profile
+    found = Export(engine, profile, archive.settings(engine), _PLUGIN_RULES, plugin=archive)
+    if profile is None:
+        require(trace is None, "--trace replays a profile. Give --profile too.")
+        return found
+    if profile.eviction is None:
+        raise UserError(
+            f"{engine} has a pool of fixed size, and takes an order of eviction in place of "
+            "timeouts. Give a profile that `retention pool --output` saved."
+        )
+    table = profile.eviction
+    if unseen := sorted(table.label_effects.keys() - {STOP, "model"}):
+        notice = f"The engine's scheduler cannot see {', '.join(unseen)}, which the table uses."
+        warnings.warn(f"{notice} Fit one on the plug-in's own log.", UserNotice, stacklevel=3)
+    if trace is None:
+        return found
+
+    check_suits(profile, trace)
+    table = dataclasses.replace(
+        table,
+        capacity=capacity_of(evaluation, trace.source) or table.capacity,
+        label_effects={k: own for k, own in table.label_effects.items() if k not in unseen},
+    )
+    pool.require_fits(trace, table.capacity, truncate=True)
+    window = trace.window(*list(spans(trace, evaluation.split).values())[-1], warm=True)
+    plain = pool.lru(window, table.capacity)
+    ours, lru = pool.under(table, window, plain).outcome, Lru(table.capacity, plain.outcome)
+    lead = gain_in_hits(ours, lru.outcome)
+    found = dataclasses.replace(found, promised=ours, lru=lru, gain=lead, notes=trace.source.notes)
+    if lead.clear:
+        return found
+    in_shadow = archive.settings(engine, in_shadow=True)
+    return dataclasses.replace(found, settings=in_shadow, promised=lru.outcome, withheld=ours)
+
+
 @as_keywords("evaluation")
 @checked
 def export(
-    profile: Profile, engine: EngineName, trace: Trace | None = None, *, evaluation: Evaluation
+    profile: Profile | None,
+    engine: EngineName,
+    trace: Trace | None = None,
+    *,
+    plugin: PathLike = "retention_plugin.zip",
+    evaluation: Evaluation,
 ) -> Export:
-    """`profile` as settings for tensorrt_llm, mooncake or lmcache, replayed on `trace`.
+    """`profile` as an engine's settings, replayed on `trace`.
 
     Where hints need a capacity and none is given, it is the profile's own peak. Hints are withheld
     unless they clearly beat the engine's plain LRU on the last window, and also hold their own
     there in a warm pool.
+
+    Args:
+        profile: From `optimize`. For vllm and sglang, from `optimize_pool`, or `None` just to log.
+        plugin: For those two, where the result's `plugin.save()` will put what the settings load.
     """
+    if trace is None and evaluation != Evaluation():
+        message = "--capacity, --split and --warm shape a replay, which needs --trace."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    if engine in LAUNCHERS:
+        archive = PluginArchive(local_path(plugin).absolute(), profile)
+        require(os.pathsep not in str(archive.path), f"PYTHONPATH cannot hold {archive.path}.")
+        return _export_plugin(archive, engine, trace, evaluation)
+    if profile is None:
+        raise UserError(f"{engine} needs a --profile, which `retention optimize --output` saves.")
     require(
         profile.eviction is None and not profile.faster_tiers,
         f"{engine} takes the timeouts of one tier, and this profile is from `pool` or `tiers`. "
@@ -205,10 +278,6 @@ def export(
     )
     target = _ENGINES[engine]
     if trace is None:
-        given = evaluation.capacity or evaluation.capacity_gib or evaluation.split
-        if given or evaluation.warm:
-            message = "--capacity, --split and --warm shape a replay, which needs --trace."
-            warnings.warn(message, UserNotice, stacklevel=2)
         return Export(engine, profile, target.write(profile, None)[0], target.rules)
 
     check_suits(profile, trace)
@@ -226,16 +295,16 @@ def export(
         lead = gain_in_hits(promised, lru.outcome) if lru else None
         return dataclasses.replace(found, promised=promised, lru=lru, gain=lead)
 
-    replay_hints, pool = target.replay_hints, capacity or max(1, math.ceil(modelled.peak_blocks))
+    replay_hints, size = target.replay_hints, capacity or max(1, math.ceil(modelled.peak_blocks))
     no_hints = dataclasses.replace(applied, microseconds=(0,) * len(applied.grouping))
 
     def with_and_without(view: Trace) -> list[Outcome]:
         groups = assign(applied.grouping, view)
-        return [replay_hints(view, each.microseconds, groups, pool) for each in (applied, no_hints)]
+        return [replay_hints(view, each.microseconds, groups, size) for each in (applied, no_hints)]
 
     hinted, plain = with_and_without(window)
     lead = gain_in_hits(hinted, plain)
-    found = dataclasses.replace(found, promised=hinted, lru=Lru(pool, plain), gain=lead)
+    found = dataclasses.replace(found, promised=hinted, lru=Lru(size, plain), gain=lead)
     if lead.clear:
         hinted_warm, plain_warm = with_and_without(trace.window(start, end, warm=True))
         if hinted_warm.reward >= plain_warm.reward:

@@ -1,6 +1,7 @@
 """Applies a saved profile to live requests. Plain Python: a server loads no solver and no Numba."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import threading
@@ -8,9 +9,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from retention.deploy.ranking import Ranking
-from retention.deploy.shadow import Claim
-from retention.eviction import STOP
+from retention.eviction.identity import CacheIdentity
+from retention.eviction.leaves import Claim
+from retention.eviction.ranking import Ending, Ranking
+from retention.eviction.table import STOP
 from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
 from retention.traces.cells import given_ids, label_text
@@ -36,6 +38,7 @@ class Retainer:
         block_size: Your cache's tokens in a block. A profile made for another size is refused.
         block_bytes: Likewise, its bytes in a block.
         model: Likewise, its model, as the log named it.
+        capacity: The blocks in your pool, if not as many as the profile was made for.
     """
 
     @checked
@@ -48,11 +51,17 @@ class Retainer:
         block_size: int | None = None,
         block_bytes: int | None = None,
         model: str | None = None,
+        capacity: int | None = None,
     ) -> None:
         require(max_blocks > 0, "max_blocks should be more than zero.")
-        profile.require_made_for(block_size, block_bytes, [label_text(model)] if model else [])
+        require(capacity is None or capacity > 0, "capacity should be more than zero.")
+        models = [label_text(model)] if model else []
+        profile.require_made_for(CacheIdentity(block_size, block_bytes, models))
         self._grouping, self._tiers = profile.grouping, profile.tier_timeouts
-        self._ranking = Ranking(profile.eviction, max_blocks) if profile.eviction else None
+        self._ranking = None
+        if table := profile.eviction:
+            table = dataclasses.replace(table, capacity=capacity or table.capacity)
+            self._ranking = Ranking(table, max_blocks)
         self._content, self._max_blocks = content, max_blocks
         known: Sequence[int | str] = profile.grouping.families or profile.grouping.values
         self._rows = {name: row for row, name in enumerate(known)}
@@ -100,6 +109,7 @@ class Retainer:
         *,
         now: float | None = None,
         stop: str | None = None,
+        prompt_tokens: int | None = None,
         output_tokens: int | None = None,
         labels: Mapping[str, Any] | None = None,
         model: str = "",
@@ -111,17 +121,19 @@ class Retainer:
         Args:
             now: The request's time in seconds, on any one clock. By default, the monotonic one.
             stop: Why generation stopped, in the log's words.
+            prompt_tokens: How many tokens its prompt had, cached or not.
             output_tokens: How many tokens it generated.
             labels: The request's value of each label that the log had, such as "tenant".
             model: The model's name, if the log was read with `mixed_models`.
         """
         ranking, keys, moment = self._pool(), self._keys(ids, model), _moment(now)
-        require((output_tokens or 0) >= 0, "output_tokens should be zero or more.")
+        counts = prompt_tokens, output_tokens
+        require(all((n or 0) >= 0 for n in counts), "Counts of tokens should be zero or more.")
+        prompt, output = (-1 if count is None else count for count in counts)
         texts = {name: label_text(text) for name, text in {**(labels or {}), STOP: stop}.items()}
-        output = 0 if output_tokens is None else 1 + output_tokens
         with self._lock:
             self._now = max(self._now, moment)
-            return ranking.claims(keys, self._now, output, texts)
+            return ranking.claims(keys, self._now, Ending(prompt, output, texts))
 
     def priority(self, claim: Claim, now: float | None = None) -> tuple[int, int]:
         """To make room, evict the idle block of lowest priority that has no stored successor."""

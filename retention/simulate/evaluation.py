@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from retention.assignment import assign, warn_of_strangers
+from retention.eviction.identity import CacheIdentity
 from retention.profile import Profile
 from retention.quantities import Number, exact
 from retention.settings import DEFAULT_PRICE, Eviction, ReplaySettings, Sizing, as_json
 from retention.simulate import pool, simulator
 from retention.simulate.outcome import STORED, Outcome, stretch_of
+from retention.simulate.routing import routed
 from retention.simulate.simulator import Cache, simulate
 from retention.traces.trace import Source, Trace, spans
 from specjax.io.documents import Format, provenance
@@ -42,6 +44,14 @@ def replay(
     """
     require(capacity is None or capacity > 0, "--capacity should be more than zero.")
     cache = Cache(capacity, eviction, tails_first)
+    if capacity and len(trace.routes) and not (isinstance(profile, Profile) and profile.eviction):
+        require(
+            profile is None and cache == Cache(capacity),
+            "--replicas of a fixed size evict by LRU, tails first, or by a profile from `pool`. "
+            "Leave out --capacity, or the timeouts, --eviction and --notails_first.",
+        )
+        pool.require_fits(trace, capacity, truncate=True)
+        return pool.lru(trace, capacity).outcome
     if profile is None:
         return simulate(trace, cache=cache)
     profile = profile if isinstance(profile, Profile) else Profile.single(profile)
@@ -93,9 +103,10 @@ def replay_windows(
     if settings.price is not None:
         price = exact(settings.price, "--price")
     capacity, cuts = capacity_of(settings, trace.source), spans(trace, settings.split or "none")
+    dealt = routed(trace, settings.replicas, settings.routing)
     windows = {
         name if len(cuts) > 1 else "all": replay(
-            trace.window(*span, warm=settings.warm),
+            dealt.window(*span, warm=settings.warm),
             profile,
             capacity=capacity,
             eviction=settings.eviction or "lru",
@@ -109,7 +120,8 @@ def replay_windows(
 def check_suits(profile: Profile, trace: Trace) -> None:
     """Names what makes a saved profile a poor fit for another log."""
     if profile.eviction or profile.faster_tiers:  # These are sized in blocks and priced in bytes.
-        profile.require_made_for(trace.source.block_size, trace.source.block_bytes, trace.models)
+        source = trace.source
+        profile.require_made_for(CacheIdentity(source.block_size, source.block_bytes, trace.models))
     warn_of_strangers(profile.grouping, trace)
     if profile.faster_tiers:
         message = f"The profile's {len(profile.tiers)} tiers count as one cache here."

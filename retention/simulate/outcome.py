@@ -26,6 +26,7 @@ class Outcome:
     seconds: Fraction
     edges: np.ndarray  # [S+1] seconds
     timeline: np.ndarray  # [4,S]: lookups, reward, block-seconds and peak blocks
+    request_hits: np.ndarray  # Of each request that counts.
 
     @property
     def hit_rate(self) -> float:
@@ -104,6 +105,7 @@ def summarise(window: Trace, tally: np.ndarray, ledger: np.ndarray, stretch: int
         seconds=Fraction(window.horizon, SECOND),
         edges=edges / SECOND,
         timeline=timeline,
+        request_hits=tally[:, HITS].astype(np.int32),
     )
 
 

@@ -2,6 +2,7 @@
 
 Requests are served one at a time, tied ones in the log's order. Each hits its longest stored
 prefix and stores the rest, and no block of its own is evicted to make room for it.
+In a trace with routes, each replica is such a pool.
 
 A stored block belongs to the last request that named it, so each request has at most one leaf.
 Two tournament trees over the requests find the leaf of lowest priority, and the next whose
@@ -15,10 +16,10 @@ import numba
 import numpy as np
 
 from retention.compiling import compiled_in_place
-from retention.eviction import (
+from retention.eviction.table import (
     COARSENESS,
     FORECAST_LIMITS,
-    HISTORY,
+    HISTORY_GROUPS,
     EvictionTable,
     index_curve,
 )
@@ -75,15 +76,18 @@ def under(table: EvictionTable, window: Trace, shadow: PoolReplay) -> PoolReplay
         return shadow
     order = _order(table, window)
     alone = _simulate(window, table.capacity, order)
-    leads = (alone.hits - shadow.hits).tolist()
-    on_lru = np.array([*itertools.accumulate(leads, table.settle, initial=table.reserve)])[1:] < 0
+    on_lru = np.zeros(len(window.times), np.bool_)
+    for own in window.by_replica:
+        leads = (alone.hits[own] - shadow.hits[own]).tolist()
+        balances = itertools.accumulate(leads, table.settle, initial=table.reserve)
+        on_lru[own] = np.fromiter(balances, np.int64)[1:] < 0
     return _simulate(window, table.capacity, order, on_lru) if on_lru.any() else alone
 
 
 def _order(table: EvictionTable, window: Trace) -> Order:
     signals = observe(window, table.forget_after)
     if table.kind == "deadline":
-        groups = np.searchsorted(HISTORY.edges, signals.values["count"], side="right")
+        groups = np.minimum(signals.levels("count"), HISTORY_GROUPS - 1)
         deadlines = window.times[signals.requests] + np.array(table.deadlines)[groups]
         return Order(ranks=np.repeat(deadlines, signals.lengths))
     low, high = np.transpose(FORECAST_LIMITS)
@@ -108,16 +112,20 @@ def _simulate(
     state[:, _OWNER] = -1
     tally = np.zeros((requests, 4), np.int64)
     on_lru = np.zeros(requests, np.bool_) if on_lru is None else on_lru
-    _run(
-        (window.times, window.offsets, window.blocks),
-        min(capacity, len(window.keys) + 1),
-        (order.ranks, order.curves, order.changes, order.values),
-        state,
-        np.full(requests, -1, np.int64),
-        (np.full(2 * width, _NONE), np.full(2 * width, _NONE)),
-        tally,
-        on_lru,
-    )
+    for own in window.by_replica:
+        _run(
+            (window.times, window.offsets, window.blocks),
+            own,
+            min(capacity, len(window.keys) + 1),
+            (order.ranks, order.curves, order.changes, order.values),
+            state,
+            np.full(requests, -1, np.int64),
+            (np.full(2 * width, _NONE), np.full(2 * width, _NONE)),
+            tally,
+            on_lru,
+        )
+        tally[own, STORED] = np.diff(tally[own, STORED], prepend=0)
+    tally[:, STORED] = np.cumsum(tally[:, STORED])  # In all the replicas together.
     tally[:, RAW_HITS] = tally[:, REWARD] = tally[:, HITS]
     fallen_back = on_lru[window.first :].sum() / max(requests - window.first, 1)
     return PoolReplay(summarise_arrivals(window, tally), tally[:, HITS].copy(), float(fallen_back))
@@ -166,6 +174,7 @@ def _rank(
 @compiled_in_place
 def _run(
     trace: tuple[np.ndarray, np.ndarray, np.ndarray],
+    requests: np.ndarray,  # Those of one replica.
     capacity: int,
     order: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     state: np.ndarray,  # [N,2]
@@ -176,7 +185,7 @@ def _run(
 ) -> None:
     (times, offsets, blocks), (by_priority, by_change) = trace, trees
     stored = oldest = 0
-    for request in range(len(times)):
+    for request in requests:
         now, start = times[request], offsets[request]
         end = min(offsets[request + 1], start + capacity)
         for lookup in range(start, end):

@@ -59,6 +59,13 @@ class TieredOutcome:
     def hit_rate(self) -> float:
         return self.total().hit_rate
 
+    @property
+    def worth(self) -> np.ndarray:
+        """The mean reward of each request's hits."""
+        pairs = zip(self.tiers, self.by_tier, strict=True)
+        earned = sum(float(tier.reward) * own.request_hits for tier, own in pairs)
+        return earned / np.maximum(self.total().request_hits, 1)
+
     def to_json(self, block_bytes: int | None) -> dict[str, Any]:
         whole = self.total()
 
@@ -95,6 +102,7 @@ def _combined(
         block_seconds=total("block_seconds", storage),
         peak_blocks=total("peak_blocks", counts),
         timeline=timeline,
+        request_hits=total("request_hits", counts),
     )
 
 

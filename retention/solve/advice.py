@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from retention.solve.result import Result
 
 _WORTH_SAYING = 0.05  # A share of memory.
+_NOTICEABLE = 0.001  # In a hit rate that is printed.
 
 
 def sentences(result: "Result") -> list[str]:
@@ -26,7 +27,8 @@ def sentences(result: "Result") -> list[str]:
 
 
 def caveats(result: "Result") -> list[str]:
-    return assumptions(result.trace.source, result.held_out)
+    timing = result.curve.assumptions(result.judged) if result.curve else []
+    return [*assumptions(result.trace.source, result.held_out), *timing]
 
 
 def assumptions(source: Source, held_out: bool) -> list[str]:
@@ -56,8 +58,8 @@ def points(lead: Gain) -> str:
 
 def _headline(result: "Result") -> str:
     pool = f" in the pool of {_size(result, result.pool.capacity)}" if result.pool else ""
-    if result.recommendation == "lru" and result.eviction and result.eviction.gain.clear:
-        return f"{result.eviction.advice()[0]} These timeouts show no clear gain over LRU there."
+    if result.eviction and result.favours_eviction:
+        return result.eviction.headline()
     if result.recommendation == "nothing":
         return "At this price, no block is worth keeping."
     if result.recommendation == "timeouts":
@@ -81,15 +83,23 @@ def _headline(result: "Result") -> str:
 def _in_pool(result: "Result") -> Iterator[str]:
     pool, ours, lead = result.pool, result.capped, result.gain_over_lru
     assert pool and ours and lead
+    eviction = result.eviction
+    if eviction and result.favours_eviction:
+        yield eviction.evidence()
+        yield from eviction.worth()
+        yield "`retention pool --output` saves that order of eviction, which deletes nothing."
     yield (
         f"{_where(result)} the timeouts (TTLs) hit {ours.hit_rate:.1%} in that pool, and LRU alone "
         f"{pool.outcome.hit_rate:.1%} ({points(lead)})."
     )
     yield from _to_save_one_timeout(result)
-    if result.eviction:
-        yield result.eviction.evidence()
-        if result.eviction.gain.clear:
-            yield "`retention pool --output` saves that order of eviction, which deletes nothing."
+    if eviction and not result.favours_eviction:
+        yield eviction.evidence()
+    if eviction and abs(eviction.lru.hit_rate - pool.outcome.hit_rate) > _NOTICEABLE:
+        yield (
+            "LRU has two figures because orders of eviction are replayed warm, and serve requests "
+            "with equal times one by one."
+        )
     if result.settings.is_stated:
         unused = 1 - ours.mean_blocks / pool.capacity
         empty = f", and leave {unused:.0%} of it empty" if unused > _WORTH_SAYING else ""

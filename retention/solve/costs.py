@@ -1,12 +1,12 @@
-"""What each option costs for an hour, at the operator's own prices for memory and for prefill."""
+"""What each option costs, at the operator's own prices for memory and for prefill."""
 
 import dataclasses
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from retention.quantities import GIB
+from retention.quantities import HOUR
 from retention.simulate.outcome import Outcome, all_rewards
-from retention.traces.trace import Trace
+from retention.solve.goals import block_prefill_cost
+from retention.traces.trace import Source, Trace
 
 if TYPE_CHECKING:
     from retention.solve.result import Result
@@ -25,29 +25,35 @@ class Cost:
         return {"memory": self.memory, "prefill": self.prefill, "total": self.total}
 
 
+@dataclasses.dataclass(frozen=True)
+class Tariff:
+    block_hour: float  # What one block's memory costs for an hour.
+    block_prefill: float
+
+    @classmethod
+    def of(
+        cls, memory_cost: float | None, prefill_cost: float | None, source: Source
+    ) -> "Tariff | None":
+        """With no `memory_cost`, memory is free."""
+        if prefill_cost is None:
+            return None
+        block_hour = float(memory_cost / source.blocks_in(1, "--memory_cost")) if memory_cost else 0
+        return cls(block_hour, float(block_prefill_cost(prefill_cost, source)))
+
+    def cost(self, window: Trace, outcome: Outcome | None, blocks: float, period: int) -> Cost:
+        """Of `period` microseconds of such traffic. With no `outcome`, everything misses."""
+        misses = all_rewards(window) - (outcome.reward if outcome else 0)
+        prefill = self.block_prefill * float(misses * period / window.horizon)
+        return Cost(self.block_hour * blocks * period / HOUR, prefill)
+
+
 def hourly_costs(result: "Result") -> dict[str, Cost]:
     """A pool is paid for whole, and any other memory by its mean use."""
-    settings, source, judged = result.settings, result.trace.source, result.judged
-    if settings.memory_cost is None or settings.prefill_cost is None or not judged.horizon:
+    settings, judged = result.settings, result.judged
+    tariff = Tariff.of(settings.memory_cost, settings.prefill_cost, judged.source)
+    if tariff is None or not judged.horizon:
         return {}
-    block_hour = float(settings.memory_cost) * (source.block_bytes or 0) / GIB
-    block_prefill = float(settings.prefill_cost) * (source.block_size or 0) / 10**6
-    ours = result.windows[result.judged_on]
-
-    def prefill(misses: Fraction, outcome: Outcome) -> float:
-        return block_prefill * float(misses * 3600 / outcome.seconds)
-
-    def cost(outcome: Outcome, pool: int | None = None, window: Trace = judged) -> Cost:
-        misses = all_rewards(window) - outcome.reward
-        return Cost(block_hour * (pool or outcome.mean_blocks), prefill(misses, outcome))
-
-    found = {"no_cache": Cost(0.0, prefill(all_rewards(judged), ours)), "timeouts": cost(ours)}
-    if result.running is not ours:
-        found["running"] = cost(result.running, window=result.warmed)
-    found["one_timeout"] = cost(result.single_outcome)
-    if "equal_mean" in result.lru:
-        found["lru"] = cost(result.lru["equal_mean"].outcome)
-    if result.pool and result.capped:
-        found["timeouts_in_pool"] = cost(result.capped, result.pool.capacity)
-        found["lru_in_pool"] = cost(result.pool.outcome, result.pool.capacity)
-    return found
+    return {
+        name: tariff.cost(window, outcome, blocks, HOUR)
+        for name, (window, outcome, blocks) in result.options().items()
+    }

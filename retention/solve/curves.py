@@ -1,17 +1,24 @@
-"""Hits against memory on held-out time: the chosen grouping, one timeout and LRU."""
+"""Hits against memory on held-out time, in a cache that earlier traffic has warmed."""
 
+import collections
+import dataclasses
 import math
 
 import numpy as np
 
 from retention.assignment import assign
+from retention.simulate import pool
 from retention.simulate.evaluation import Lru, score
 from retention.simulate.outcome import Outcome
+from retention.simulate.routing import routed
 from retention.simulate.simulator import Cache, simulate
 from retention.solve.envelope import trace_out
+from retention.solve.pool_result import ROUTINGS, PoolResult
 from retention.solve.recipes import Recipe
 from retention.solve.result import Result
 from retention.traces.trace import Trace
+
+Curve = list[tuple[float, float]]  # Blocks and hit rate.
 
 _POINTS = 16
 
@@ -23,19 +30,44 @@ def replayed_frontier(recipe: Recipe, seen: Trace, held: Trace) -> list[Outcome]
     return [simulate(held, point.timeouts, groups) for point in front.sample(_POINTS)]
 
 
-def pool_curves(result: Result, capacity: int) -> dict[str, dict[int, Outcome]]:
-    """The profile and LRU alone, by the size of the pool, from a quarter of `capacity` to 4×."""
-    sizes = sorted({math.ceil(capacity * 2 ** (step / 2)) for step in range(-4, 5)})
-    held = result.judged
+def _sizes_around(capacity: int) -> list[int]:
+    """From a quarter of it to four times."""
+    return sorted({math.ceil(capacity * 2 ** (step / 2)) for step in range(-4, 5)})
+
+
+def pool_curves(result: Result, capacity: int) -> dict[str, Curve]:
+    """The profile and LRU alone, by the size of the pool."""
+    sizes, held = _sizes_around(capacity), result.warmed
     return {
-        "These timeouts": {size: score(held, result.profile, Cache(size)) for size in sizes},
-        "LRU": {size: Lru.of(held, size).outcome for size in sizes},
+        "These timeouts": [(n, score(held, result.profile, Cache(n)).hit_rate) for n in sizes],
+        "LRU": [(n, Lru.of(held, n).outcome.hit_rate) for n in sizes],
     }
 
 
-def held_out_curves(result: Result) -> dict[str, list[Outcome]]:
+def eviction_curves(result: PoolResult) -> dict[str, Curve]:
+    """Each order of eviction, and LRU under a better routing, by the size of each pool."""
+    held, curves = result.judged, collections.defaultdict[str, Curve](list)
+    sizes = _sizes_around(result.table.capacity)
+    for size in sizes:
+        replays = {"Belady's ceiling": pool.belady(held, size), "LRU": pool.lru(held, size)}
+        if result.policy != "lru":
+            table = dataclasses.replace(result.table, capacity=size)
+            replays["This policy"] = pool.under(table, held, replays["LRU"])
+        for name, replay in replays.items():
+            curves[name].append((size, replay.outcome.hit_rate))
+    if routing := result.better_routing:
+        dealt = routed(result.trace, result.settings.replicas, routing)
+        held = dealt.window(*list(result.spans.values())[-1], warm=True)
+        curves[f"LRU, {ROUTINGS[routing]} routing"] = [
+            (size, pool.lru(held, size).outcome.hit_rate) for size in sizes
+        ]
+    return curves
+
+
+def held_out_curves(result: Result) -> dict[str, Curve]:
+    """The chosen grouping, one timeout and LRU, by their mean memory."""
     seen = result.trace.window(0, result.fitted_until)
-    held = result.judged
+    held = result.warmed
     alone = Recipe("global").problem(seen)
     ages = alone.reuse.ages[alone.reuse.repeats]
     grid = alone.tables("ordered").times
@@ -47,4 +79,7 @@ def held_out_curves(result: Result) -> dict[str, list[Outcome]]:
     least = min((outcome.mean_blocks for outcome in outcomes), default=1)
     most = max((outcome.peak_blocks for outcome in outcomes), default=1)
     sizes = np.geomspace(math.ceil(least), math.ceil(most), _POINTS).round().astype(int)
-    return curves | {"LRU": [Lru.of(held, int(size)).outcome for size in np.unique(sizes)]}
+    curves["LRU"] = [Lru.of(held, int(size)).outcome for size in np.unique(sizes)]
+    return {
+        name: [(own.mean_blocks, own.hit_rate) for own in curve] for name, curve in curves.items()
+    }

@@ -1,4 +1,4 @@
-"""Fits the effects behind the index (see `retention.eviction`) by penalised maximum likelihood.
+"""Fits the index's effects (see `retention.eviction.table`) by penalised maximum likelihood.
 
 It is a mixture cure model (Farewell, 1982): a block that has not come back by the window's end
 either never will, or has not yet. Neighbouring levels of a signal are drawn together, so that a
@@ -14,7 +14,7 @@ import scipy.sparse
 from scipy.special import expit, log_expit
 
 from retention.assignment import commonest
-from retention.eviction import SIGNALS, STEPS, Effect, EvictionTable
+from retention.eviction.table import SIGNALS, STEPS, Effect, EvictionTable
 from retention.signals import Signals
 
 _MOST_RUNS = 100_000  # Of a longer window, an even sample.

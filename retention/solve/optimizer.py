@@ -12,11 +12,13 @@ from retention.profile import Profile
 from retention.quantities import SECOND, microseconds
 from retention.settings import PoolSettings, Settings
 from retention.simulate.evaluation import Lru, capacity_of, lru_rivals, score
+from retention.simulate.latency import curve_for
 from retention.simulate.outcome import Outcome, gain, gain_in_hits
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import goals, selection
 from retention.solve.closure import SolverError
-from retention.solve.pooling import PoolResult, optimize_pool
+from retention.solve.pool_result import PoolResult
+from retention.solve.pooling import optimize_pool
 from retention.solve.problem import Problem
 from retention.solve.recipes import Recipe, signed
 from retention.solve.result import Certificate, Result
@@ -51,7 +53,7 @@ def optimize(
     require(constraints is None or callable(constraints), "constraints should be a function.")
     asked, started = settings, time.perf_counter()
     cuts, before_test, fitted_until = cut_for_fitting(trace, asked)
-    capacity = capacity_of(asked, trace.source)
+    capacity, curve = capacity_of(asked, trace.source), curve_for(asked.prefill_curve, trace)
     past, seen = trace.window(0, before_test), trace.window(0, fitted_until)
 
     recipes = selection.candidates(asked, past)
@@ -117,7 +119,8 @@ def optimize(
         running=running,
         warmed=warmed,
         rolling=rolling,
-        eviction=_best_eviction(trace, asked, pool, progress) if pool else None,
+        eviction=_best_eviction(trace, asked, capacity, progress) if capacity else None,
+        curve=curve,
         timings={
             "choose": chosen - started,
             "fit": solved - chosen,
@@ -147,7 +150,14 @@ def _best_eviction(
         return None
     split = asked.split or ((40, 20, 40) if asked.is_papers else None)
     settings = PoolSettings(
-        split, capacity, truncate=True, forget_after=asked.forget_after, seed=asked.seed
+        split=split,
+        capacity=capacity,
+        truncate=True,
+        forget_after=asked.forget_after,
+        prefill_curve=asked.prefill_curve,
+        prefill_cost=asked.prefill_cost,
+        memory_cost=asked.memory_cost,
+        seed=asked.seed,
     )
     return optimize_pool(trace, settings=settings, progress=progress)
 

@@ -8,11 +8,12 @@ from retention.profile import Profile
 from retention.quantities import SECOND
 from retention.settings import Settings, as_json
 from retention.simulate.evaluation import Lru
+from retention.simulate.latency import PrefillCurve, Ttft
 from retention.simulate.outcome import Gain, Outcome
 from retention.solve import advice
 from retention.solve.costs import Cost, hourly_costs
 from retention.solve.goals import Answer
-from retention.solve.pooling import PoolResult
+from retention.solve.pool_result import PoolResult
 from retention.solve.problem import Bounds
 from retention.solve.recipes import Recipe
 from retention.solve.selection import Trial
@@ -74,8 +75,9 @@ class Result:
     running: Outcome  # The profile in a cache that earlier traffic has filled, with no size limit.
     warmed: Trace  # The window of `running`.
     rolling: Outcome | None
-    eviction: PoolResult | None  # The best order of eviction, where a capacity alone is given.
+    eviction: PoolResult | None  # The best order of eviction, where a capacity is given.
     timings: dict[str, float]
+    curve: PrefillCurve | None = None
 
     @property
     def price(self) -> Fraction:
@@ -115,9 +117,39 @@ class Result:
             return "lru"
         return "timeouts" if len(set(self.timeouts)) > 1 and self.needs_groups else "one_timeout"
 
+    @property
+    def favours_eviction(self) -> bool:
+        """Whether an order of eviction clearly beats LRU in the pool, by more than timeouts do."""
+        if not (self.eviction and self.eviction.gain.clear):
+            return False
+        lead = self.gain_over_lru
+        return not (lead and lead.clear) or self.eviction.gain.mean >= lead.mean
+
     def advice(self) -> list[str]:
         """The recommendation, the evidence and what it rests on, in sentences."""
         return advice.sentences(self)
+
+    def options(self) -> dict[str, tuple[Trace, Outcome | None, float]]:
+        """Each way to run the cache: its window, its replay if any, and the blocks paid for."""
+        judged, ours = self.judged, self.windows[self.judged_on]
+        by_use = {"timeouts": (judged, ours)}
+        if self.running is not ours:
+            by_use["running"] = self.warmed, self.running
+        by_use["one_timeout"] = judged, self.single_outcome
+        if "equal_mean" in self.lru:
+            by_use["lru"] = judged, self.lru["equal_mean"].outcome
+        found: dict[str, tuple[Trace, Outcome | None, float]] = {"no_cache": (judged, None, 0)}
+        found |= {name: (window, own, own.mean_blocks) for name, (window, own) in by_use.items()}
+        if self.pool and self.capped:
+            found["timeouts_in_pool"] = judged, self.capped, self.pool.capacity
+            found["lru_in_pool"] = judged, self.pool.outcome, self.pool.capacity
+        return found
+
+    def ttft(self) -> dict[str, Ttft]:
+        """Each option's time to first token. Empty without a `prefill_curve`."""
+        if (curve := self.curve) is None:
+            return {}
+        return {name: curve.ttft(window, own) for name, (window, own, _) in self.options().items()}
 
     def costs(self) -> dict[str, Cost]:
         """What each option costs for an hour. Empty unless both prices were given."""
@@ -143,6 +175,7 @@ class Result:
                 "gain": self.gain._asdict(),
                 "gain_over_lru": self.gain_over_lru and self.gain_over_lru._asdict(),
                 "costs": {name: cost.to_json() for name, cost in self.costs().items()},
+                "ttft": {name: own._asdict() for name, own in self.ttft().items()},
                 "lru": {name: lru.to_json(*units) for name, lru in self.lru.items()},
                 **{name: outcome.to_json(*units) for name, outcome in extras.items() if outcome},
                 "eviction": self.eviction and self.eviction.figures(),

@@ -6,8 +6,9 @@ from typing import Any
 
 from retention.assignment import assign
 from retention.profile import Profile
-from retention.quantities import GIB, SECOND, amount, exact, memory
+from retention.quantities import GIB, MONTH, SECOND, amount, exact, memory
 from retention.settings import TierSettings, as_json
+from retention.simulate.latency import PrefillCurve, Ttft, curve_for
 from retention.simulate.outcome import Gain, Outcome, all_rewards, gain
 from retention.simulate.tiers import Tier, TieredOutcome, simulate, simulate_lru
 from retention.solve import advice, goals, selection
@@ -22,7 +23,6 @@ from specjax.io.keywords import as_keywords, checked
 from specjax.io.progress import Progress, silent
 
 _FORMAT = Format("retention tiers", 1)
-_MONTH_SECONDS = 730 * 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +45,7 @@ class TierResult:
     lru_blocks: list[int]  # [T]: LRU's best sizes on the fitted time
     lru: TieredOutcome
     gain_over_lru: Gain  # In utility per lookup, both billed by use.
+    curve: PrefillCurve | None
 
     @property
     def timeouts(self) -> list[list[float]]:
@@ -61,17 +62,26 @@ class TierResult:
         """Each tier's own peak."""
         return [float(own.peak_blocks) for own in self.running.by_tier]
 
+    def ttft(self) -> dict[str, Ttft]:
+        """Each option's time to first token. Empty without a `prefill_curve`."""
+        if (curve := self.curve) is None:
+            return {}
+        return {"no_cache": curve.ttft(self.warmed, None)} | {
+            name: curve.ttft(self.warmed, own.total(), own.worth)
+            for name, own in (("timeouts", self.running), ("lru", self.lru))
+        }
+
     def monthly_costs(self) -> dict[str, Cost]:
         """Each option, billed by use and bought whole. Empty without a `prefill_cost`."""
         if self.settings.prefill_cost is None or not self.warmed.horizon:
             return {}
         hit = float(goals.block_prefill_cost(self.settings.prefill_cost, self.trace.source))
-        repeats = _MONTH_SECONDS * SECOND / self.warmed.horizon  # Of the window, in a month.
+        repeats = MONTH / self.warmed.horizon  # Of the window, in a month.
 
         def cost(blocks: list[Any], reward: Fraction) -> Cost:
             rent = sum(tier.price * size for tier, size in zip(self.tiers, blocks, strict=True))
             misses = float(all_rewards(self.warmed) - reward)
-            return Cost(hit * float(rent) * _MONTH_SECONDS, hit * misses * repeats)
+            return Cost(hit * float(rent) * MONTH / SECOND, hit * misses * repeats)
 
         ours, lru = self.running.total().reward, self.lru.total().reward
         return {
@@ -120,7 +130,8 @@ class TierResult:
                 "no cache."
             )
         held_out = list(self.spans.values())[-1][1] > self.fitted_until
-        return [*said, *advice.assumptions(source, held_out)]
+        timing = self.curve.assumptions(self.warmed) if self.curve else []
+        return [*said, *advice.assumptions(source, held_out), *timing]
 
     def to_json(self) -> dict[str, Any]:
         size = self.trace.source.block_bytes
@@ -151,6 +162,7 @@ class TierResult:
                 "lru": self.lru.to_json(size) | {"buy": bought(self.lru_blocks)},
                 "gain_over_lru": self.gain_over_lru._asdict(),
                 "monthly_costs": {n: cost.to_json() for n, cost in self.monthly_costs().items()},
+                "ttft": {name: own._asdict() for name, own in self.ttft().items()},
                 "advice": self.advice(),
                 "selection": [trial.to_json() for trial in self.trials],
                 "trace": self.trace.to_json(),
@@ -170,7 +182,7 @@ def optimize_tiers(
     trace: Trace, *, settings: TierSettings, progress: Progress = silent
 ) -> TierResult:
     """Fits timeouts (TTLs) for several tiers on the start of `trace`, and replays the rest."""
-    tiers = _tiers(settings, trace.source)
+    tiers, curve = _tiers(settings, trace.source), curve_for(settings.prefill_curve, trace)
     cuts, before_test, fitted_until = cut_for_fitting(trace, settings)
     past, seen = trace.window(0, before_test), trace.window(0, fitted_until)
 
@@ -224,6 +236,7 @@ def optimize_tiers(
         lru_blocks=lru_blocks,
         lru=lru,
         gain_over_lru=gain([ours], [theirs], Fraction(1), settings.seed),
+        curve=curve,
     )
 
 

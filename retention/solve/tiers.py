@@ -26,6 +26,7 @@ from retention.solve.problem import Point, Problem, heaviest
 from retention.traces.trace import Trace
 
 _LRU_SIZES_PER_DOUBLING = 4
+_Sized = tuple[Fraction, list[int]]  # A utility, and the sizes that earn it.
 
 
 def _steps(tiers: Sequence[Tier]) -> list[Tier]:
@@ -102,6 +103,10 @@ def audit(problem: Problem, tiers: Sequence[Tier], optimum: TieredOptimum) -> Ti
     return outcome
 
 
+def _better(first: _Sized, second: _Sized) -> _Sized:
+    return second if second[0] > first[0] else first
+
+
 def best_lru_sizes(window: Trace, tiers: Sequence[Tier]) -> list[int]:
     """The blocks [T] with which tiers of LRU earn most on `window`, on a ladder of sizes.
 
@@ -112,11 +117,11 @@ def best_lru_sizes(window: Trace, tiers: Sequence[Tier]) -> list[int]:
     ladder = sorted({0, *np.geomspace(1, everything, rungs).round().astype(int).tolist()})
     outcomes = [Lru.of(window, size).outcome for size in ladder]
     # For each rung, the best utility and total sizes of the tiers so far, none of them above it.
-    best: list[tuple[Fraction, list[int]]] = [(Fraction(0), [0])] * len(ladder)
+    best: list[_Sized] = [(Fraction(0), [0])] * len(ladder)
     for step in _steps(tiers):
         extended = (
             (utility + step.reward * own.reward - step.price * own.block_seconds, [*sizes, size])
             for (utility, sizes), size, own in zip(best, ladder, outcomes, strict=True)
         )
-        best = list(itertools.accumulate(extended, lambda a, b: b if b[0] > a[0] else a))
+        best = list(itertools.accumulate(extended, _better))
     return np.diff(best[-1][1]).tolist()

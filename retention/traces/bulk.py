@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
-from retention.traces.formats import OUTPUT_COLUMNS, LogLayout
+from retention.traces.formats import COUNT_COLUMNS, LogLayout
 from specjax.io import limits
 
 
@@ -49,7 +49,7 @@ def _expect(condition: Any) -> None:
 
 def _from_json(text: str, layout: LogLayout, absent: Collection[str]) -> pyarrow.Table:
     types = dict.fromkeys([*absent, *layout.labels], pyarrow.string())
-    whole = (layout.length, layout.size, *OUTPUT_COLUMNS)
+    whole = (layout.length, layout.size, *COUNT_COLUMNS)
     types |= {column: pyarrow.int64() for column in whole if column}
     types |= {layout.time: pyarrow.float64(), layout.ids: pyarrow.list_(pyarrow.uint64())}
     options = pyarrow.json.ParseOptions(pyarrow.schema(types), unexpected_field_behavior="ignore")

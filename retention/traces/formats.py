@@ -25,10 +25,15 @@ _IDS = ("hash_ids", "block_ids", "block_hashes", "chunk_hashes", "hashes", "bloc
 _LENGTHS = ("input_length", "input_tokens", "prompt_tokens", "num_tokens", "seq_len")
 _SIZES = ("block_size", "chunk_size")
 _LABELS = ("tenant", "tenant_id", "model", "model_name", "type", "request_type")
-OUTPUT_COLUMNS = ("output_length", "output_tokens", "completion_tokens")
+_COUNTS = {
+    "prompt_tokens": _LENGTHS,
+    "cached_tokens": ("cached_tokens",),
+    "output_tokens": ("output_length", "output_tokens", "completion_tokens"),
+}
+COUNT_COLUMNS = tuple(column for columns in _COUNTS.values() for column in columns)
 # How a request ended. These columns are read as labels are, but no timeout may depend on them.
-ENDINGS = {"stop": ("finish_reason", "stop_reason"), "output_tokens": OUTPUT_COLUMNS}
-_TEXTS = (*_LABELS, *ENDINGS["stop"], *OUTPUT_COLUMNS)
+ENDINGS = {"stop": ("finish_reason", "stop_reason"), **_COUNTS}
+_TEXTS = (*_LABELS, *ENDINGS["stop"], *COUNT_COLUMNS)
 _RAGPULSE_PARTS = ("sys_prompt", "passages_ids", "history", "web_search", "user_input")
 
 
@@ -81,6 +86,10 @@ _KNOWN = (
     ),
     LogLayout(
         "weka", ("t", "hash_ids"), time="t", time_unit="s", sessions=True, flatten=requests_of
+    ),
+    LogLayout("prefixsim", ("lcp_arrival",), time="lcp_arrival", ids="block_ids", time_unit="us"),
+    LogLayout(
+        "plugin", ("ended_us", "block_hashes"), time="ended_us", ids="block_hashes", time_unit="us"
     ),
     LogLayout("ragpulse", time_unit="s", block_size=512, content=True, flatten=_ragpulse),
     LogLayout("lmcache", ("chunk_hashes", "chunk_size"), ids="chunk_hashes", time_unit="s"),

@@ -100,14 +100,14 @@ class Hasher:
                     "prompt or the cache's key, the hits are wrong: log token ids or block hashes."
                 )
                 warnings.warn(notice, UserNotice, stacklevel=2)
-            yield flat | {"hash_ids": self._blocks(conversation)}
+            yield flat | self._hashed(conversation)
 
     def _first_mentions(self, names: Collection[str]) -> list[str]:
         new = [name for name in names if name not in self._mentioned]
         self._mentioned.update(new)
         return new
 
-    def _blocks(self, conversation: Conversation) -> list[int]:
+    def _hashed(self, conversation: Conversation) -> Row:
         request = conversation.last_request()
         tokens = self._encode(request) if isinstance(request, Dialogue) else request
         counted = conversation.prompt_tokens
@@ -118,7 +118,8 @@ class Hasher:
             )
             warnings.warn(notice, UserNotice, stacklevel=2)
         blocks, scope = hash_tokens(tokens, self._block_size), conversation.settings.cache_scope
-        return salted(blocks, scope, content=True) if scope else blocks
+        ids = salted(blocks, scope, content=True) if scope else blocks
+        return {"hash_ids": ids, "input_length": len(tokens)}
 
     def _encode(self, request: Dialogue) -> list[int]:
         chat = self._chat

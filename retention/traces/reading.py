@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from retention.settings import Reading, TimeUnit
-from retention.traces import clock, formats, sources
+from retention.traces import clock, formats, lcp, sources
 from retention.traces.build import assemble, in_users_units
 from retention.traces.cells import label_text
 from retention.traces.collector import Collector
@@ -71,7 +71,7 @@ class _Log:
 
         self.report(stream)
         table = open_table(file, self.bad, self.is_time, take_all)
-        rows = iter(table)
+        rows = lcp.rows(file) if lcp.is_lcp(stream) else iter(table)
         head = list(itertools.islice(rows, 1))
         if not head or "token_length" in head[0][1]:  # Empty, or one of RAGPulse's side tables.
             return
@@ -150,6 +150,8 @@ class _Log:
                 "The bytes in a block come from the logged shapes, which are one rank's. With "
                 "tensor or pipeline parallelism, give --model or --block_bytes."
             )
+        if layout.name == "plugin":
+            notes.append("Generated blocks take room too, so they count as lookups that miss.")
         if layout.name == "ragpulse" and not collector.tokens:
             notes.append(
                 "Its blocks hold 1 to 512 tokens. --reward=tokens weighs each by its size."

@@ -16,6 +16,7 @@ from retention.traces.rows import Row
 from specjax.io.errors import require
 
 _ROUNDING_SECONDS = 1e-3
+_ENDINGS = {"stop_reason": "stop", "prompt_tokens": "in", "output_tokens": "out"}
 
 
 class Clock(enum.IntEnum):
@@ -39,7 +40,7 @@ def requests_of(session: Row) -> list[Row]:
         for entry in entries:
             if entry.get("type") != "subagent":
                 timed = {"t": float(entry["t"]), "subagent_start": start, "type": kind}
-                ending = {"stop_reason": entry.get("stop"), "output_tokens": entry.get("out")}
+                ending = {ours: entry.get(theirs) for ours, theirs in _ENDINGS.items()}
                 yield ending | entry | timed
                 continue
             began = float(entry["t"])

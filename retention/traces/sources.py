@@ -12,7 +12,7 @@ Paths = PathLike | Iterable[PathLike]
 
 
 def _logs(names: Sequence[str]) -> list[str]:
-    return sources.with_suffix(names, {*sources.TABLES, *sources.ARCHIVES, ".log"})
+    return sources.with_suffix(names, {*sources.TABLES, *sources.ARCHIVES, ".log", ".lcp"})
 
 
 def find(paths: Paths) -> dict[str, int]:

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from retention.quantities import DAY, GIB, SECOND, Number, duration, exact
+from retention.traces.cells import whole_number
 from specjax.io.errors import UserError, require
+
+_MOST_TOKENS = 2**31  # In one request.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +63,18 @@ class Trace:
     rewards: Weights = dataclasses.field(default_factory=Weights)  # What a hit earns.
     sizes: Weights = dataclasses.field(default_factory=Weights)  # What storage is charged on.
     source: Source = Source()
-    # How each request ended, where the log says: "stop" and "output_tokens", both as text.
+    # How each request ended, as text, where the log says. The keys are `formats.ENDINGS`.
     endings: Mapping[str, Label] = dataclasses.field(default_factory=dict)
+    # [R] the replica that serves each request, or [0] if there is one.
+    routes: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+
+    @property
+    def by_replica(self) -> list[np.ndarray]:
+        """The requests of each replica that has any."""
+        if not len(self.routes):
+            return [np.arange(len(self.times))]
+        order = np.argsort(self.routes, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(self.routes[order])) + 1)
 
     @property
     def first(self) -> int:
@@ -77,6 +90,20 @@ class Trace:
         """The models that the log names, if any."""
         label = self.labels.get("model") or self.labels.get("model_name")
         return label.values if label else ()
+
+    def tokens(self, ending: str) -> np.ndarray:
+        """Each request's "prompt_tokens", "cached_tokens" or "output_tokens" [R]. -1 is unknown."""
+
+        def count(text: str) -> int:
+            try:
+                return min(whole_number(text, ending), _MOST_TOKENS)
+            except ValueError:
+                return -1
+
+        if ending not in self.endings:
+            return np.full(len(self.times), -1)
+        codes, texts = self.endings[ending]
+        return np.array([count(text) for text in texts])[codes]
 
     def window(self, start: int, end: int, *, warm: bool = False) -> "Trace":
         """The arrivals in [start, end), timed from `start`. The trace's own end is included."""
@@ -94,6 +121,7 @@ class Trace:
             horizon=end - start,
             labels=cut(self.labels),
             endings=cut(self.endings),
+            routes=self.routes[low:high],
         )
 
     def floored(self, step: int) -> "Trace":

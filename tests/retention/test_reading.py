@@ -6,6 +6,7 @@ import datetime
 import gzip
 import json
 import lzma
+import struct
 import tarfile
 import zipfile
 
@@ -89,6 +90,10 @@ ROWS = {
         "timestamp": UNIX + time, "model_name": "m", "chunk_size": 256, "seq_len": 256 * len(ids),
         "dtypes": ["torch.bfloat16"], "shapes": [[2, 4, 256, 64]],
         "chunk_hashes": [f"0x{block:064x}" for block in ids],
+    },
+    "plugin": lambda time, ids: {
+        "ended_us": int((UNIX + time) * 1e6), "model": "m", "block_size": 16, "block_hashes": ids,
+        "prompt_tokens": 5, "cached_tokens": 0, "output_tokens": 50, "finish_reason": "stop",
     },
     "blocks": lambda time, ids: {"arrival_ms": time * 1000, "block_ids": [-block for block in ids]},
     "requests": lambda time, ids: {
@@ -526,3 +531,34 @@ def test_each_character_of_a_word_is_a_block():
     for word in ("17", "deadbeef01"):
         with pytest.warns(UserNotice, match="Put a single id in a list"):
             assert len(retainer.timeouts(word)) == len(word)
+
+
+def lcp(version=1):
+    """REQUESTS as PrefixSim stores them, in order of completion and with partial last blocks."""
+    magic = 0x6C63_7000_0000_0001
+    stat = struct.pack("<11q32s32s", 1, len(REQUESTS), 0, 0, 0, 0, 0, 0, 0, 16, 2, b"chat", b"tool")
+    data = struct.pack("<QQ8000s168xQ", magic, version, stat, magic)
+    for time, ids in (REQUESTS[1], REQUESTS[0], *REQUESTS[2:]):
+        own = [*ids, 100 + len(ids)]
+        facts = len(own), 16 * len(ids) + 5, 9 if ids else -1, 0, len(ids) % 2
+        data += struct.pack("<5q3I4i", int(time * 1e6), 5 * 10**6, 0, 0, -1, 0, 0, *facts)
+        data += b"".join(struct.pack("<Qq", block, -1) for block in own)
+    return data
+
+
+def test_prefixsims_traces(tmp_path):
+    (tmp_path / "chat.lcp.zst").write_bytes(zstandard.compress(lcp()))
+    trace = retention.read_trace(tmp_path)
+    assert (trace.source.format, trace.source.block_size) == ("prefixsim", 16)
+    assert requests_of(trace) == EXPECTED and trace.labels["type"].values == ("chat", "tool")
+    assert trace.tokens("output_tokens").tolist() == [9, 9, 9, -1]
+    bad = {
+        lcp()[:-1]: "cut short",
+        lcp()[:99]: "cut short",
+        lcp() * 2: "damaged",
+        lcp(2): "version",
+    }
+    for data, message in bad.items():
+        (tmp_path / "bad.lcp").write_bytes(data)
+        with pytest.raises(UserError, match=rf"bad\.lcp.*{message}"):
+            retention.read_trace(tmp_path / "bad.lcp")

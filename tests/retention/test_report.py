@@ -5,6 +5,7 @@ import html
 import pytest
 
 from tests.browser import look_at
+from tests.retention.solve.test_pool import agents
 
 LOGS = {
     "mooncake/conversation_trace.jsonl": ("mooncake", 12_031, 276_491),
@@ -39,6 +40,24 @@ def test_a_log_with_no_reuse_still_has_a_page(command, jsonl, tmp_path):
     log = jsonl({"time_s": time, "ids": [time]} for time in range(20))
     result = command.json("report", f"--trace={log}", f"--output={tmp_path / 'page.html'}")
     assert (result["recommendation"], result["timeouts"]) == ("nothing", [0])
+
+
+@pytest.mark.parametrize("verb", ["report", "pool"])
+def test_a_pools_page_opens_with_the_decision(command, jsonl, tmp_path, verb):
+    page, curve = tmp_path / "page.html", tmp_path / "curve.csv"
+    curve.write_text("tokens,ttft_ms\n1,10\n10,20\n100,120\n")
+    flags = [f"--trace={jsonl(agents())}", "--capacity=10", f"--block_bytes={2**30}"]
+    flags += [f"--prefill_curve={curve}", "--prefill_cost=900", "--memory_cost=0.01"]
+    flags += [f"--report={page}"] if verb == "pool" else [f"--output={page}", "--grouping=global"]
+    found = command.json(verb, *flags)
+    options = found.get("eviction", found)["options"]
+    saved = options["lru"]["monthly_cost"]["total"] - options["policy"]["monthly_cost"]["total"]
+    seen = look_at(page, "top: all('h1, .tiles b, .caveat').map(own => own.textContent),")
+    headline, hit_rate, _, _, saving, caveat = seen["top"]
+    assert headline == "Evict by the index of expected hits in the pool of 10 GiB."
+    assert (hit_rate, saving) == (f"{options['policy']['hit_rate']:.1%}", f"{saved:,.0f}")
+    assert "no queueing" in caveat and seen["sections"][1] == "pool"
+    assert "Your pool" in page.read_text()
 
 
 def test_page_in_a_browser(command, jsonl, tmp_path):

@@ -98,5 +98,6 @@ def test_the_top_of_the_page_is_about_the_pool_and_names_what_it_rests_on(comman
     found = command.json("report", f"--trace={log}", f"--output={page}", *flags)
     top, rest = html.unescape(page.read_text()).split("</header>")
     assert "in the pool of 3 GiB" in found["advice"][0] and "start times are invented" in top
-    assert f"<b>{found['lru']['capacity']['hit_rate']:.1%}</b>" in top
+    assert f"<b>{found['eviction']['hit_rate']:.1%}</b>" in top
+    assert f"LRU alone {found['lru']['capacity']['hit_rate']:.1%}" in top and "two figures" in top
     assert "An hour costs" in top and "Cost of an hour" in rest

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
 import retention
-from retention.eviction import SIGNALS, STEPS, STOP, EvictionTable, index_curve
+from retention.eviction.table import SIGNALS, STEPS, STOP, EvictionTable, index_curve
 from retention.quantities import HOUR, SECOND
 from retention.signals import observe
 from retention.simulate import pool
@@ -98,7 +98,11 @@ def test_a_retainer_evicts_as_the_replay_does(seed):
     trace = dataclasses.replace(
         retention.make_trace(zip(times, prompts, strict=True), content=True),
         labels={"tenant": label("a", "b")},
-        endings={"stop": label("stop", "length"), "output_tokens": label("0", "3", "90")},
+        endings={
+            "stop": label("stop", "length"),
+            "prompt_tokens": label("2", "7", "95"),
+            "output_tokens": label("0", "3", "90"),
+        },
     )
     table = EvictionTable("deadline", 4 + seed, 9 * SECOND, seed % 5, (0, 9e6, 3e6, 4e6, 1e6))
     table = dataclasses.replace(table, deadlines=tuple(map(int, table.deadlines)))
@@ -130,7 +134,7 @@ def test_the_index_is_the_hazard_once_that_falls():
     changes, indices = index_curve((0, 20 * STEPS, 0))
     at_two_delays = indices[np.searchsorted(changes, 2**21 / 2**0.25)]
     assert 2 ** (at_two_delays / STEPS) == pytest.approx(2**-20 / 12, rel=0.35)
-    assert indices == sorted(indices, reverse=True)
+    assert list(indices) == sorted(indices, reverse=True)
 
 
 def agents(seconds=1200, swap_at=None):

@@ -1,4 +1,4 @@
-"""The order in which a full pool evicts: the small table that `pool` saves. Plain Python.
+"""The order in which a full pool evicts: the small table that `pool` saves.
 
 Only a leaf, a block with no stored successor, is ever evicted: the one of lowest priority, and
 among equals the least recently used.
@@ -23,15 +23,13 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Literal
 
-from retention.groupings import Grouping
-from retention.settings import EvictionKind
-from specjax.io.errors import require
-
+EvictionKind = Literal["lru", "deadline", "index"]
 Effect = tuple[int, int, int]  # On the odds of reuse, the delay in microseconds and its spread.
 
 STEPS = 16  # In a doubling.
-HISTORY = Grouping.of("history")
+HISTORY_GROUPS = 5  # A count of 0, 1, 2–3, 4–7, or 8 and more.
 # What is known of a block when its request ends. A value's level is its bit length.
 SIGNALS = (
     "count",  # Earlier requests that named it.
@@ -41,6 +39,8 @@ SIGNALS = (
     "repeats",  # The count of the deepest known block.
     "known",  # The depth of that block.
     "growth",  # New blocks in the request.
+    "dropped",  # Blocks past the deepest known one in the request that last named that: its parent.
+    "added",  # If it keeps most of its parent, 1 + its tokens past the parent's prompt and answer.
     "length",  # All its blocks.
     "output",  # 1 + the tokens that it generated, or 0 if that is unknown.
 )
@@ -65,23 +65,26 @@ class EvictionTable:
     label_effects: Mapping[str, Mapping[str, Effect]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require(self.capacity > 0, "capacity should be more than zero.")
+        if self.capacity <= 0:
+            raise ValueError("capacity should be more than zero.")
         numbers = (self.capacity, self.forget_after, self.reserve, *self.deadlines)
-        require(
-            all(0 <= number <= 2**48 for number in numbers),
-            "capacity, forget_after, reserve and deadlines should lie within 0 and 2**48.",
-        )
-        require(
-            len(self.deadlines) == (len(HISTORY) if self.kind == "deadline" else 0),
-            f"a table of the kind {self.kind} cannot have {len(self.deadlines)} deadlines.",
-        )
+        if not all(0 <= number <= 2**48 for number in numbers):
+            raise ValueError(
+                "capacity, forget_after, reserve and deadlines should lie within 0 and 2**48."
+            )
+        if (count := len(self.deadlines)) != (HISTORY_GROUPS if self.kind == "deadline" else 0):
+            raise ValueError(f"a table of the kind {self.kind} cannot have {count} deadlines.")
         for name, levels in self.effects.items():
-            require(name in SIGNALS and bool(levels), f"the signal {name} is unknown or empty.")
+            if name not in SIGNALS or not levels:
+                raise ValueError(f"the signal {name} is unknown or empty.")
         by_value = (values.values() for values in self.label_effects.values())
         effects = itertools.chain([self.base], *self.effects.values(), *by_value)
-        require(
-            all(abs(step) < 2**16 for own in effects for step in own), "an effect is too large."
-        )
+        if any(abs(step) >= 2**16 for own in effects for step in own):
+            raise ValueError("an effect is too large.")
+
+    def timeout(self, count: int) -> int:
+        """Of a block that `count` earlier requests named."""
+        return self.deadlines[min(count.bit_length(), HISTORY_GROUPS - 1)]
 
     def settle(self, balance: int, lead: int) -> int:
         """The table's balance after a request in which it hit `lead` more blocks than LRU.
@@ -109,10 +112,14 @@ def _rounded(forecast: Effect) -> Effect:
     return odds, delay, spread
 
 
-def index_curve(forecast: Effect) -> tuple[tuple[int, ...], list[int]]:
+def index_curve(forecast: Effect) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ages [B-1], in microseconds, at which a block's index changes, and its logarithms [B]."""
-    odds, delay, spread = _rounded(forecast)
-    return _changes(delay), [index - delay for index in _indices(odds, spread)]
+    return _curve(*_rounded(forecast))
+
+
+@functools.lru_cache(2**12)
+def _curve(odds: int, delay: int, spread: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _changes(delay), tuple(index - delay for index in _indices(odds, spread))
 
 
 @functools.cache
