@@ -3,15 +3,12 @@
 import os
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+from gguf_target import write_target
 
-from specjax.io.documents import read_json
 from specjax.io.files import cache_folder, replacing
 from specjax.io.http import Server
-from specjax.target.checkpoint import Checkpoint
 from specjax.target.loading import Target
 
 THREADS = len(os.sched_getaffinity(0))
@@ -71,42 +68,6 @@ def transformers_modes(target: Target, assistant: str | None) -> dict[str, Conte
     return {f"transformers{name}": contender for name, contender in modes.items()}
 
 
-def _write_gguf(target: Target, path: Path) -> None:
-    """A Llama with a byte-level tokenizer, in F16."""
-    import gguf
-
-    shape, tokenizer = target.config, read_json(target.folder / "tokenizer.json")["model"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_block_count(shape.layers)
-    writer.add_feed_forward_length(shape.mlp_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(shape.epsilon)
-    writer.add_rope_freq_base(shape.rotary.base)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["merges"]])
-    writer.add_eos_token_id(target.end_tokens[0])
-    names, stored = (
-        gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, shape.layers),
-        Checkpoint(target.folder),
-    )
-    for name in stored.names:
-        tensor = stored.read(name, stored.shape(name))
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, not halves.
-            halves = tensor.reshape(-1, 2, shape.head_dim // 2, shape.width)
-            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        tensor = tensor.astype(np.float16 if tensor.ndim == 2 else np.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def llama_cpp_modes(target: Target, context: int) -> dict[str, Contender]:
     import llama_cpp
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -114,7 +75,7 @@ def llama_cpp_modes(target: Target, context: int) -> dict[str, Contender]:
     path = cache_folder("gguf") / f"{target.identity.fingerprint}.gguf"
     if not path.exists():
         with replacing(path) as scratch:
-            _write_gguf(target, scratch)
+            write_target(target.folder, scratch)
 
     def mode(**options: Any) -> Contender:
         threads = {"n_threads": THREADS, "n_threads_batch": THREADS}

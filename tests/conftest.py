@@ -61,6 +61,15 @@ def qwen(reference_data):
     return specjax.load_target(reference_data("reference_checkpoints/target"), "float32")
 
 
+@pytest.fixture(scope="session")
+def word_problems(tmp_path_factory):
+    """ENGINE_RUNS may name a folder in which its corpora and drafters are kept for next time."""
+    from tests.word_problems import WordProblems
+
+    home = os.environ.get("ENGINE_RUNS") or tmp_path_factory.mktemp("word_problems")
+    return WordProblems(Path(home).resolve())
+
+
 def pytest_make_parametrize_id(val):
     """Bytes make no id: gzip's hold the time, and workers must collect the same tests."""
     return "bytes" if isinstance(val, bytes) else None

@@ -1,4 +1,4 @@
-"""A real vLLM on loopback, for the tests that run when VLLM names its executable."""
+"""Real engines on loopback, for the tests that run when VLLM or LLAMA_SERVER names one."""
 
 import contextlib
 import json
@@ -35,6 +35,12 @@ def needs_vllm(test):
     return pytest.mark.vllm(skip(test))
 
 
+def needs_llama_cpp(test):
+    reason = "set LLAMA_SERVER to llama.cpp's llama-server"
+    skip = pytest.mark.skipif(not os.environ.get("LLAMA_SERVER"), reason=reason)
+    return pytest.mark.llama_cpp(skip(test))
+
+
 def _environment():
     return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VLLM")} | OFFLINE
 
@@ -62,16 +68,10 @@ def ask(url, body=None):
 
 
 @contextlib.contextmanager
-def vllm(arguments, log, variables=None, overrides=()):
-    """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path.
-
-    `overrides` are arguments that prevail over `SMALL`.
-    """
+def _serving(command, log, environment):
     port = free_port()
-    command = [os.environ["VLLM"], *arguments, *SMALL, *overrides]
-    command += ["--host=127.0.0.1", f"--port={port}"]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output:
-        environment = _environment() | (variables or {})
         server = subprocess.Popen(
             command, env=environment, stdout=output, stderr=output, start_new_session=True
         )
@@ -82,9 +82,24 @@ def vllm(arguments, log, variables=None, overrides=()):
             with contextlib.suppress(OSError):
                 ask(f"{url}/health")
                 break
-            time.sleep(1)
+            time.sleep(0.1)
         yield url
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def vllm(arguments, log, variables=None, overrides=()):
+    """Runs `vllm ARGUMENTS`, as in ["serve", FOLDER], and yields its URL. `log` is a path.
+
+    `overrides` are arguments that prevail over `SMALL`.
+    """
+    command = [os.environ["VLLM"], *arguments, *SMALL, *overrides]
+    return _serving(command, log, _environment() | (variables or {}))
+
+
+def llama_server(arguments, log):
+    """The same for `llama-server ARGUMENTS`."""
+    command = [os.environ["LLAMA_SERVER"], *arguments, "--offline", "--ctx-size", "1024"]
+    return _serving([*command, "--parallel", "1", "--threads", "1"], log, _environment())

@@ -17,6 +17,7 @@ class Options:
 
 def run(options: Options) -> None:
     from specjax.formats.export import export_drafter
+    from specjax.formats.llama_cpp import UNKNOWN_TARGET
 
     result = export_drafter(options=options.exporting)
     command = result.command and shlex.join(result.command)
@@ -29,3 +30,7 @@ def run(options: Options) -> None:
     )
     if command:
         print(f"Serve it with:\n\n{command}")
+    if result.modelfile:
+        print(f"\nOr in Ollama:\n\nollama create NAME --file {shlex.quote(result.modelfile)}")
+    if options.exporting.is_gguf and not options.exporting.gguf_target:
+        print(f"\n{UNKNOWN_TARGET} stands for your GGUF of the target, which --gguf_target names.")

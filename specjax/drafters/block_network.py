@@ -7,9 +7,10 @@ from the target's taps h_t by
     concatenate (DFlash)   c_t = N(W [h_t¹; …; h_tᶠ]), read through the block's own W_K and W_V;
     mixture (DFlare)       c_tⁱ = N(Σ_j softmax(A_i)_j h_tʲ) for layer i, with its own W_K and W_V.
 
-Two options are ours, for small targets and short training. `standardized` centres and scales each
-tapped channel by constants. `primed` adds b_k + g_k ⊙ P [c_{a−1}; N(E x_a)] to slot k: otherwise
-all that a slot learns of the context must pass through the target's few, narrow value heads.
+Three options are ours, for small targets and short training. `standardized` centres and scales each
+tapped channel by constants, and `rescaled` does so by a linear map. `primed` adds
+b_k + g_k ⊙ P [c_{a−1}; N(E x_a)] to slot k: otherwise all that a slot learns of the context must
+pass through the target's few, narrow value heads.
 
 A layer with a sliding window sees only the context in that window, and is causal within the block.
 """
@@ -23,7 +24,7 @@ from flax import nnx
 from specjax.drafters.blueprint import BlockConfig
 from specjax.drafters.convolutions import Convolutions, Map
 from specjax.drafters.heads import HEADS, Confidence, Head
-from specjax.drafters.learned import Standardizer
+from specjax.drafters.learned import new_standardizer
 from specjax.drafters.recipes import resolve
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm, unit_rms
@@ -86,9 +87,7 @@ class Backbone(nnx.Module):
 
     def __init__(self, source: Source, config: BlockConfig, outputs: int) -> None:
         self.config, shape = config, config.decoder
-        self.standardize = (
-            Standardizer(source, len(config.taps), shape.width) if config.standardized else None
-        )
+        self.standardize = new_standardizer(source, config)
         self.context = resolve("context", config.context, CONTEXTS, nnx.Module)(source, config)
         self.primer = Primer(source.scope("primer"), config) if config.primed else None
         self.layers = nnx.List(

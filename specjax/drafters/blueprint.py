@@ -28,6 +28,7 @@ class BlockConfig:
     head: HeadConfig = HeadConfig()
     causal_windows: bool = True
     anchored_windows: bool = False  # As in speculators: one window, from the anchor, for all slots.
+    rescaled: bool = False
 
     @property
     def slots(self) -> int:
@@ -59,6 +60,7 @@ class EagleConfig:
     output_norm: bool = True  # The head reads N(f′), not f′.
     primed: bool = False
     standardized: bool = False
+    rescaled: bool = False
 
     def realigned(self) -> BlockConfig | None:
         return None  # It has only one alignment.

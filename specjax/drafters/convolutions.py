@@ -19,13 +19,17 @@ from specjax.ops.linear import Linear
 from specjax.ops.weights import Source
 from specjax.target.layers import Layer
 
-_GROUP = 16
 Map = Callable[[jax.Array], jax.Array]
+
+
+def convolution_group(width: int) -> int:
+    """How many channels share δ."""
+    return math.gcd(width, 16)
 
 
 class _Pair(nnx.Module):
     def __init__(self, source: Source, width: int) -> None:
-        self.group = math.gcd(width, _GROUP)
+        self.group = convolution_group(width)
         self.static = source.variable("static_taps", 4, width)
         self.dynamic = Linear(source, {"dynamic_taps": 4 * width // self.group}, width)
 

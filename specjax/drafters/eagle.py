@@ -7,9 +7,9 @@ token t + 1, and predicts token t + 2:
 
 The next row takes f′ and the drafted token.
 
-Two options are ours, for small targets and short training. `standardized` centres and scales each
-tapped channel. `primed` adds P N(e) to u: otherwise a row learns which token it follows only
-through the target's few, narrow value heads.
+Three options are ours, for small targets and short training. `standardized` centres and scales each
+tapped channel, and `rescaled` does so by a linear map. `primed` adds P N(e) to u: otherwise a row
+learns which token it follows only through the target's few, narrow value heads.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from flax import nnx
 
 from specjax.drafters.autoregressive import Autoregressive, Count, RowNetwork
 from specjax.drafters.blueprint import Blueprint, EagleConfig
-from specjax.drafters.learned import Standardizer
+from specjax.drafters.learned import new_standardizer
 from specjax.ops.linear import Linear
 from specjax.ops.norm import Norm
 from specjax.ops.weights import Reader, Source
@@ -34,7 +34,7 @@ class EagleNetwork(RowNetwork):
     def __init__(self, source: Source, config: EagleConfig) -> None:
         self.config, shape = config, config.decoder
         width, epsilon, taps = shape.width, shape.epsilon, len(config.taps)
-        self.standardize = Standardizer(source, taps, width) if config.standardized else None
+        self.standardize = new_standardizer(source, config)
         self.joint_norm = (
             Norm(source, "input_norm", taps * width, epsilon) if config.joint_norm else None
         )

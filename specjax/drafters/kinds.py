@@ -63,6 +63,10 @@ class Kind:
                 others = " and ".join(kind.title for kind in KINDS.values() if kind._has(name))
                 raise UserError(f"--{name} is for {others} drafters, not for {self.title}.")
         require(
+            not (recipe.standardized and recipe.rescaled),
+            "--rescaled takes the place of --standardized. Add --nostandardized.",
+        )
+        require(
             self.layers is None or design.layers in (None, self.layers),
             f"--layers must be {self.layers} for {self.title} drafters.",
         )
@@ -77,6 +81,8 @@ def _spread_taps(recipe: Recipe, layers: int) -> tuple[int, ...]:
 
 
 def _eagle_taps(recipe: Recipe, layers: int) -> tuple[int, ...]:
+    if recipe.late_taps and layers > 6:
+        return (layers // 2 - 1, layers - 4, layers - 2)
     is_the_papers = recipe.tap_count == 3 and layers > 6
     return eagle_taps(layers) if is_the_papers else _spread_taps(recipe, layers)
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig
 from specjax.drafters.stepwise import Level, Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.linear import Embedding, Linear
 from specjax.ops.weights import Constant, Reader, Source
+from specjax.target.architecture import Conventions
 from specjax.target.loading import Target
 
 
@@ -27,13 +28,54 @@ class Standardizer(nnx.Module):
         return ((taps - self.mean[...]) * self.scale[...]).astype(taps.dtype)
 
 
+class Rescaler(Standardizer):
+    """The same without a bias, for which no engine's layout has a place.
+
+    Each tap is scaled, and loses its part along its scaled mean. That centres it too, at the price
+    of one dimension, and is linear: an export multiplies it into the next matrix.
+    """
+
+    def __call__(self, taps: jax.Array) -> jax.Array:
+        scale = self.scale[...].astype(jnp.float32)
+        return _without(taps * scale, self.mean[...] * scale).astype(taps.dtype)
+
+    @staticmethod
+    def fold(matrix: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """From a `matrix` [outputs,F·D] that reads rescaled taps, one that reads raw ones."""
+        by_tap, scale = matrix.reshape(-1, *scale.shape), scale.astype(np.float32)
+        return (_without(by_tap.astype(np.float32), mean * scale) * scale).reshape(matrix.shape)
+
+
+def _without(x: Any, direction: Any) -> Any:
+    """`x` [...,F,D] less its projection on each tap's `direction` [F,D]."""
+    square = (direction**2).sum(-1, keepdims=True) + np.finfo(np.float32).tiny
+    return x - direction * ((x * direction).sum(-1, keepdims=True) / square)
+
+
+def new_standardizer(source: Source, config: BlockConfig | EagleConfig) -> Standardizer | None:
+    if not (config.standardized or config.rescaled):
+        return None
+    kind = Rescaler if config.rescaled else Standardizer
+    return kind(source, len(config.taps), config.decoder.width)
+
+
 class Forecast(NamedTuple):
     logits: jax.Array  # [B,A,K,W]
     base_logits: jax.Array  # The same before a sequential head corrects them.
     confidence: jax.Array | None = None  # [B,A,K]: a confidence head's logits.
 
 
+def _changed(module: Any, **attributes: Any) -> Any:
+    """A copy that shares its arrays."""
+    copy = jax.tree.map(lambda x: x, module)
+    for name, value in attributes.items():
+        setattr(copy, name, value)
+    return copy
+
+
 class Learned(Stepwise):
+    """It borrows the target's two tables bare, as engines lend them: with no scale or soft cap."""
+
     network: Any
 
     def __init__(self, blueprint: Blueprint, read: Reader, target: Target, trainable: bool) -> None:
@@ -44,7 +86,7 @@ class Learned(Stepwise):
         self.embedding = (
             Embedding(frozen, shape.vocabulary, shape.width)
             if blueprint.own_embedding
-            else target.ends.embedding
+            else _changed(target.ends.embedding, scale=1.0)
         )
         rows = np.arange(shape.vocabulary) if ids is None else ids
         self.ids = Constant(frozen.place("ids", rows, jnp.int32))
@@ -59,7 +101,7 @@ class Learned(Stepwise):
 
     @property
     def head(self) -> Linear:
-        return self.own_head or self.target_head
+        return self.own_head or _changed(self.target_head, conventions=Conventions())
 
     def scores(
         self, logits: jax.Array, level: Level, confidence: jax.Array | None = None

@@ -33,6 +33,18 @@ RECIPES = {
     "kestrel": dataclasses.replace(
         _SHORT_TRAINING, backbone="eagle", last_tap=True, branches=4, int8=True
     ),
+    # EAGLE-3 as every engine serves it, with as much of kestrel as that leaves room for.
+    "merlin": Recipe(
+        "eagle",
+        tap_count=3,
+        late_taps=True,
+        rescaled=True,
+        loss="kl",
+        weighting="dpace",
+        teacher_temperature=0.7,
+        optimizer="muon",
+        int8=True,
+    ),
 }
 
 

@@ -78,6 +78,13 @@ class Recipe:
     lookup: bool = _switch(False, "decoding", "Whether the drafter is combined with prompt lookup.")
     branches: int = _switch(0, "decoding", "Unless 0, the drafter drafts trees of this width.")
     int8: bool = _switch(False, "decoding", "Whether the CPU kernels round its weights to int8.")
+    rescaled: bool = _switch(
+        False,
+        "network",
+        "Whether the hidden states are standardised by a linear map, which an export can fold "
+        "into its weights.",
+    )
+    late_taps: bool = False  # It reads the middle layer and two of the last that engines capture.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -136,14 +143,20 @@ class Design(_Switches):
         at_least(0.01, self, "teacher_temperature")
 
 
+_DEFAULT_RECIPES = {None: "kestrel", "vllm": "dspark", "sglang": "dspark", "llama_cpp": "merlin"}
+
+
 @dataclasses.dataclass(frozen=True)
 class Training:
     recipe: str | None = option(
         None,
-        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, dflash2, primed, kestrel, or your "
-        "own as package.module:name. Default: kestrel, or dspark for an --engine.",
+        "eagle3, dflash, dflare, dpace, domino, dspark, dcore, dflash2, primed, kestrel, merlin, "
+        "or your own as package.module:name. Default: kestrel; for an --engine dspark, but merlin "
+        "for llama_cpp.",
     )
-    budget: int | None = option(None, "Tokens verified in a round, with the anchor. Default: 8.")
+    budget: int | None = option(
+        None, "Tokens verified in a round, with the anchor. Default: 8, but 4 for llama_cpp."
+    )
     design: Design = Design()
     init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
     steps: int | None = option(None, "Updates in all. Default: three epochs.")
@@ -153,13 +166,13 @@ class Training:
     max_length: int = option(3072, "Tokens of a sequence that are trained on; the rest are cut.")
     learning_rate: float | None = option(None, "The peak rate. Default: by the drafter's width.")
     seed: int = option(0, "Seeds the initial weights, the order of sequences and the anchors.")
-    engine: Literal["vllm", "sglang"] | None = option(
+    engine: Literal["vllm", "sglang", "llama_cpp"] | None = option(
         None, "Refuse at once what this engine cannot serve, and choose defaults that it can."
     )
 
     @property
     def recipe_name(self) -> str:
-        return self.recipe or ("dspark" if self.engine else "kestrel")
+        return self.recipe or _DEFAULT_RECIPES[self.engine]
 
     def __post_init__(self) -> None:
         at_least(2, self, "budget", "max_length")

@@ -10,7 +10,7 @@ from specjax.drafters.stepwise import Stepwise
 from specjax.drafters.tree import Tree
 from specjax.formats.mtp import names_head
 from specjax.formats.released import is_language_model
-from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_drafter
+from specjax.formats.stored import BUNDLED, FORMAT, StoredDrafter, find_config, read_config
 from specjax.io.documents import read_json
 from specjax.io.errors import require
 from specjax.io.files import PathLike
@@ -34,7 +34,7 @@ def is_trained(name: str) -> bool:
     """Whether the drafter proper is one that `StoredDrafter` opens."""
     if name in ("none", "ngram"):
         return False
-    return names_head(name) or not is_language_model(read_json(find_drafter(name) / "config.json"))
+    return names_head(name) or not is_language_model(read_config(find_config(name)))
 
 
 def _tokens(folder: Path) -> object:

@@ -1,4 +1,7 @@
-"""What vLLM 0.32 to 0.35 and SGLang 1.0 serve, read from their source. Imports no JAX."""
+"""What each engine serves, read from its source. Imports no JAX.
+
+That is of vLLM 0.32 to 0.35, SGLang 1.0, and llama.cpp f5e6915 (in llama-cpp-python 0.3.38).
+"""
 
 import dataclasses
 import json
@@ -8,6 +11,7 @@ from specjax.drafters.recipes import RECIPES, find_recipe
 from specjax.drafters.settings import Recipe, Training
 from specjax.io.errors import UserError
 
+GGUF = "gguf"  # llama.cpp's layout.
 TABLES = ("embed_tokens", "lm_head")  # A drafter has its own, or borrows the target's.
 _MARKOVS = ("markov", "gated_markov", "recurrent_markov")
 _BY_BACKBONE = {"block": "dflash", "eagle": "eagle3", "mtp": "mtp"}
@@ -42,6 +46,7 @@ class Support:
     reduced_vocabulary: bool = False
     own_tables: tuple[str, ...] = ()  # For the others it takes the target's, whatever is stored.
     first_tap: int = 0  # −1 is the embedding.
+    tap_count: int | None = None  # If it takes only one.
     # Settings of the network for which it knows one value: that, and how its users would say so.
     fixed: Mapping[str, tuple[object, str]] = dataclasses.field(default_factory=dict)
 
@@ -52,15 +57,20 @@ class ServingEngine:
     algorithms: Mapping[str, Support]
     heads: tuple[str, ...]
     last_layer: bool  # Whether it captures the hidden states of the target's last layer.
-    trees: bool  # For EAGLE-3. Neither engine makes trees of a block drafter.
+    trees: bool  # For EAGLE-3. No engine makes trees of a block drafter.
     sampled_drafts: bool  # Whether drafts can be sampled (1|1) as well as chosen (1|0).
+    budget: int | None = None  # For which a drafter is trained, if not the usual one.
+    windowed_vocabulary: bool = False  # Whether a block with a window may have a reduced one.
+    calls_embedding: bool = False  # A block gets the target's embeddings with its family's scale.
+    untapped: tuple[str, ...] = ()  # The model types of which it gives a drafter no hidden states.
 
     def support(self, recipe: Recipe) -> Support:
         """For a recipe that meets no `obstacle`."""
         return self.algorithms[served_algorithm(recipe)]
 
-    def takes_reduced_vocabulary(self, recipe: Recipe) -> bool:
-        return self.support(recipe).reduced_vocabulary
+    def takes_reduced_vocabulary(self, recipe: Recipe, has_block_window: bool = False) -> bool:
+        is_allowed = self.windowed_vocabulary or not has_block_window
+        return is_allowed and self.support(recipe).reduced_vocabulary
 
     def obstacle(self, recipe: Recipe) -> str | None:
         """Why it cannot serve this network. Lookup is none: the engine just goes without."""
@@ -145,6 +155,27 @@ ENGINES = {
         last_layer=False,
         trees=True,
         sampled_drafts=True,
+        calls_embedding=True,
+    ),
+    "llama_cpp": ServingEngine(
+        "llama.cpp",
+        {
+            "eagle3": Support((GGUF,), True, TABLES, first_tap=-1, tap_count=3),
+            "dflash": Support((GGUF,), True, TABLES, first_tap=-1),
+            "dflash2": Support((GGUF,), True, TABLES, first_tap=-1),
+            "dspark": Support((GGUF,), True, TABLES, first_tap=-1),
+            "mtp": Support(()),
+        },
+        heads=("none", "markov", "selector"),
+        last_layer=False,
+        trees=False,
+        sampled_drafts=False,
+        budget=4,  # Its own default. Where it runs, each token that is verified costs time.
+        windowed_vocabulary=True,
+        untapped=(
+            *("smollm3", "qwen2", "qwen2_moe", "gemma", "gemma2", "gemma3", "gemma3n"),
+            *("ministral3", "deepseek_v2", "deepseek_v3", "glm4", "glm4_moe", "phi3", "cohere"),
+        ),
     ),
 }
 
@@ -164,6 +195,9 @@ def launch_command(
 
     `window` is the drafter's sliding window, which SGLang does not read from EAGLE-3's config.
     """
+    if engine == "llama_cpp":
+        kind = ["--spec-type", f"draft-{method}", "--spec-draft-n-max", str(drafts)]
+        return ["llama-server", "--model", target, "--spec-draft-model", drafter, *kind]
     if engine == "vllm":
         settings = {"method": method, "model": drafter, "num_speculative_tokens": drafts}
         if drafter == target:  # Its own MTP head.

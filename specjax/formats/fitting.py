@@ -9,7 +9,8 @@ import numpy as np
 from specjax.drafters.blueprint import Blueprint, NetworkConfig
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.kinds import kind_of, recipe_of
-from specjax.formats.engines import ENGINES, algorithm, served_algorithm
+from specjax.drafters.learned import Rescaler
+from specjax.formats.engines import ENGINES, GGUF, algorithm, served_algorithm
 from specjax.formats.layouts import LAYOUTS
 from specjax.formats.released import parse_released
 from specjax.formats.tensor_names import Tensors
@@ -67,8 +68,9 @@ def _try(blueprint: Blueprint, name: str, target: Target, engine: str | None) ->
         for key, value in settings_of(blueprint.network).items()
         if value != theirs[key] and key not in _UNSTORED
     ]
-    tables = tuple(dict.fromkeys(layout.tables + read.stores))
     own = {"lm_head": blueprint.own_head, "embed_tokens": blueprint.own_embedding}
+    optional = (table for table in layout.optional_tables if own[table])
+    tables = tuple(dict.fromkeys((*layout.tables, *read.stores, *optional)))
     losses += [f"its own {table}" for table, has in own.items() if has and table not in tables]
     if blueprint.ids is not None and read.draft_vocabulary != len(blueprint.ids):
         losses.append("a reduced vocabulary")
@@ -80,13 +82,13 @@ def _refusal(
 ) -> UserError:
     tries = [_try(blueprint, name, target, engine) for name in names]
     closest = min(tries, key=lambda fit: (not fit.config, len(fit.losses)))
-    others = [name for name in LAYOUTS if not _try(blueprint, name, target, None).losses]
-    formats = " or ".join(f"--format={name}" for name in others)
+    others = (name for name in LAYOUTS if name != GGUF)  # That one is an engine's.
+    formats = [f"--format={n}" for n in others if not _try(blueprint, n, target, None).losses]
     reader = f", as {ENGINES[engine].title} reads it," if engine else ""
     return UserError(
         f"The layout {closest.layout}{reader} cannot hold this drafter: it has no place for "
         f"{', '.join(closest.losses) or 'a reduced vocabulary'}. "
-        + (f"Use {formats}." if others else "No released layout has.")
+        + (f"Use {' or '.join(formats)}." if formats else "No released layout has.")
     )
 
 
@@ -94,6 +96,8 @@ def _adapted(blueprint: Blueprint, engine: str | None) -> Blueprint:
     """Engines capture hidden states in the order of their layers, whatever order is asked."""
     recipe, settings = recipe_of(blueprint), settings_of(blueprint.network)
     blueprint = blueprint.with_network(taps=tuple(sorted(blueprint.network.taps)))
+    if recipe.rescaled and recipe.context == "concatenate":  # It is folded into fc.
+        blueprint = blueprint.with_network(rescaled=False)
     if engine and served_algorithm(recipe) != algorithm(recipe):
         head = HeadConfig("markov", _IDLE_RANK, confidence=recipe.confidence)
         return blueprint.with_network(head=head)
@@ -134,6 +138,9 @@ def _in_order_of_layers(tensors: Tensors, taps: Sequence[int]) -> Tensors:
 
 def fit_tensors(tensors: Tensors, original: Blueprint, fit: Fit, target: Target) -> Tensors:
     """The tensors of `original` as those of `fit`, still under our names."""
+    if recipe_of(original).rescaled:
+        mean, scale = tensors.pop("tap_mean"), tensors.pop("tap_scale")
+        tensors["fc.weight"] = Rescaler.fold(tensors["fc.weight"], mean, scale)
     tensors = _in_order_of_layers(tensors, original.network.taps)
     ids, vocabulary = fit.blueprint.ids, target.config.vocabulary
     rows = np.arange(vocabulary) if ids is None else ids

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig, NetworkConfig
+from specjax.drafters.convolutions import convolution_group
 from specjax.drafters.kinds import backbone_of, recipe_of
+from specjax.formats import gguf_keys
 from specjax.formats.decoder_keys import write_decoder
-from specjax.formats.engines import TABLES, algorithm, method_of
-from specjax.formats.released import MARKOV_TYPES, convolution_group
+from specjax.formats.engines import GGUF, TABLES, algorithm, method_of
+from specjax.formats.released import MARKOV_TYPES
 from specjax.io.documents import Json, read_json
 from specjax.target.loading import Target
 
@@ -196,6 +198,7 @@ class Layout:
     dialects: Mapping[str, Callable[[Blueprint, Json], Json]] = dataclasses.field(
         default_factory=dict
     )
+    optional_tables: tuple[str, ...] = ()  # It stores these only if they are the drafter's own.
 
     def config(self, blueprint: Blueprint, target: Target, engine: str | None) -> Json:
         size = target.config.vocabulary if blueprint.ids is None else len(blueprint.ids)
@@ -212,5 +215,8 @@ LAYOUTS = {
         {"block": _speculators_block, "eagle": _speculators_eagle},
         TABLES,
         dialects={"vllm": _as_vllm_reads_speculators},
+    ),
+    GGUF: Layout(
+        {"block": gguf_keys.write_block, "eagle": gguf_keys.write_eagle}, optional_tables=TABLES
     ),
 }

@@ -84,7 +84,7 @@ def _with_head_key(document: Json, key: str) -> Json:
 def write_model(tensors: Tensors, target: ModelCard, folder: Path, marks: Json) -> None:
     """A copy of the target with this head, and `marks` in its config. Other shards are linked."""
     home = locate(target.origin, ("model*.safetensors", INDEX, *_SIDE_FILES), "target")
-    changed, shard_of, size = _changed(tensors, target), {}, 0
+    changed, shard_of, size = _changed(tensors, target), dict[str, str](), 0
     config = read_json(home / "config.json")
     require(
         not (changed and "quantization_config" in config),

@@ -6,14 +6,15 @@ by the layer whose input it is.
 """
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig, NetworkConfig
+from specjax.drafters.convolutions import convolution_group
 from specjax.drafters.heads import HeadConfig
 from specjax.drafters.recipes import eagle_taps, spread_taps
+from specjax.formats import gguf_keys
 from specjax.formats.decoder_keys import read_decoder
 from specjax.formats.engines import TABLES
 from specjax.formats.released_keys import BlockKeys, CommonKeys, EagleKeys, read_keys
@@ -40,11 +41,6 @@ class _Config(NamedTuple):
     document: Json
     depth: int  # The target's.
     where: str
-
-
-def convolution_group(width: int) -> int:
-    """How many channels share the dynamic part of a DFlash2 convolution."""
-    return math.gcd(width, 16)
 
 
 def _released(network: NetworkConfig, keys: CommonKeys) -> Released:
@@ -243,6 +239,9 @@ def is_language_model(document: Json) -> bool:
 
 def _parse(config: _Config) -> Released:
     document, architecture = config.document, _architecture(config.document)
+    if gguf_keys.ARCHITECTURE in document:
+        network = gguf_keys.read_network(document, config.where)
+        return _released(network, CommonKeys(draft_vocab_size=document["draft_vocab_size"]))
     if "speculators_model_type" in document:  # First: it shares architectures with the others.
         return _read_speculators(config)
     is_eagles_own = architecture.endswith("ForCausalLM") and "draft_vocab_size" in document

@@ -6,12 +6,13 @@ import warnings
 from pathlib import Path
 
 from specjax.drafters.blueprint import Blueprint
-from specjax.drafters.kinds import recipe_of
-from specjax.formats.engines import ENGINES, algorithm, launch_command, method_of
+from specjax.drafters.kinds import kind_of, recipe_of
+from specjax.formats.engines import ENGINES, GGUF, algorithm, launch_command, method_of
 from specjax.formats.fitting import Fit, fit_layout, settings_of
-from specjax.io.documents import Json
+from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserNotice, require
 from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate
+from specjax.target.keys import text_part
 from specjax.target.loading import Target
 
 CALIBRATION = "confidence_temperatures.json"  # As SGLang reads it.
@@ -33,6 +34,12 @@ def require_servable(
     support, settings = serving.support(recipe), settings_of(blueprint.network)
     if not support.layouts:
         return None
+    family = str(text_part(read_json(target.folder / "config.json")).get("model_type"))
+    require(
+        family.removesuffix("_text") not in serving.untapped,
+        f"{serving.title} gives a drafter no hidden states of a {family} model, and would abort. "
+        "Serve this target with vLLM or SGLang, or there with lookup or a smaller model.",
+    )
     for name, (value, key) in support.fixed.items():
         require(
             settings[name] == value,
@@ -48,10 +55,23 @@ def require_servable(
         f"It captures those of layers {max(first, 0)} to {last} of this target, each once, and "
         "never the last layer's after the final norm. Train with other --taps.",
     )
-    return fit_layout(blueprint, target, engine)
+    require(
+        support.tap_count in (None, len(taps)),
+        f"{serving.title} serves {algorithm(recipe)} only with the hidden states of "
+        f"{support.tap_count} layers, and {what} reads {len(taps)}. Train with other --taps.",
+    )
+    fit = fit_layout(blueprint, target, engine)
+    if fit.layout == GGUF:  # It returns each pair of candidates' score in a row of that width.
+        count = settings_of(fit.blueprint.network).get("head.candidates", 0)
+        require(
+            count * (count + 1) <= target.config.width,
+            f"{serving.title} rescores {count} candidates only for a target that is "
+            f"{count * (count + 1)} wide or more. The nearest that it serves is --recipe=dspark.",
+        )
+    return fit
 
 
-def note_departures(engine: str, blueprint: Blueprint) -> None:
+def note_departures(engine: str, blueprint: Blueprint, target: Target) -> None:
     """Says where the engine will draft otherwise than the files do here."""
     serving = ENGINES[engine]
     own_tables = serving.support(recipe_of(blueprint)).own_tables
@@ -59,6 +79,12 @@ def note_departures(engine: str, blueprint: Blueprint) -> None:
         notice(
             f"{serving.title} will use the target's embed_tokens, and the drafter has others, so "
             "fewer drafts may be accepted. Check --target."
+        )
+    is_scaled = target.architecture.conventions.embedding_scale != 1
+    if is_scaled and serving.calls_embedding and not kind_of(blueprint).autoregressive:
+        notice(
+            f"{serving.title} may scale this target's embeddings for a block drafter, which learnt "
+            "from the bare table, so fewer drafts may be accepted. EAGLE-3 is not affected."
         )
     if settings_of(blueprint.network).get("anchored_windows"):
         notice(
@@ -107,17 +133,25 @@ def _for_sglang(command: list[str], target: Target, calibration: Path | None) ->
     return ["env", "SGLANG_RAGGED_VERIFY_MODE=compact", *command, flag, str(calibration)]
 
 
-_COMPLETIONS = {"vllm": _for_vllm, "sglang": _for_sglang}
+def _for_llama_cpp(command: list[str], target: Target, calibration: Path | None) -> list[str]:
+    if target.adapter:
+        notice("The target has an adapter. Serve a merged GGUF of it, or add its own with --lora.")
+    return command
 
 
-def serve_command(engine: str, blueprint: Blueprint, target: Target, folder: Path) -> list[str]:
-    """For the export of `blueprint` in `folder`."""
+_COMPLETIONS = {"vllm": _for_vllm, "sglang": _for_sglang, "llama_cpp": _for_llama_cpp}
+
+
+def serve_command(
+    engine: str, blueprint: Blueprint, target: Target, folder: Path, model: str | None = None
+) -> list[str]:
+    """For the export of `blueprint` in `folder`. `model` is the target, if not by its own name."""
     recipe, network, folder = recipe_of(blueprint), blueprint.network, folder.resolve()
     drafts = network.drafts
     if algorithm(recipe) == "domino" and recipe.shifted:
         drafts -= 1  # SGLang runs the whole block, and drops its last draft.
     method, window = method_of(algorithm(recipe)), max(network.decoder.windows)
-    model = str(folder) if method == "mtp" else target.origin
+    model = str(folder) if method == "mtp" else model or target.origin
     command = launch_command(engine, method, model, str(folder), drafts, window)
     calibration = folder / CALIBRATION
     return _COMPLETIONS[engine](command, target, calibration if calibration.exists() else None)

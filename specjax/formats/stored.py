@@ -16,13 +16,14 @@ import safetensors.numpy
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import KINDS, build, kind_of
 from specjax.drafters.learned import Learned
+from specjax.formats import gguf_file
 from specjax.formats.mtp import names_head, open_head
 from specjax.formats.released import parse_released
 from specjax.formats.tensor_names import our_name, read_as_ours
 from specjax.formats.weight_files import open_weights
 from specjax.io.documents import Format, Json, as_json, read_json, validated
 from specjax.io.errors import UserError, UserNotice, require
-from specjax.io.files import replacing
+from specjax.io.files import local_path, replacing
 from specjax.ops.mesh import to_host
 from specjax.target.card import Identity
 from specjax.target.checkpoint import Checkpoint, locate
@@ -119,24 +120,31 @@ def _own_blueprint(document: Json, path: Path) -> Blueprint:
     return Blueprint(network, **values)
 
 
-def find_drafter(name: str) -> Path:
-    """The folder of its config.json. From the hub, weights come only once that has been judged."""
+def find_config(name: str) -> Path:
+    """A drafter's config.json, or its GGUF file. From the hub, weights come once that is judged."""
+    if name.endswith(gguf_file.SUFFIX) and local_path(name).is_file():
+        return local_path(name)
     folder = BUNDLED if name == "bundled" else locate(name, ("config.json",), "drafter")
-    require(
-        (folder / "config.json").exists(),
-        f"{name} is not a drafter: it has no config.json. Give the --output of `specjax train`.",
+    for path in (folder / "config.json", folder / gguf_file.IN_A_FOLDER):
+        if path.exists():
+            return path
+    raise UserError(
+        f"{name} is not a drafter: it has no config.json. Give the --output of `specjax train`."
     )
-    return folder
+
+
+def read_config(path: Path) -> Json:
+    return gguf_file.read_metadata(path) if path.suffix == gguf_file.SUFFIX else read_json(path)
 
 
 def read_blueprint(name: str) -> Blueprint:
-    """What a drafter's config.json alone says, with no target and no weights.
+    """What a drafter's config alone says, with no target and no weights.
 
     A reduced vocabulary has the right size but not its tokens. Where a released drafter leaves its
     taps to the target's depth, they are those of a usual one.
     """
-    path = find_drafter(name) / "config.json"
-    document = read_json(path)
+    path = find_config(name)
+    document = read_config(path)
     if "format" in document:
         size = FORMAT.load(path, _OwnConfig).draft_vocabulary
         blueprint = _own_blueprint(document, path)
@@ -151,9 +159,9 @@ def read_blueprint(name: str) -> Blueprint:
     return dataclasses.replace(blueprint, ids=np.arange(size))
 
 
-def is_export(folder: Path) -> bool:
+def is_export(config: Path) -> bool:
     with contextlib.suppress(UserError):
-        return EXPORTED_FOR in read_json(folder / "config.json")
+        return EXPORTED_FOR in read_config(config)
     return False
 
 
@@ -161,7 +169,7 @@ def target_of(name: str) -> str | None:
     """The hub id or folder of the target that a drafter says it is for."""
     if names_head(name):
         return None
-    document = read_json(find_drafter(name) / "config.json")
+    document = read_config(find_config(name))
     verifier = (document.get("speculators_config") or {}).get("verifier") or {}
     return (
         document.get("target_origin")
@@ -188,9 +196,8 @@ class StoredDrafter:
             self.folder, self.document, self.is_released = target.folder, Json(), True
             self.blueprint, self._checkpoint = open_head(name, target)
             return
-        self.folder = find_drafter(name)
-        path = self.folder / "config.json"
-        self.document = read_json(path)
+        path = find_config(name)
+        self.folder, self.document = path.parent, read_config(path)
         self.is_released = "format" not in self.document  # It is in a layout that engines load.
         self.blueprint = self._released(path) if self.is_released else self._own(path)
         require(
@@ -201,7 +208,7 @@ class StoredDrafter:
         config, blueprint = FORMAT.load(path, _OwnConfig), _own_blueprint(self.document, path)
         self.training = config.training
         self._check_target(blueprint, config.target.layers, config.target)
-        self._open()
+        self._open(path)
         ids = self.read(_IDS, (config.draft_vocabulary,)) if config.draft_vocabulary else None
         return dataclasses.replace(blueprint, ids=self._checked(ids, _IDS))
 
@@ -217,12 +224,12 @@ class StoredDrafter:
                 UserNotice,
                 stacklevel=3,
             )
-        self._open()
+        self._open(path)
         ids = self._checked(self._mapped_ids(released.draft_vocabulary), "i + d2t[i]")
         return self._with_tables(dataclasses.replace(blueprint, ids=ids), released.stores)
 
-    def _open(self) -> None:
-        self._checkpoint = checkpoint = open_weights(self.name, self.folder)
+    def _open(self, config: Path) -> None:
+        self._checkpoint = checkpoint = open_weights(self.name, config)
         self._stored_as = {our_name(stored): stored for stored in checkpoint.names}
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:

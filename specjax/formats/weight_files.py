@@ -1,9 +1,14 @@
-"""Finds and opens a drafter's weights: safetensors, or PyTorch's own file."""
+"""Finds and opens a drafter's weights: safetensors, PyTorch's own file, or GGUF."""
 
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
+from specjax.formats import gguf_file
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path
 from specjax.io.imports import revealed
@@ -39,7 +44,7 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def _convert(pickled: Path, converted: Path) -> None:
+def _convert_pickle(pickled: Path, converted: Path) -> None:
     try:
         with revealed("torch"):
             import safetensors.torch
@@ -66,20 +71,33 @@ def _convert(pickled: Path, converted: Path) -> None:
         ) from None
 
 
-def open_weights(name: str, folder: Path) -> Checkpoint:
-    """Of the drafter `name`, whose config.json is in `folder`."""
+def _convert_gguf(source: Path, converted: Path) -> None:
+    tensors = gguf_file.read_tensors(source)
+    safetensors.numpy.save_file({k: np.ascontiguousarray(x) for k, x in tensors.items()}, converted)
+
+
+def _converted(home: Path, files: list[Path], convert: Callable[[Path, Path], None]) -> Checkpoint:
+    """Of copies in safetensors, which last as long as it does."""
+    scratch = tempfile.TemporaryDirectory()
+    copies = [Path(scratch.name, file.name) for file in files]
+    for file, copy in zip(files, copies, strict=True):
+        convert(file, copy)
+    checkpoint = Checkpoint(home, copies)
+    weakref.finalize(checkpoint, scratch.cleanup)
+    return checkpoint
+
+
+def open_weights(name: str, config: Path) -> Checkpoint:
+    """Of the drafter `name`, which the file `config` describes."""
+    if config.suffix == gguf_file.SUFFIX:
+        return _converted(config, [config], _convert_gguf)
+    folder = config.parent
     is_here = local_path(name).is_dir() or name == "bundled" or _is_pickled(folder)
     folder = folder if is_here else _download(name)
     require(
         not (folder / _MASK_EMBEDDING).exists(),
         f"{name} has a {_MASK_EMBEDDING} in place of its mask token's, which is not supported.",
     )
-    if not _is_pickled(folder):
-        return Checkpoint(folder)
-    scratch, converted = tempfile.TemporaryDirectory(), []
-    for pickled in sorted(folder.glob(PICKLES)):
-        converted.append(Path(scratch.name, pickled.name))
-        _convert(pickled, converted[-1])
-    checkpoint = Checkpoint(folder, converted)
-    weakref.finalize(checkpoint, scratch.cleanup)
-    return checkpoint
+    if _is_pickled(folder):
+        return _converted(folder, sorted(folder.glob(PICKLES)), _convert_pickle)
+    return Checkpoint(folder)

@@ -16,6 +16,7 @@ from specjax.io.files import local_path
 from specjax.perf.costs import Timings
 from specjax.plan.planner import Planner
 from specjax.plan.results import ADAPTIVE_FILE, LoadRange, SglangSettings, VllmSettings
+from specjax.plan.settings import PLANNED
 from specjax.plan.study_results import StudyResults
 
 _LONGEST_MATCH = 8  # Of our lookup, whose acceptance the plan assumes.
@@ -75,7 +76,7 @@ def _named(drafter: str, stated_method: str | None, engines: Sequence[str]) -> O
 
 
 def timed(timings: Timings) -> dict[str, Offer]:
-    engines = [timings.engine] if timings.engine in ENGINES else [*ENGINES]
+    engines = [timings.engine] if timings.engine in PLANNED else [*PLANNED]
     methods = {step.drafter: step.method for step in timings.steps}
     return {drafter: _named(drafter, stated, engines) for drafter, stated in methods.items()}
 

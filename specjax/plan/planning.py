@@ -17,7 +17,7 @@ from specjax.plan.deployment import Offer
 from specjax.plan.forecast import UNTOLD
 from specjax.plan.planner import Planner
 from specjax.plan.results import FILES, Plan
-from specjax.plan.settings import PlanOptions, Question, Temperatures, parse_temperatures
+from specjax.plan.settings import PLANNED, PlanOptions, Question, Temperatures, parse_temperatures
 from specjax.plan.study_results import StudyResults, open_study
 
 
@@ -134,7 +134,7 @@ def answer(question: Question) -> Plan:
     planner = Planner(found, model, question.max_concurrency or highest)
     measured = bool(tasks[task].measured)
     end_to_end = measured or bool(study and timings.prefills)
-    drafter, engines = next(iter(planner.rank(task))), [engine] if engine else [*ENGINES]
+    drafter, engines = next(iter(planner.rank(task))), [engine] if engine else [*PLANNED]
     settings = deployment.Deployment(planner, task, offers, sampled=pair.draft > 0)
     return Plan(
         target=study.target.name if study else timings.target,

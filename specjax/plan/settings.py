@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from specjax.io.errors import UserError, require
 from specjax.io.options import Object, at_least, option
 from specjax.settings import Sampling
 
 EngineName = Literal["vllm", "sglang"]
+PLANNED: tuple[str, ...] = get_args(EngineName)  # The engines for which a plan has settings.
 ALL = "all"  # The task that pools the others.
 
 

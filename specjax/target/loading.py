@@ -28,7 +28,9 @@ from specjax.target.mtp import HEAD_LAYOUTS
 from specjax.target.partial import EndsCheckpoint
 
 _OTHER_ROUTES = (
-    "`data --answers=logged`, `data --endpoint` and `eval --endpoint` work with any model."
+    "Your engine can run it for us: with --hidden_states=vllm, `data`, `train`, `eval`, `check` "
+    "and `study` make and score drafters for any model. `data --answers=logged`, `data --endpoint` "
+    "and `eval --endpoint` work with any model too."
 )
 
 

@@ -127,7 +127,7 @@ def _vocabulary(training: Training, recipe: Recipe, tuning: Tuning) -> int:
     size, kind = training.design.vocabulary, kind_of(recipe)
     engine = ENGINES.get(training.engine or "")
     has_block_window = not kind.autoregressive and training.design.window
-    if engine and (has_block_window or not engine.takes_reduced_vocabulary(recipe)):
+    if engine and not engine.takes_reduced_vocabulary(recipe, bool(has_block_window)):
         require(not size, f"{engine.title} needs --vocabulary=0 for this drafter.")
         return 0
     usual = tuning.drafter_vocabulary or kind.vocabulary
@@ -145,7 +145,8 @@ def new_blueprint(
     size, ids = _vocabulary(training, recipe, tuning), None
     if 0 < size < config.vocabulary:
         ids = commonest_tokens(examples, size, config.vocabulary) if examples else np.arange(size)
-    budget = training.budget or _BUDGET
+    engine = ENGINES.get(training.engine or "")
+    budget = training.budget or (engine and engine.budget) or _BUDGET
     order = Order(recipe, training.design, config, budget, served=bool(training.engine))
     return draw_up(order, tuning.drafter_layers, ids)
 

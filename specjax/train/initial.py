@@ -1,5 +1,6 @@
 """A new drafter's first weights."""
 
+import functools
 import zlib
 
 import jax.numpy as jnp
@@ -41,14 +42,16 @@ def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
 
 
 def initial_weights(blueprint: Blueprint, target: Target, batcher: Batcher, seed: int) -> Reader:
-    statistics = _tap_statistics(batcher) if blueprint.network.standardized else {}
+    statistics = functools.cache(lambda: _tap_statistics(batcher))
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name in statistics:  # Rounded now as they will be when stored.
-            return statistics[name].astype(jnp.bfloat16)
+        if name in ("tap_mean", "tap_scale"):  # Rounded now as they will be when stored.
+            return statistics()[name].astype(jnp.bfloat16)
         if name == "lm_head.weight":
             rows = slice(None) if blueprint.ids is None else blueprint.ids
             return target.ends.head.matrix()[rows]
+        if name == "norm.weight":  # The head is bare, so this gives the logits the target's scale.
+            return np.full(shape, target.architecture.conventions.logit_scale, np.float32)
         if name.endswith(("norm.weight", "slot_gains")):
             return np.ones(shape, np.float32)
         if name == "layer_fusion_weights":  # DFlare starts each layer near one tap.

@@ -1,30 +1,26 @@
 """The route through a real vLLM, which VLLM names, from folders that hold no layers.
 
-`pytest -s` shows the figures. For those of SmolLM2, EXTRACTION_HOME names a folder with the
-corpora train/ and test/. The runs are kept there, and resume.
+`pytest -s` shows the figures.
 """
 
 import contextlib
 import json
-import os
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import specjax
 from specjax.data.corpus import load_corpus
-from specjax.data.extraction.opening import open_source
-from specjax.data.extraction.settings import Extraction
-from specjax.data.features import cached
-from specjax.io.progress import silent
+from specjax.drafters.kinds import default_taps
+from specjax.drafters.recipes import RECIPES
 from specjax.settings import DEFAULT_TARGET
 from specjax.target.card import open_card
 from tests import engines, tiny
 from tests.extractors import without_layers
+from tests.word_problems import NEW_TOKENS
 
 
 @contextlib.contextmanager
@@ -42,8 +38,13 @@ def extracting(ends, whole, taps, home):
         assert not [path for path in (home / "shared").rglob("*") if path.is_file()]
 
 
-def replayed_and_served(ends, whole, drafter, test, home, max_tokens):
-    (row,) = specjax.evaluate(target=ends, data=test, hidden_states="vllm", drafters=drafter).pooled
+def replay(drafter, test, **source):
+    (row,) = specjax.evaluate(data=test, drafters=drafter, **source).pooled
+    return row.acceptance_length
+
+
+def serve(drafter, whole, test, home, max_tokens):
+    """vLLM's acceptance length on the prompts of the corpus `test`."""
     export = specjax.export_drafter(drafter=drafter, output=home / "export", format="vllm")
     _, *arguments = export.command
     arguments[1] = str(whole)
@@ -56,9 +57,7 @@ def replayed_and_served(ends, whole, drafter, test, home, max_tokens):
         float(re.search(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics, re.M)[1])
         for name in ("accepted_tokens", "drafts")
     )
-    served = 1 + accepted / rounds
-    print(f"\n{ends.name}: replay {row.acceptance_length:.3f}, vLLM {served:.3f}; {rounds} rounds")
-    return row.acceptance_length, served
+    return 1 + accepted / rounds
 
 
 @engines.needs_vllm
@@ -82,7 +81,7 @@ def test_a_family_that_our_decoder_refuses_is_trained_for_and_served(tmp_path):
     }
     (whole / "config.json").write_text(json.dumps(tiny.CONFIG | sizes | granite))
     ends = without_layers(whole, tmp_path / "granite")
-    with pytest.raises(specjax.UserError, match="granite"):
+    with pytest.raises(specjax.UserError, match=r"granite.*--hidden_states=vllm"):
         specjax.load_target(whole)
 
     rng, train, test = np.random.default_rng(0), tmp_path / "train", tmp_path / "test"
@@ -103,34 +102,33 @@ def test_a_family_that_our_decoder_refuses_is_trained_for_and_served(tmp_path):
         (other / "config.json").write_text(json.dumps(config | {"logits_scaling": 1.0}))
         with pytest.raises(specjax.UserError, match="log-probabilities are"):
             specjax.build_corpus(target=other, hidden_states=url, output=tmp_path / "unused")
-    replayed, served = replayed_and_served(ends, whole, drafter.output, test, tmp_path, 100)
+        options = {"prompts": prompts, "max_new_tokens": 100, "temperatures": "0/0", "budgets": 3}
+        study = specjax.run_study(
+            **engine, **options, drafters=drafter.output, output=tmp_path / "study"
+        )
+    replayed = replay(drafter.output, test, target=ends, hidden_states="vllm")
+    served = serve(drafter.output, whole, test, tmp_path, 100)
+    (studied,) = (row.acceptance_length for row in study.rows("all"))
+    print(f"\nGranite: replay {replayed:.3f}, served {served:.3f}; in a study {studied:.3f}")
+    assert studied == pytest.approx(served, rel=0.03)
     assert served >= 1.5
     assert replayed == pytest.approx(served, rel=0.03)
 
 
 @engines.needs_vllm
-@pytest.mark.skipif(not os.environ.get("EXTRACTION_HOME"), reason="set EXTRACTION_HOME")
-def test_smollm2_learns_from_vllm_as_from_our_decoder(tmp_path):
-    home, whole = Path(os.environ["EXTRACTION_HOME"]).resolve(), open_card(DEFAULT_TARGET).folder
-    ends, taps = without_layers(whole, home / "SmolLM2-135M-Instruct"), (14, 26, 29)
-    shape = {"recipe": "eagle3", "engine": "vllm", "budget": 4, "vocabulary": 2048, "taps": taps}
-    shape |= {"mlp_width": 576, "optimizer": "muon", "teacher_temperature": 0.5}
-    shape |= {"steps": 80, "evaluate_every": 80, "anchors": 64, "held_out": 32}
-    shape |= {"data": home / "train"}
-
-    with extracting(ends, whole, taps, tmp_path) as url:
+def test_smollm2_learns_from_vllm_as_from_our_decoder(word_problems, tmp_path):
+    whole, test = open_card(DEFAULT_TARGET).folder, word_problems.test
+    ends = without_layers(whole, word_problems.home / "SmolLM2-135M-Instruct")
+    with extracting(ends, whole, default_taps(RECIPES["merlin"], 30), tmp_path) as url:
         check = specjax.check_drafter(hidden_states=url, served_model=ends.name, limit=1)
         print("\nRelative errors:", {own.layer: own.error for own in check.layers})
         assert check.passed
-        target = specjax.load_target(ends, layers=False)
-        for corpus in (load_corpus(home / "train"), load_corpus(home / "test")):
-            with contextlib.closing(open_source(Extraction(url), target, corpus, taps)) as source:
-                cached(source, corpus, target, "cached", silent, print)
-    theirs = specjax.train_drafter(target=ends, hidden_states="vllm", output=home / "vllm", **shape)
-    longest = max(len(tokens) - start for tokens, start in load_corpus(home / "test").samples)
-    lengths = replayed_and_served(ends, whole, theirs.output, home / "test", tmp_path, longest)
-    ours = specjax.train_drafter(output=home / "own", **shape)
-    print(f"Held out: {theirs.acceptance_length:.3f} from vLLM, {ours.acceptance_length:.3f} ours")
-    assert theirs.acceptance_length == pytest.approx(ours.acceptance_length, rel=0.03)
-    assert lengths[0] == pytest.approx(lengths[1], rel=0.03)
-    assert theirs.acceptance_length >= 1.5
+        engine = (f"--target={ends}", f"--hidden_states={url}")
+        theirs = word_problems.drafter("merlin_from_vllm", "--flagfile=vllm", *engine)
+        replayed = replay(theirs, test, target=ends, hidden_states=url)
+    served = serve(theirs, whole, test, tmp_path, NEW_TOKENS)
+    ours = replay(word_problems.drafter("merlin_for_vllm", "--flagfile=vllm"), test)
+    print(f"From vLLM: replay {replayed:.3f}, served {served:.3f}. From our decoder: {ours:.3f}")
+    assert replayed >= 1.5
+    assert replayed == pytest.approx(served, rel=0.03)
+    assert replayed == pytest.approx(ours, rel=0.03)

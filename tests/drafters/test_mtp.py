@@ -157,7 +157,7 @@ def test_a_study_takes_the_head_as_its_baseline(tmp_path):
     assert {row.drafter for row in results.acceptance} == {"ngram", "mtp"}
     assert (results.drafters["mtp"].method, results.drafters["mtp"].engines) == (
         "mtp",
-        ["vllm", "sglang"],
+        ["vllm", "sglang", "llama_cpp"],
     )
 
 

@@ -38,7 +38,8 @@ def causal_in(engine, config):
 
 @pytest.mark.parametrize(
     ("engine", "name"),
-    [(e, name) for e in ENGINES for name in MASKED if e == "vllm" or "speculators" not in name],
+    [("vllm", name) for name in MASKED]
+    + [("sglang", name) for name in MASKED if "speculators" not in name],
 )
 def test_each_layer_is_served_with_the_mask_that_it_learnt(target, engine, name):
     blueprint = MASKED[name](target)
@@ -59,7 +60,7 @@ def test_a_mask_that_vllm_would_spread_to_every_layer_is_refused(target):
         (tiny.eagle, (0, 2), {"vllm"}),
         (tiny.block, (2, 1), {"vllm"}),
         (tiny.block, (0, 3), set()),  # After the final norm, as z-lab reads the last layer.
-        (tiny.block, (-1, 1), {"vllm"}),
+        (tiny.block, (-1, 1), {"vllm", "llama_cpp"}),
         (tiny.eagle, (-1, 1), {"vllm", "sglang"}),
         (tiny.eagle, (1, 1), set()),
     ],
@@ -72,7 +73,7 @@ def test_only_hidden_states_that_an_engine_captures_are_asked_of_it(target, make
             max(taps),
         )
     for engine in ENGINES.keys() - served_by:
-        with pytest.raises(specjax.UserError, match=r"reads the hidden states after.*--taps"):
+        with pytest.raises(specjax.UserError, match=r"hidden states (after|of 3).*--taps"):
             require_servable(engine, blueprint, target, "it")
 
 
@@ -82,8 +83,9 @@ def test_the_recipes_that_each_engine_serves():
         for name, engine in ENGINES.items()
     }
     assert served == {
-        "vllm": ["eagle3", "dflash", "dpace", "dspark", "dflash2"],
-        "sglang": ["eagle3", "dflash", "dpace", "domino", "dspark", "dflash2"],
+        "vllm": ["eagle3", "dflash", "dpace", "dspark", "dflash2", "merlin"],
+        "sglang": ["eagle3", "dflash", "dpace", "domino", "dspark", "dflash2", "merlin"],
+        "llama_cpp": ["eagle3", "dflash", "dpace", "dspark", "dflash2", "merlin"],
     }
 
 
@@ -128,9 +130,11 @@ def test_sglang_gets_eagles_switches_and_no_biases(target):
 
 def test_where_an_engine_drafts_otherwise_is_said(target):
     with pytest.warns(specjax.UserNotice, match="target's embed_tokens"):
-        note_departures("sglang", dataclasses.replace(tiny.eagle(target), own_embedding=True))
+        note_departures(
+            "sglang", dataclasses.replace(tiny.eagle(target), own_embedding=True), target
+        )
     with pytest.warns(specjax.UserNotice, match="moves the sliding window"):
-        note_departures("vllm", MASKED["speculators_sliding"](target))
+        note_departures("vllm", MASKED["speculators_sliding"](target), target)
 
 
 def test_only_eagles_window_needs_sglangs_flag(target, tmp_path):

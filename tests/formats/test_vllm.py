@@ -6,14 +6,12 @@ served on the built-in prompts too.
 
 import json
 import os
-import random
 import re
 from pathlib import Path
 
 import pytest
 
 import specjax
-from launch.specjax_verbs import main
 from specjax.data.prompts import first_of_each_task, read_prompts
 from specjax.decode.requests import to_tokens
 from specjax.formats.export import export
@@ -22,9 +20,9 @@ from specjax.formats.stored import target_of
 from specjax.settings import DEFAULT_TARGET
 from tests import engines
 from tests.formats.masks import MASKED, causal_layers
+from tests.word_problems import NEW_TOKENS
 
 DRAFTERS = [name for name in os.environ.get("VLLM_DRAFTERS", "").split(",") if name]
-NEW_TOKENS = 64
 # What vLLM's own loader and DFlash layers make of each folder's config.
 ASK_VLLM = """
 import json, sys, types
@@ -42,38 +40,6 @@ def reading(folder):
 
 print(json.dumps([reading(folder) for folder in sys.argv[1:]]))
 """
-
-
-def word_problems(count):
-    """Distinct questions, alike enough for a drafter to learn something in a few minutes."""
-    rng, problems = random.Random(0), {}
-    forms = (
-        "{who} has {a} {things} and buys {b} more. How many {things} does {who} have now?",
-        "A box holds {a} {things}. How many {things} are in {b} boxes?",
-        "{who} had {a}0 {things} and gave away {b}. How many {things} are left?",
-        "{who} buys {a} {things} for ${b} each. How much does {who} pay?",
-    )
-    while len(problems) < count:
-        problem = rng.choice(forms).format(
-            who=rng.choice(("a farmer", "a teacher", "a baker", "a student")),
-            things=rng.choice(("apples", "pens", "books", "eggs", "stamps", "cups")),
-            a=rng.randrange(2, 20),
-            b=rng.randrange(2, 20),
-        )
-        problems[f"{problem[0].upper()}{problem[1:]} Explain step by step."] = None
-    return list(problems)
-
-
-def train_pruned_dflash(problems, home):
-    prompts, corpus, run = home / "prompts.jsonl", home / "corpus", home / "dflash"
-    prompts.write_text("".join(json.dumps({"prompt": problem}) + "\n" for problem in problems))
-    data = [f"--prompts={prompts}", f"--max_new_tokens={NEW_TOKENS}", f"--output={corpus}"]
-    assert not main(["data", *data])
-    shape = ["--recipe=dflash", "--budget=8", "--vocabulary=512", "--layers=1", "--mlp_width=576"]
-    schedule = ["--optimizer=muon", "--learning_rate=0.005", "--steps=40", "--evaluate_every=40"]
-    sizes = ["--anchors=48", "--held_out=4", f"--data={corpus}", f"--output={run}"]
-    assert not main(["train", "--engine=vllm", *shape, *schedule, *sizes])
-    return str(run)
 
 
 def counter(metrics, name):
@@ -103,10 +69,10 @@ def require_equal_acceptance(name, target, prompts, home):
 
 
 @engines.needs_vllm
-def test_vllm_serves_a_pruned_dflash_at_budget_8_as_it_was_trained(tmp_path):
-    problems = word_problems(120)
-    name = train_pruned_dflash(problems[:96], tmp_path)
-    require_equal_acceptance(name, specjax.load_target(DEFAULT_TARGET), problems[96:], tmp_path)
+def test_vllm_serves_a_pruned_dflash_at_budget_8_as_it_was_trained(word_problems, tmp_path):
+    name = word_problems.drafter("dflash_8", "--engine=vllm", "--recipe=dflash", "--budget=8")
+    target = specjax.load_target(DEFAULT_TARGET)
+    require_equal_acceptance(name, target, word_problems.prompts, tmp_path)
     config = json.loads((tmp_path / "export" / "config.json").read_text())
     assert (config["draft_vocab_size"], config["block_size"]) == (512, 8)
     # A causal mask would cost a drafter this small too little for acceptance to show it.
