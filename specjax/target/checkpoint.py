@@ -167,7 +167,7 @@ def _layout(file: Path) -> dict[str, _Stored]:
 
 def stored_bytes(file: Path) -> dict[str, np.ndarray]:
     """A file's tensors as they are named and typed there, mapped rather than read."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, (_, dtype, shape, offset) in _layout(file).items():
         require(dtype in _TYPES, f"{file}: {name} is quantised ({dtype}), so we cannot copy it.")
         tensors[name] = np.memmap(file, _TYPES[dtype], "r", offset, shape)

@@ -5,6 +5,7 @@ at a time. Work therefore follows the choices and no token is dropped. On a mesh
 the model axis holds some of the experts, and their results are summed.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ def _stacked(source: Source, count: int) -> Source:
         leaf = name.removeprefix(source.prefix)
         return np.stack([source.tensor(f"{index}.{leaf}", *shape) for index in range(count)])
 
-    return _Stacked(**vars(source) | {"read": read})
+    return _Stacked(**vars(dataclasses.replace(source, read=read)))
 
 
 class _Tile(NamedTuple):

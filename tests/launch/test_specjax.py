@@ -27,7 +27,7 @@ def test_from_prompts_to_a_speed_table(run, tmp_path, monkeypatch):
     )
 
     _, out, err = run("data", "--flagfile=short.flags", "--output=corpus", "--json")
-    assert json.loads(out)["answers"] == 12 and "GB of features" in err
+    assert json.loads(out)["answers"] == 12 and "GB of hidden states" in err
     _, out, _ = run(
         "train",
         "--data=corpus",
