@@ -28,6 +28,8 @@ def run(options: Options) -> None:
         f"Wrote {result.output} in the {result.layout} layout. Read back, it drafts with logits "
         f"within {result.largest_difference:.1g} of the original's."
     )
+    if result.pushed:
+        print(f"Pushed it to {result.pushed}")
     if command:
         print(f"Serve it with:\n\n{command}")
     if result.modelfile:

@@ -13,10 +13,16 @@ from specjax.decode.proposal import propose_after
 from specjax.decode.settings import Model
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import build, kind_of
-from specjax.formats import gguf_file, llama_cpp
+from specjax.formats import gguf_file, hub, llama_cpp
 from specjax.formats.drafter import is_trained, split_name
 from specjax.formats.engines import ENGINES, GGUF
-from specjax.formats.export_folder import CONFIG, names_file, replacing_export, require_free
+from specjax.formats.export_folder import (
+    CONFIG,
+    exported_files,
+    names_file,
+    replacing_export,
+    require_free,
+)
 from specjax.formats.fitting import Fit, fit_layout, fit_tensors, settings_of, with_candidates
 from specjax.formats.layouts import LAYOUTS, method
 from specjax.formats.mtp import names_head, write_model
@@ -61,6 +67,7 @@ class Export:
     largest_difference: float  # Between the logits of the drafter and of its reloaded copy.
     command: list[str] | None  # The arguments that serve it, if it is for an engine.
     modelfile: str | None = None  # For `ollama create`, beside a GGUF file in a folder.
+    pushed: str | None = None  # The address of its commit on the hub.
 
     def __fspath__(self) -> str:
         return self.output
@@ -202,6 +209,16 @@ def _export_gguf(
     return Export(str(output), GGUF, kind, network.drafts, difference, command, modelfile)
 
 
+def _export_layout(stored: StoredDrafter, target: Target, to: str, output: Path) -> Export:
+    fit = _fit(stored, target, to)
+    with replacing_export(output) as scratch:
+        _write(stored, fit, target, scratch)
+        difference = _compare(stored, StoredDrafter(str(scratch), target), target)
+    network = fit.blueprint.network
+    command = serve_command(to, fit.blueprint, target, output) if to in ENGINES else None
+    return Export(str(output), fit.layout, method(network), network.drafts, difference, command)
+
+
 def export(
     name: str,
     target: Target,
@@ -210,22 +227,27 @@ def export(
     *,
     gguf_target: str | None = None,
     int8: bool = False,  # As the drafter's own switch does, it gives a GGUF file 8-bit weights.
+    repository: str | None = None,  # Of the hub, to push it to.
+    public: bool = False,
 ) -> Export:
     is_gguf = to in (GGUF, _LLAMA_CPP)
     require_free(output, name, is_gguf)
     stored = StoredDrafter(name, target)
     if kind_of(stored.blueprint).name == "mtp":
-        return _export_head(stored, target, to, output)
-    if is_gguf:
+        require(not repository, "An MTP head's export is a whole model. Push it with `hf upload`.")
+        done = _export_head(stored, target, to, output)
+    elif is_gguf:
         served = llama_cpp.served_target(gguf_target, target)
-        return _export_gguf(stored, target, output, served, int8 or stored.blueprint.int8)
-    fit = _fit(stored, target, to)
-    with replacing_export(output) as scratch:
-        _write(stored, fit, target, scratch)
-        difference = _compare(stored, StoredDrafter(str(scratch), target), target)
-    network = fit.blueprint.network
-    command = serve_command(to, fit.blueprint, target, output) if to in ENGINES else None
-    return Export(str(output), fit.layout, method(network), network.drafts, difference, command)
+        done = _export_gguf(stored, target, output, served, int8 or stored.blueprint.int8)
+    else:
+        done = _export_layout(stored, target, to, output)
+    card = hub.card_text(stored, target, done.method, done.layout, done.drafts)
+    hub.write_card(output, card)
+    if not repository:
+        return done
+    files = [own for own in exported_files(output) if own.exists()] if output.is_dir() else [output]
+    files = [own for own in files if own.name != llama_cpp.MODELFILE]  # It has a local path.
+    return dataclasses.replace(done, pushed=hub.push(repository, files, card, public))
 
 
 def _needs_layers(name: str, model: Model) -> bool:
@@ -253,6 +275,14 @@ def export_drafter(options: Exporting) -> Export:
     is_head = names_head(name) or kind_of(read_blueprint(name)).name == "mtp"
     model = dataclasses.replace(options.model, target=origin)
     target = model.load(layers=not is_head and _needs_layers(name, model))
-    gguf: Json = {"gguf_target": options.gguf_target, "int8": "int8" in modifiers}
-    result = export(name, target, options.format, local_path(output), **gguf)
+    result = export(
+        name,
+        target,
+        options.format,
+        local_path(output),
+        gguf_target=options.gguf_target,
+        int8="int8" in modifiers,
+        repository=options.push_to_hub,
+        public=options.public,
+    )
     return dataclasses.replace(result, output=output)

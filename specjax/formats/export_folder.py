@@ -37,7 +37,7 @@ def require_free(output: Path, drafter: str, is_gguf: bool) -> None:
     spare_others(output, packed.name, ours=not is_gguf or is_export(packed))
 
 
-def _earlier_export(folder: Path) -> Iterator[Path]:
+def exported_files(folder: Path) -> Iterator[Path]:
     """Its weights and what describes them, last of all the file that marks them as ours."""
     if llama_cpp.wrote_modelfile(folder):
         yield folder / llama_cpp.MODELFILE
@@ -54,7 +54,7 @@ def replacing_export(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder. If the block finishes, its files take an earlier export's place."""
     with exclusive(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
         yield Path(scratch)
-        files, earlier = list(Path(scratch).iterdir()), list(_earlier_export(folder))
+        files, earlier = list(Path(scratch).iterdir()), list(exported_files(folder))
         # An MTP head's export is a whole model, whose other files an earlier one had too.
         is_model = folder / INDEX in earlier and (folder / INDEX).exists()
         others = (file.name for file in files if folder / file.name not in earlier)

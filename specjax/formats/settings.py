@@ -26,6 +26,8 @@ class Exporting:
     gguf_target: str | None = option(
         None, "For gguf: the target's own GGUF file, to name in the command and the Modelfile."
     )
+    push_to_hub: str | None = option(None, "Also upload it to this repository of the hub.")
+    public: bool = option(False, "Make that repository public, if it is new.")
 
     @property
     def is_gguf(self) -> bool:
@@ -33,3 +35,4 @@ class Exporting:
 
     def __post_init__(self) -> None:
         require(self.is_gguf or not self.gguf_target, "--gguf_target needs --format=gguf.")
+        require(bool(self.push_to_hub) or not self.public, "--public needs --push_to_hub.")

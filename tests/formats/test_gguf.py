@@ -115,14 +115,14 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(target, ours, tmp_pa
     out = tmp_path / "out"
     export(ours(block()), target, "vllm", out)
     export(ours(block()), target, "gguf", out)
-    assert names(out) == ["Modelfile", "drafter.gguf"]
+    assert names(out) == ["Modelfile", "README.md", "drafter.gguf"]
     assert export(ours(eagle()), target, "gguf", tmp_path / "alone.gguf").modelfile is None
     (out / "Modelfile").write_text("FROM mine")
     with pytest.raises(specjax.UserError, match="holds Modelfile"):
         export(ours(block()), target, "gguf", out)
     export(str(out), target, "vllm", tmp_path / "back")
     export(ours(eagle()), target, "vllm", out)
-    assert names(out) == ["Modelfile", "config.json", "model.safetensors"]
+    assert names(out) == ["Modelfile", "README.md", "config.json", "model.safetensors"]
 
     model = write_gguf(target.folder, tmp_path / "drafter.gguf")
     for output in (model, tmp_path):
