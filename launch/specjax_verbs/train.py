@@ -20,8 +20,16 @@ def run(options: Options) -> None:
         trained = train_drafter(options=options, progress=progress, announce=console.note)
     if options.json:
         console.print_json(trained.as_json())
-    else:
+        return
+    print(
+        f"The drafter in {trained.output} is that of step {trained.step}, whose held-out "
+        f"acceptance length is {trained.acceptance_length:.2f} without lookup."
+    )
+    if curve := trained.learning_curve:
+        steps, data = (
+            "{:.2f} ({:.2f} to {:.2f})".format(own.acceptance_length, *own.interval)
+            for own in (curve.twice_the_steps, curve.twice_the_data)
+        )
         print(
-            f"The drafter in {trained.output} is that of step {trained.step}, whose held-out "
-            f"acceptance length is {trained.acceptance_length:.2f} without lookup."
+            f"By this run's curve, twice the steps would give {steps}, and twice the data {data}."
         )

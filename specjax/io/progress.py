@@ -8,3 +8,10 @@ Progress = Callable[[str, float, float], None]
 
 def silent(task: str, done: float, total: float) -> None:
     """The `Progress` that shows nothing."""
+
+
+def duration(seconds: float) -> str:
+    """Rounded, as a person would say it."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

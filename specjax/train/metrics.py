@@ -1,4 +1,4 @@
-"""Training metrics, and the two logs that keep them: metrics.jsonl and TensorBoard's."""
+"""Training metrics, and the logs that keep them: metrics.jsonl, TensorBoard's and a tracker."""
 
 import contextlib
 import dataclasses
@@ -16,6 +16,7 @@ from specjax.io.errors import UserNotice
 from specjax.io.files import replacing
 from specjax.train.hosts import is_chief
 from specjax.train.records import explained
+from specjax.train.trackers import Tracker
 
 _FLUSH_EVERY = 10  # Steps.
 
@@ -52,19 +53,30 @@ def _lines_before(path: Path, first_step: int) -> bytes:
     return b"".join(kept)
 
 
+def _acceptance_lengths(lines: bytes) -> dict[int, float]:
+    measured = {}
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+            row = json.loads(line)
+            measured[int(row["step"])] = float(row["acceptance_length"])
+    return measured
+
+
 class MetricsLog:
-    """Appends to both logs, forgetting the steps from `first_step` on. Only the chief writes.
+    """Appends to the logs, forgetting the steps from `first_step` on. Only the chief writes.
 
     `SummaryWriter` is not used: when the disk fills its thread dies, and training would hang.
     """
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._path = folder / "metrics.jsonl"
+    def __init__(self, folder: Path, first_step: int, tracker: Tracker | None = None) -> None:
+        self._path, self._tracker = folder / "metrics.jsonl", tracker
+        self.measured: dict[int, float] = {}  # Acceptance lengths by step, earlier runs' too.
         self._lines: IO[str] | None = None
         if not is_chief():
             return
         with self._writing():
             kept = _lines_before(self._path, first_step)
+            self.measured = _acceptance_lengths(kept)
             with replacing(self._path) as scratch:
                 scratch.write_bytes(kept)
             (folder / "tensorboard").mkdir(exist_ok=True)
@@ -84,6 +96,10 @@ class MetricsLog:
             return
         values = {k: v for k, v in dataclasses.asdict(metrics).items() if v is not None}
         step = values.pop("step")
+        if metrics.acceptance_length:
+            self.measured[step] = metrics.acceptance_length
+        if self._tracker:
+            self._tracker.write(step, values)
         with self._writing():
             self._lines = self._lines or self._path.open("a", buffering=1)
             self._lines.write(json.dumps({"step": step, **values}) + "\n")

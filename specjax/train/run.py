@@ -29,14 +29,16 @@ from specjax.io.files import exclusive, local_path
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.target.loading import Target
-from specjax.train import design, hosts
+from specjax.train import briefing, design, hosts
 from specjax.train.batches import Batcher, Examples, TrainingBatch, in_microbatches
+from specjax.train.curve import LearningCurve, fit_curve
 from specjax.train.folder import Keeper, RunSettings, open_run
 from specjax.train.initial import initial_weights
 from specjax.train.metrics import MetricsLog, TrainingMetrics
 from specjax.train.records import Checkpoints, Notes, Score
 from specjax.train.settings import Bookkeeping, TrainOptions
 from specjax.train.step import Trainer
+from specjax.train.trackers import Tracker, require_library
 
 Announce = Callable[[str], None]
 OnMetrics = Callable[[TrainingMetrics], None]
@@ -55,6 +57,7 @@ class TrainedDrafter:
     acceptance_length: float  # Its own on the held-out answers: greedy, without lookup or trees.
     settings: RunSettings
     provenance: Json  # The target, the versions and the hardware.
+    learning_curve: LearningCurve | None = None  # None if the run was measured too seldom.
 
     def __fspath__(self) -> str:
         return self.output
@@ -64,7 +67,8 @@ class TrainedDrafter:
     def as_json(self) -> Json:
         """What `specjax train --json` prints."""
         best = as_json(Score(self.step, self.acceptance_length))
-        return {"output": self.output, **as_json(self.settings), **self.provenance, **best}
+        curve = {"learning_curve": self.learning_curve and as_json(self.learning_curve)}
+        return {"output": self.output, **as_json(self.settings), **self.provenance, **best, **curve}
 
 
 def _ignore(_: object) -> None:
@@ -117,21 +121,6 @@ def _settings(
     )
 
 
-def _summary(settings: RunSettings, blueprint: Blueprint, examples: Examples, size: int) -> str:
-    answers, network = len(examples.training), blueprint.network
-    vocabulary = network.decoder.vocabulary if blueprint.ids is None else len(blueprint.ids)
-    return (
-        f"Corpus: {settings.corpus_answers:,} answers of {settings.corpus_answer_tokens:,} tokens; "
-        f"{answers:,} to train on, {len(examples.held_out):,} to measure on.\n"
-        f"Drafter: {settings.recipe} at a budget of {settings.budget}, {size:,} parameters, depth "
-        f"{network.decoder.layers}, a vocabulary of {vocabulary:,}, hidden states of layers "
-        f"{', '.join(map(str, network.taps))}.\n"
-        f"Training: {settings.steps:,} steps of {settings.batch_size} sequences "
-        f"({settings.steps * settings.batch_size / answers:.1f} epochs), {settings.anchors} "
-        f"anchors each, at a peak learning rate of {settings.learning_rate:.2g}."
-    )
-
-
 @dataclasses.dataclass
 class _Run:
     """The steps of a run whose folder and checkpoints are open."""
@@ -169,7 +158,7 @@ class _Run:
         steps, forward = self.settings.steps, self.batcher.forward
         interval = self.bookkeeping.evaluate_every or max(10, math.ceil(steps / 10))
         saved_at, batches = time.monotonic(), self._batches(done)
-        step, batch = done, next(batches, None)
+        step, batch, countdown = done, next(batches, None), briefing.Countdown()
         while batch is not None:
             step += 1
             progress("Training", step - 1, steps)
@@ -182,6 +171,8 @@ class _Run:
                     f"The loss or its gradient is not finite at step {step}. What was saved "
                     "before is intact. Train again with a lower --learning_rate."
                 )
+            if time_left := countdown.after_step(steps - step):
+                self.announce(time_left)
             is_measured = step % interval == 0 or step == steps
             values["learning_rate"] = float(self.trainer.rate(step - 1))
             length = self.measure(step) if is_measured else None
@@ -248,10 +239,15 @@ def train(
         )
         if notes.step:
             announce(f"Resuming after step {notes.step} of {sizes.steps}.")
-        announce(_summary(settings, blueprint, examples, trainer.size))
+        announce(briefing.sizes(settings, blueprint, examples, trainer.size))
+        announce(briefing.servers(blueprint, target))
 
         first_logged = notes.step + 1 if notes.step else 0
-        log = stack.enter_context(contextlib.closing(MetricsLog(folder, first_logged)))
+        tracker = None
+        if bookkeeping.track and hosts.is_chief():
+            tracker = Tracker(bookkeeping.track, folder, as_json(settings))
+            stack.callback(tracker.close)
+        log = stack.enter_context(contextlib.closing(MetricsLog(folder, first_logged, tracker)))
         # The checkpoints may have outlived --output, and the best drafter in it.
         is_lost = hosts.anyone(hosts.is_chief() and not (folder / "config.json").exists())
         provenance = target.provenance()
@@ -276,7 +272,10 @@ def train(
         with hosts.deferred_signals() as signals:
             run.go_on(notes.step, progress, signals)
     best = keeper.best
-    return TrainedDrafter(str(folder), best.step, best.acceptance_length, settings, provenance)
+    curve = fit_curve(log.measured, sizes.batch_size / len(examples.training), blueprint.budget)
+    return TrainedDrafter(
+        str(folder), best.step, best.acceptance_length, settings, provenance, curve
+    )
 
 
 @as_keywords("options")
@@ -296,6 +295,8 @@ def train_drafter(
     require(callable(on_metrics), "on_metrics must be a function of one `TrainingMetrics`.")
     require("://" not in options.output, "--output must be a folder. --checkpoints takes a bucket.")
     design.checked_recipe(options.training)  # Before anything loads.
+    if options.bookkeeping.track:
+        require_library(options.bookkeeping.track)
     corpus = as_corpus(options.data)
     target = options.model.load(every_device=True, layers=options.extraction.needs_layers)
     with_cache = None if options.bookkeeping.features == "online" else corpus

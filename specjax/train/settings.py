@@ -35,6 +35,9 @@ class Bookkeeping:
         "Recompute each layer in the backward pass, to save memory (gradient checkpointing). "
         "Default: not on a CPU.",
     )
+    track: Literal["wandb", "mlflow"] | None = option(
+        None, "Also send the settings and metrics to Weights & Biases or to MLflow."
+    )
 
     def __post_init__(self) -> None:
         at_least(1, self, "evaluate_every", "accumulate")
