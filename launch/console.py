@@ -89,6 +89,7 @@ class Table(NamedTuple):
     title: str
     columns: list[str]
     rows: list[list[str]]
+    labels: int = 1  # The first so many columns are text.
 
     def show(self) -> None:
-        print_table(self.columns, self.rows, title=self.title)
+        print_table(self.columns, self.rows, title=self.title, labels=self.labels)

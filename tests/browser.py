@@ -10,7 +10,13 @@ from tests.retention.installed import find_program
 
 PROBE = """<iframe src="%s" width="400" onload="
   const page = this.contentDocument, all = query => [...page.querySelectorAll(query)];
+  const heights = [1200, 400].map(width => (this.width = width, page.body.scrollHeight));
+  const first = [400, 1200].map(width => (this.width = width, all('header')[0].offsetHeight));
+  this.width = 400;
+  all('details').forEach(element => element.open = true);
   document.body.textContent = JSON.stringify({
+    folded_heights: heights,
+    first_screen: {400: first[0], 1200: first[1]},
     sections: all('header, section').map(element => element.id),
     charts: all('svg').map(svg => svg.getBoundingClientRect().height),
     foreign: all('script, img, link').length,

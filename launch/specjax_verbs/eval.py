@@ -3,83 +3,38 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from specjax.io.options import option
+from specjax.io.errors import UserError, require
+from specjax.io.files import local_path, spare_inputs
+from specjax.io.options import at_least, option
 from specjax.perf.settings import EvaluationOptions
 
 from .. import console
-from . import served, views
+from . import decision, speeds
 
 if TYPE_CHECKING:
     from specjax.perf.replayed import ReplayedEvaluation
-    from specjax.perf.results import EvaluationRow, LocalEvaluation
+    from specjax.perf.results import LocalEvaluation
+    from specjax.perf.serving_results import ServedEvaluation
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     evaluation: EvaluationOptions
+    report: str | None = option(None, "Also write a page to decide from, to this HTML file.")
+    price_per_hour: float | None = option(None, "The machine's price, to say what a drafter saves.")
     json: bool = option(False, "Print the result as one JSON document.")
 
-
-def _shape(row: "EvaluationRow") -> list[str]:
-    return [row.drafter, str(row.budget), str(row.concurrency)]
-
-
-def _speeds(row: "EvaluationRow") -> list[str]:
-    margin = "" if row.largest_margin is None else f" (logits within {row.largest_margin:.2g})"
-    return [
-        row.prompt_set,
-        *_shape(row),
-        f"{row.acceptance_length:.2f}",
-        f"{row.tokens_per_second:.1f} ({row.predicted_tokens_per_second:.0f})",
-        views.speedup(row.speedup, row.speedup_interval if row.budget != 1 else None),
-        "" if row.same_as_plain is None else f"{row.same_as_plain}/{row.prompts}{margin}",
-    ]
-
-
-def _times(row: "EvaluationRow") -> list[str]:
-    waits = (row.first_token_seconds, row.seconds_per_token or 0)
-    times = (*(1e3 * wait for wait in waits), row.draft_ms, row.verify_ms, row.other_ms)
-    return [*_shape(row), *(f"{ms:.1f}" for ms in times)]
-
-
-def _show_cuts(rows: list["EvaluationRow"]) -> None:
-    cuts = {row.drafter: row.min_confidence for row in rows if row.budget != 1}
-    for cut in dict.fromkeys(cuts.values()):
-        names = ", ".join(name for name, own in cuts.items() if own == cut)
-        if cut:
-            print(
-                f"{names}: drafts were cut where their probability of acceptance fell below "
-                f"{cut:g}. Engines verify them all; --min_confidence=0 shows that acceptance."
-            )
-        else:
-            print(f"{names}: no draft was cut by --min_confidence, as in vLLM and SGLang.")
-
-
-def show(evaluation: "LocalEvaluation") -> None:
-    sets = list(dict.fromkeys(row.prompt_set for row in evaluation.results))
-    rows = sorted(evaluation.results, key=lambda row: (row.concurrency, sets.index(row.prompt_set)))
-    rows += evaluation.pooled if len(sets) > 1 else []
-    shape = ("Drafter", "Budget", "Concurrency")
-    speed = ("Tokens/s (predicted)", views.speedup_heading(rows))
-    console.print_table(
-        ("Prompts", *shape, "Acceptance length", *speed, "Same text"),
-        map(_speeds, rows),
-        title=f"{evaluation.target.name}, {evaluation.dtype}, prefill included",
-        labels=2,
-    )
-    console.print_table(
-        (*shape, "TTFT", "TPOT", "Draft", "Verify", "Other"),
-        map(_times, evaluation.pooled),
-        title="Milliseconds that a request waits, and that a round takes",
-    )
-    _show_cuts(rows)
-    if (first := evaluation.pooled[0]).cached_tokens:
-        share = first.cached_tokens / first.prompt_tokens
-        print(
-            f"{share:.0%} of the prompts' tokens were reused from the prefix cache, not run again."
+    def __post_init__(self) -> None:
+        at_least(0, self, "price_per_hour")
+        require(
+            self.evaluation.data is None or not (self.report or self.price_per_hour),
+            "--data times nothing, so it has no --report and no use for --price_per_hour.",
         )
-    if any(row.budget != 1 and not row.speedup_interval for row in rows):
-        print("A speed-up without an interval had too few prompts for one, and may be chance.")
+        output = self.evaluation.output
+        require(
+            not (output and self.report) or local_path(output) != local_path(self.report or ""),
+            "--report and --output are the same file.",
+        )
 
 
 def _show_replay(evaluation: "ReplayedEvaluation") -> None:
@@ -99,18 +54,43 @@ def _show_replay(evaluation: "ReplayedEvaluation") -> None:
     )
 
 
+def _show(result: "LocalEvaluation | ServedEvaluation", options: Options) -> None:
+    from specjax.perf.results import LocalEvaluation
+
+    verdict = result.verdict(options.price_per_hour)
+    if isinstance(result, LocalEvaluation):
+        tables, notes = speeds.tables(result), list(speeds.notes(result))
+        decided = decision.of_evaluation(result, verdict)
+    else:
+        tables, notes = speeds.served_tables(result), []
+        decided = decision.of_servers(result, verdict)
+    if options.json:
+        console.print_json(result.to_json(options.price_per_hour))
+    else:
+        for table in tables:
+            table.show()
+        print(*notes, sep="\n", end="\n\n" if notes else "")
+        decision.show(decided)
+    if options.report:
+        decision.write_page(options.report, decided, tables, notes)
+
+
 def run(options: Options) -> None:
     from specjax.perf.evaluation import evaluate
     from specjax.perf.replayed import ReplayedEvaluation
-    from specjax.perf.serving_results import ServedEvaluation
 
-    with served.showing_partial(options.json), console.progress() as progress:
-        result = evaluate(options=options.evaluation, progress=progress, announce=console.note)
-    if isinstance(result, ServedEvaluation):
-        served.show(result, options.json)
+    asked = options.evaluation
+    spare_inputs(options.report, ours=False, **asked.inputs)
+    try:
+        with console.progress() as progress:
+            result = evaluate(options=asked, progress=progress, announce=console.note)
+    except (UserError, KeyboardInterrupt) as stop:
+        if measured := getattr(stop, "measured", None):  # Of servers, before the fault.
+            _show(measured, options)
+        raise
+    if not isinstance(result, ReplayedEvaluation):
+        _show(result, options)
     elif options.json:
         console.print_json(result.to_json())
-    elif isinstance(result, ReplayedEvaluation):
-        _show_replay(result)
     else:
-        show(result)
+        _show_replay(result)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specjax.io.files import write_text
-from specjax.io.options import option
+from specjax.io.options import at_least, option
 from specjax.study.settings import ReportOptions
 
 from .. import console, pages
-from . import views
+from . import decision, views
 
 if TYPE_CHECKING:
     from specjax.plan.study_results import StudyResults
@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True)
 class Options:
     report: ReportOptions
+    price_per_hour: float | None = option(None, "The machine's price, to say what a drafter saves.")
     json: bool = option(False, "Print the plan, and where the page is, as one JSON document.")
 
+    def __post_init__(self) -> None:
+        at_least(0, self, "price_per_hour")
 
-def write_page(results: "StudyResults", folder: Path) -> Path:
+
+def write_page(results: "StudyResults", folder: Path, price_per_hour: float | None = None) -> Path:
     from specjax.io.figures import to_svg
     from specjax.study import plots, report
 
@@ -30,7 +34,7 @@ def write_page(results: "StudyResults", folder: Path) -> Path:
         "specjax_report.html",
         results=results,
         plan=results.plan,
-        commands=list(views.commands(results.plan)),
+        decision=decision.of_study(results, results.plan, price_per_hour),
         figures={name: to_svg(figure) for name, figure in plots.draw(results).items()},
         tables=views.tables(results, results.plan),
     )
@@ -42,7 +46,8 @@ def run(options: Options) -> None:
     from specjax.study.report import write_report
 
     report = write_report(options=options.report)
-    page, plan = write_page(report.results, report.folder), report.results.plan
+    page = write_page(report.results, report.folder, options.price_per_hour)
+    plan = report.results.plan
     assert plan
     if options.json:
         console.print_json(plan.to_json() | {"page": str(page)})

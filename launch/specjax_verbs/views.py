@@ -94,7 +94,7 @@ def rankings(results: "StudyResults", task: str) -> Iterator[Table]:
         )
 
 
-def _scope(plan: "Plan") -> str:
+def scope(plan: "Plan") -> str:
     return "end to end" if plan.end_to_end else "decoding alone, without prefill"
 
 
@@ -107,7 +107,7 @@ def choices(plan: "Plan") -> Table:
 
     basis = "measured where timed" if plan.measured else "predicted"
     return Table(
-        f"The fastest drafter and budget, by requests at a time ({basis}, {_scope(plan)})",
+        f"The fastest drafter and budget, by requests at a time ({basis}, {scope(plan)})",
         ["Task", *map(str, plan.planner.marks), "Some drafter pays at"],
         [
             [
@@ -145,7 +145,7 @@ def commands(plan: "Plan") -> Iterator[tuple[str, str]]:
 
 def break_even(plan: "Plan") -> Table:
     return Table(
-        f"What a drafter must accept to break even, and its speed-up ({_scope(plan)})",
+        f"What a drafter must accept to break even, and its speed-up ({scope(plan)})",
         ["Drafter", "Budget", "Concurrency", "Round, ms", "Acceptance length (to match plain)",
          "Quickest drafter", "Gain over it (needed)", "Speed-up (interval)"],
         [

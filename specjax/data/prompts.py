@@ -1,9 +1,10 @@
 """Users' logs and prompt files, as conversations to train on or as prompts to measure on."""
 
 import collections
+import datetime
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,7 @@ class Prompt(NamedTuple):
     task: str  # Its label, or the file's name if it has none.
     where: str  # The file and line, for messages.
     settings: RequestSettings = RequestSettings()
+    arrival: datetime.datetime | float | None = None  # As in `Conversation`.
 
 
 class _PlacedRow(NamedTuple):
@@ -109,13 +111,20 @@ def _conversations(
 
 
 def _name_ignored_fields(
-    conversations: Sequence[Conversation], ledger: RowLedger, keep_answers: bool
+    conversations: Sequence[Conversation],
+    ledger: RowLedger,
+    keep_answers: bool,
+    applied: Collection[str],
 ) -> None:
     """A kept answer has its request's settings in it. A new one follows the flags instead."""
     requests = [conversation for conversation in conversations if conversation.choice == 0]
     unread = collections.Counter(name for request in requests for name in request.unread)
     unapplied = collections.Counter(
-        name for request in requests if not keep_answers for name in request.settings.of_the_answer
+        name
+        for request in requests
+        if not keep_answers
+        for name in request.settings.of_the_answer
+        if name not in applied
     )
     ledger.ignored.update(unread | unapplied)
 
@@ -151,7 +160,9 @@ def _name_ignored_fields(
 
 def last_request(conversation: Conversation) -> Prompt:
     request = conversation.last_request()
-    return Prompt(request, conversation.task, conversation.where, conversation.settings)
+    return Prompt(
+        request, conversation.task, conversation.where, conversation.settings, conversation.arrival
+    )
 
 
 def read_log(
@@ -161,6 +172,7 @@ def read_log(
     benchmark_folder: str | None = None,
     limit: int | None = None,
     keep_answers: bool = False,
+    applied: Collection[str] = (),  # The requests' own settings that the caller honours.
 ) -> list[Conversation]:
     """Every verb reads prompts through this, which names each field that will have no effect."""
     rows = itertools.chain(
@@ -170,7 +182,7 @@ def read_log(
     every = _conversations(rows, ledger, ",".join(sources) or "The list")
     wanted = (each for each in every if keep_answers or each.choice == 0)
     conversations = first_of_each_task(wanted, limit) if limit else list(wanted)
-    _name_ignored_fields(conversations, ledger, keep_answers)
+    _name_ignored_fields(conversations, ledger, keep_answers, applied)
     return conversations
 
 

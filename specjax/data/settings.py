@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from specjax.io.options import Object, at_least, option
@@ -48,7 +48,7 @@ class PromptSource:
         return ",".join(self.sources) or "prompts"
 
     def conversations(
-        self, ledger: "RowLedger", *, keep_answers: bool = False
+        self, ledger: "RowLedger", *, keep_answers: bool = False, applied: Collection[str] = ()
     ) -> list["Conversation"]:
         """Names, in a notice, each field of the rows that will have no effect.
 
@@ -56,14 +56,16 @@ class PromptSource:
         """
         from specjax.data.prompts import read_log
 
-        return read_log(*self._given, ledger, self.benchmark_folder, self.limit, keep_answers)
+        return read_log(
+            *self._given, ledger, self.benchmark_folder, self.limit, keep_answers, applied
+        )
 
-    def read(self) -> list["Prompt"]:
-        """The last request of each conversation."""
+    def read(self, applied: Collection[str] = ()) -> list["Prompt"]:
+        """The last request of each conversation. The caller honours the settings in `applied`."""
         from specjax.data.prompts import last_request
         from specjax.io.ledger import RowLedger
 
         ledger = RowLedger(self.skip_bad_rows)
-        prompts = list(map(last_request, self.conversations(ledger)))
+        prompts = list(map(last_request, self.conversations(ledger, applied=applied)))
         ledger.warn()
         return prompts

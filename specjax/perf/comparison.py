@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +20,10 @@ from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
 from specjax.perf.contenders import SideBySide
 from specjax.perf.costs import PLAIN, CostModel, RequestRounds, Step, Timings, join
-from specjax.perf.results import EvaluationRow, LocalEvaluation, provenance_of
+from specjax.perf.logged import LoggedRequest, answer_on_arrival, stretches
+from specjax.perf.results import EvaluationRow, LocalEvaluation, Percentiles, provenance_of
 from specjax.perf.settings import ADAPTIVE
-from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave, speedup
+from specjax.perf.timing import FEWEST_LAPS, Lap, TimedAnswer, answer_in_steps, interleave, speedup
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
@@ -54,6 +56,10 @@ def _typical_step(
     )
 
 
+def _percentiles(seconds: Sequence[float]) -> Percentiles | None:
+    return Percentiles(*map(float, np.percentile(seconds, [50, 95]))) if seconds else None
+
+
 def _row(
     name: str, prompt_set: str, scheduler: Scheduler, laps: Laps, plain: Laps, model: CostModel
 ) -> tuple[EvaluationRow, Step]:
@@ -62,7 +68,7 @@ def _row(
 
     answers, expected = ([a for lap in some for a in lap.result] for some in (laps, plain))
     tokens, seconds = costs(laps).sum(0)
-    greedy = scheduler.decoding.sampling.greedy
+    greedy = all(scheduler.runner.decoding_of(a.request).sampling.greedy for a in answers)
     margins = [
         first_difference(scheduler.target, a.request.prompt, a.token_ids, b.token_ids)[1]
         for a, b in zip(answers, expected, strict=True)
@@ -110,16 +116,47 @@ def _row(
         min_confidence=cut,
         prompt_tokens=sum(len(answer.request.prompt) for answer in answers),
         cached_tokens=sum(answer.cached_tokens for answer in answers),
+        first_token_percentiles=_percentiles([answer.first_token_seconds for answer in answers]),
+        per_token_percentiles=_percentiles(
+            [
+                (a.seconds - a.first_token_seconds) / n
+                for a in answers
+                if (n := len(a.token_ids) - 1)
+            ]
+        ),
+        laps=costs(laps),
     )
     return row, step
 
 
 def _laps(requests: list[Request], concurrency: int) -> list[list[Request]]:
+    if isinstance(requests[0], LoggedRequest):
+        return stretches(requests, concurrency)
     count = len(requests) if concurrency == 1 else max(1, len(requests) // (_REFILLS * concurrency))
     return [requests[index::count] for index in range(count)]
 
 
-def _race(contenders: SideBySide, laps: list[list[Request]], progress: Progress) -> list[Laps]:
+def fewest_prompts(concurrency: int) -> int:
+    """That give a speed-up an interval."""
+    return FEWEST_LAPS * (1 if concurrency == 1 else _REFILLS * concurrency)
+
+
+def _in_turns(sets: Mapping[str, list[list[Request]]]) -> list[tuple[str, list[Request]]]:
+    """Each set's laps, spread evenly among the others', so that any first part is a fair sample."""
+    placed = [
+        ((index + 0.5) / len(laps), name, lap)
+        for name, laps in sets.items()
+        for index, lap in enumerate(laps)
+    ]
+    return [(name, lap) for _, name, lap in sorted(placed, key=lambda own: own[0])]
+
+
+def _race(
+    contenders: SideBySide,
+    laps: list[list[Request]],
+    progress: Progress,
+    enough: Callable[[int], bool],
+) -> list[Laps]:
     """Each scheduler's laps. The profile is taken among them, off their clock."""
     ends = np.cumsum([0, *map(len, laps)])
 
@@ -130,8 +167,10 @@ def _race(contenders: SideBySide, laps: list[list[Request]], progress: Progress)
             contenders.profile.advance(done / ends[-1])
 
     between(0)
-    runners = [functools.partial(answer_in_steps, scheduler) for scheduler in contenders.schedulers]
-    return interleave(runners, laps, between)
+    answer: Any = answer_on_arrival if isinstance(laps[0][0], LoggedRequest) else answer_in_steps
+    runners = [functools.partial(answer, scheduler) for scheduler in contenders.schedulers]
+    begun = itertools.takewhile(lambda done: not enough(done), range(len(laps)))
+    return interleave(runners, (laps[done] for done in begun), between)
 
 
 def _settled(drafter: Drafter, budget: int | str) -> int | str:
@@ -140,10 +179,18 @@ def _settled(drafter: Drafter, budget: int | str) -> int | str:
     return ADAPTIVE if drafter.budget > 1 else 1
 
 
+def _numbered(prompt: Request | Sequence[int], number: int) -> Request:
+    return (
+        dataclasses.replace(prompt, number=number)
+        if isinstance(prompt, Request)
+        else Request(number, prompt)
+    )
+
+
 def compare_drafters(
     target: Target,
     drafters: Mapping[str, Drafter],
-    prompt_sets: Mapping[str, Sequence[Sequence[int]]],
+    prompt_sets: Mapping[str, Sequence[Request | Sequence[int]]],
     decoding: Decoding,
     *,
     budgets: Sequence[int | str] = (),
@@ -151,12 +198,14 @@ def compare_drafters(
     timings: Timings | None = None,  # An earlier profile of these drafters, instead of a new one.
     progress: Progress = silent,
     paging: Paging | None = None,  # With it, each contender reuses the prefixes that it has run.
+    enough: Callable[[int], bool] = lambda laps: False,  # Asked before each lap, with those done.
 ) -> LocalEvaluation:
     numbers = itertools.count()
     requests = {
-        name: [Request(next(numbers), p) for p in some] for name, some in prompt_sets.items()
+        name: [_numbered(own, next(numbers)) for own in some] for name, some in prompt_sets.items()
     }
-    lengths = [len(prompt) for some in prompt_sets.values() for prompt in some]
+    every = [request for some in requests.values() for request in some]
+    lengths, as_logged = [len(own.prompt) for own in every], isinstance(every[0], LoggedRequest)
     pairs = list(
         dict.fromkeys(
             (name, _settled(drafter, budget))
@@ -168,21 +217,35 @@ def compare_drafters(
     if min(map(len, requests.values())) < max(concurrencies):
         message = f"A set has fewer than {max(concurrencies)} prompts, so the batch is never full."
         warnings.warn(message, UserNotice, stacklevel=2)
-    rows, pooled, profiles = [], [], []
+    rows, pooled, plain, profiles = [], [], [], []
     for concurrency in concurrencies:
         contenders = SideBySide(
-            target, drafters, speculative, decoding, lengths, concurrency, timings, progress, paging
+            target,
+            drafters,
+            speculative,
+            decoding,
+            lengths,
+            concurrency,
+            timings,
+            progress,
+            paging,
+            as_logged,
         )
-        laps = {name: _laps(own, concurrency) for name, own in requests.items()}
+        order = _in_turns({name: _laps(own, concurrency) for name, own in requests.items()})
         schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]
-        everything = _race(contenders, [lap for own in laps.values() for lap in own], progress)
-        ends = itertools.pairwise(np.cumsum([0, *map(len, laps.values())]))
-        timed = {s: [own[a:b] for own in everything] for s, (a, b) in zip(laps, ends, strict=True)}
+        everything = _race(contenders, [lap for _, lap in order], progress, enough)
+        sets = [name for name, _ in order[: len(everything[0])]]  # Of each lap that was run.
+        timed = {
+            name: [list(itertools.compress(own, (s == name for s in sets))) for own in everything]
+            for name in requests
+            if name in sets
+        }
         model = contenders.model()
         totals = [
             _row(name, "all", scheduler, laps, everything[0], model)
             for name, scheduler, laps in zip(names, schedulers, everything, strict=True)
         ]
+        plain.append(totals[0][0])
         steps = tuple(step for row, step in totals if row.budget != ADAPTIVE)
         profiles.append(dataclasses.replace(model.timings, steps=steps))
         for pair in pairs:
@@ -194,6 +257,8 @@ def compare_drafters(
     return LocalEvaluation(
         results=rows,
         pooled=pooled,
+        plain=plain,
+        as_logged=as_logged,
         timings=join(profiles),
         settings=dataclasses.replace(decoding, min_confidence=cut),
         **provenance_of(target),

@@ -34,7 +34,7 @@ def _table(
     return AdaptiveBudget(ms, overheads, model.timings.padded, corrected=True)
 
 
-def _as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
+def as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
     """vLLM and SGLang verify every draft, so a drafter for them is uncut unless the user says."""
     if drafter.for_engine and decoding.min_confidence is None:
         return dataclasses.replace(decoding, min_confidence=0.0)
@@ -55,6 +55,7 @@ class SideBySide:
         timings: Timings | None = None,
         progress: Progress = silent,
         paging: Paging | None = None,  # For `schedulers`. The profile is always of whole prompts.
+        interactive: bool = False,  # Whether they are as in the server.
     ) -> None:
         def scheduler(
             drafter: Drafter, budget: int | AdaptiveBudget, paging: Paging | None = None
@@ -62,11 +63,12 @@ class SideBySide:
             return Scheduler(
                 target,
                 drafter,
-                _as_served(decoding, drafter),
+                as_served(decoding, drafter),
                 longest_prompt=max(prompts),
                 budget=budget,
                 concurrency=concurrency,
                 paging=paging,
+                interactive=interactive,
             )
 
         def budgets(name: str, budget: int | str) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from specjax.data.corpus import as_corpus
-from specjax.decode.requests import to_tokens
+from specjax.decode.requests import Request, to_tokens
 from specjax.decode.rows import paging_for
 from specjax.drafters.interface import Drafter
 from specjax.drafters.lookup import Lookup
@@ -14,7 +14,7 @@ from specjax.io.errors import require
 from specjax.io.files import spare_inputs
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
-from specjax.perf import replayed
+from specjax.perf import logged, replayed
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.costs import PLAIN
 from specjax.perf.results import FORMAT, LocalEvaluation
@@ -67,9 +67,7 @@ def _by_replay(options: EvaluationOptions, progress: Progress) -> replayed.Repla
         options.output,
         ours=bool(options.output and replayed.FORMAT.wrote(options.output)),
         data=corpus.folder,
-        drafters=options.drafters,
-        target=options.model.target,
-        hidden_states=options.extraction.hidden_states,
+        **options.inputs,
     )
     target = options.model.load(layers=options.extraction.needs_layers)
     evaluation = replayed.replay_drafters(
@@ -88,20 +86,25 @@ def _by_replay(options: EvaluationOptions, progress: Progress) -> replayed.Repla
 
 
 def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
-    spare_inputs(
-        options.output,
-        ours=bool(options.output and FORMAT.wrote(options.output)),
-        prompts=options.source.sources,
-        drafters=options.drafters,
-        target=options.model.target,
-    )
-    prompts = options.source.read()
+    is_ours = bool(options.output and FORMAT.wrote(options.output))
+    spare_inputs(options.output, ours=is_ours, **options.inputs)
+    prompts = options.source.read(logged.APPLIED if options.as_logged else ())
     target, decoding = options.model.load(), options.decoding
     drafters = _drafters(options, target)
-    sets: dict[str, list[list[int]]] = {}
-    for prompt in prompts:
-        tokens = to_tokens(prompt.messages, target, decoding.thinking, prompt.where)
-        sets.setdefault(prompt.task, []).append(tokens)
+    requests = [
+        Request(
+            0,
+            to_tokens(own.messages, target, decoding.thinking, own.where),
+            salt=own.settings.cache_scope,
+        )
+        for own in prompts
+    ]
+    sets: dict[str, list[Request]] = {}
+    if options.as_logged:  # Tasks share the server, so they cannot be timed apart.
+        sets["all"] = [*logged.as_logged(requests, prompts, target, decoding, options.arrival_rate)]
+    else:
+        for prompt, request in zip(prompts, requests, strict=True):
+            sets.setdefault(prompt.task, []).append(request)
     evaluation = compare_drafters(
         target,
         drafters,
@@ -110,10 +113,10 @@ def _here(options: EvaluationOptions, progress: Progress) -> LocalEvaluation:
         budgets=[budget if budget == ADAPTIVE else int(budget) for budget in options.budgets],
         concurrencies=options.concurrency,
         progress=progress,
-        paging=paging_for([tokens for own in sets.values() for tokens in own], target),
+        paging=paging_for([request.prompt for request in requests], target),
     )
     if options.output:
-        FORMAT.write(options.output, evaluation)
+        FORMAT.write(options.output, evaluation.to_json())
     return evaluation
 
 

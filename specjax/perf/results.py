@@ -1,10 +1,13 @@
 """What `eval` finds in our own loop."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from specjax.io.documents import Format, Json
+import pydantic
+
+from specjax.io.documents import Format, Json, as_json
 from specjax.perf.timing_files import StoredTimings
+from specjax.perf.verdict import Verdict, judge
 from specjax.settings import Decoding
 from specjax.target.card import Identity
 
@@ -29,6 +32,14 @@ def provenance_of(target: "Target") -> dict[str, Any]:
     """The fields of a `Provenance`, for a record that extends it."""
     found = target.provenance() | {"target": target.identity, "adapter": bool(target.adapter)}
     return {field.name: found[field.name] for field in dataclasses.fields(Provenance)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Percentiles:
+    """Seconds, over requests."""
+
+    median: float
+    p95: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +71,12 @@ class EvaluationRow:
     min_confidence: float | None = None
     prompt_tokens: int = 0  # 0 if not recorded.
     cached_tokens: int = 0  # Of those, the ones that were found in the KV cache and not run again.
+    first_token_percentiles: Percentiles | None = None
+    per_token_percentiles: Percentiles | None = None
+    # Tokens and seconds [laps,2], for a paired comparison with another row. It is not stored.
+    laps: Annotated[Any, pydantic.Field(exclude=True)] = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,6 +87,11 @@ class LocalEvaluation(Provenance):
     pooled: list[EvaluationRow]  # The same over all sets.
     timings: StoredTimings = dataclasses.field(repr=False)  # With the steps as they were here.
     settings: Decoding  # Its `min_confidence` is the highest of the rows'.
+    plain: list[EvaluationRow] = dataclasses.field(default_factory=list)  # Pooled, at each load.
+    as_logged: bool = False  # Then a concurrency is a limit, and speeds are of the busy time.
 
-    def to_json(self) -> Json:
-        return FORMAT.stamp(self)
+    def verdict(self, price_per_hour: float | None = None) -> Verdict:
+        return judge(self.pooled, self.results, price_per_hour=price_per_hour)
+
+    def to_json(self, price_per_hour: float | None = None) -> Json:
+        return FORMAT.stamp(self) | {"verdict": as_json(self.verdict(price_per_hour))}

@@ -3,9 +3,10 @@
 import dataclasses
 import signal
 
-from specjax.io.documents import Format, Json
+from specjax.io.documents import Format, Json, as_json
 from specjax.io.errors import Terminated, UserError
 from specjax.perf.costs import Step, Timings
+from specjax.perf.verdict import Verdict, judge
 from specjax.settings import Decoding
 from specjax.target.card import Identity
 
@@ -70,8 +71,12 @@ class ServedEvaluation:
         engine = next((load.engine for load in self.results if load.engine != "unknown"), None)
         return Timings(steps, engine=engine, target=self.target.name)
 
-    def to_json(self) -> Json:
-        return FORMAT.stamp(self) | {"timings": self.timings.to_json()}
+    def verdict(self, price_per_hour: float | None = None) -> Verdict:
+        return judge(self.results, price_per_hour=price_per_hour)
+
+    def to_json(self, price_per_hour: float | None = None) -> Json:
+        verdict = as_json(self.verdict(price_per_hour))
+        return FORMAT.stamp(self) | {"timings": self.timings.to_json(), "verdict": verdict}
 
 
 class SweepStopped(UserError):

@@ -30,6 +30,12 @@ class EvaluationOptions:
         "confidence and load. Default: each drafter's own.",
     )
     concurrency: tuple[int, ...] = option((1,), "How many requests are decoded at a time.")
+    as_logged: bool = option(
+        False,
+        "Send each request at its logged time and with its own sampling settings, to a server with "
+        "room for --concurrency. The flags fill in what a request leaves open.",
+    )
+    arrival_rate: float = option(1.0, "With --as_logged, requests come so many times as fast.")
     output: str | None = option(None, "Also write the result to this JSON file.")
     data: str | Object = option(
         None,
@@ -38,6 +44,18 @@ class EvaluationOptions:
     )
     extraction: Extraction = dataclasses.field(default_factory=Extraction)
 
+    @property
+    def inputs(self) -> dict[str, Object]:
+        """By flag, all that may name a file which is read."""
+        return {
+            "prompts": self.source.sources,
+            "drafters": self.drafters,
+            "target": self.model.target,
+            "adapter": self.model.adapter,
+            "baseline": self.served.baseline,
+            "hidden_states": self.extraction.hidden_states,
+        }
+
     def __post_init__(self) -> None:
         at_least(1, self, "concurrency")
         for budget in map(str, self.budgets):
@@ -45,6 +63,14 @@ class EvaluationOptions:
                 budget == ADAPTIVE or (budget.isdecimal() and int(budget) > 0),
                 f"--budgets has {budget}, but takes numbers of at least 1, or adaptive.",
             )
+        require(
+            self.arrival_rate > 0, f"--arrival_rate is {self.arrival_rate}, but must be above 0."
+        )
+        require(self.as_logged or self.arrival_rate == 1, "--arrival_rate needs --as_logged.")
+        require(
+            not self.as_logged or (self.data is None and not self.served.server.endpoint),
+            "--as_logged runs our own loop, so it takes neither --data nor --endpoint.",
+        )
         require(bool(self.concurrency), "--concurrency needs at least one number.")
         require(
             self.data is not None or self.extraction.needs_layers,

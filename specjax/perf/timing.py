@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from specjax.decode.scheduler import Scheduler
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Steps = Generator[float, None, Result]  # Yields the share of its work that is done.
+FEWEST_LAPS = 3  # For an interval.
 _RESAMPLES = 2000
 _TURN = 16  # Rounds. Fewer would make the host's visits count on an accelerator.
 
@@ -54,7 +55,7 @@ def _steps(contender: Callable[[Item], Result | Steps[Result]], item: Item) -> S
 
 def interleave(
     contenders: Sequence[Callable[[Item], Result | Steps[Result]]],
-    work: Sequence[Item],
+    work: Iterable[Item],
     between: Callable[[float], None] = lambda _: None,
 ) -> list[list[Lap[Result]]]:
     """For each contender, a lap for each item of work. Who goes first rotates.
@@ -84,7 +85,7 @@ def interleave(
 def speedup(ours: np.ndarray, base: np.ndarray) -> tuple[float, list[float] | None]:
     """The ratio of two throughputs, from paired (tokens, seconds) [laps,2], and its 95% interval.
 
-    The interval is a percentile bootstrap over laps, and None for fewer than three.
+    The interval is a percentile bootstrap over laps, and None for too few.
     """
 
     def ratio(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -92,7 +93,7 @@ def speedup(ours: np.ndarray, base: np.ndarray) -> tuple[float, list[float] | No
         return tokens / seconds / (base_tokens / base_seconds)
 
     columns = (*ours.T, *base.T)
-    if len(ours) < 3:
+    if len(ours) < FEWEST_LAPS:
         return float(ratio(*columns)), None
     resampled = scipy.stats.bootstrap(
         columns, ratio, n_resamples=_RESAMPLES, paired=True, method="percentile", rng=0

@@ -100,6 +100,7 @@ class _Evaluated:
 
     results: tuple[MeasuredSpeed, ...] = ()
     pooled: tuple[MeasuredSpeed, ...] = ()
+    as_logged: bool = False
     settings: _Settings = dataclasses.field(default_factory=_Settings)
     adapter: bool = False
 
@@ -107,6 +108,11 @@ class _Evaluated:
 def _with_speeds(timings: Timings, evaluation: Any) -> Timings:
     """`evaluation` is like `_Evaluated`, but a server's lacks `pooled` and `adapter`."""
     names = [field.name for field in dataclasses.fields(MeasuredSpeed)]
+    require(
+        not getattr(evaluation, "as_logged", False),
+        "These timings are of `eval --as_logged`, whose batch was not kept full, so they say "
+        "nothing of a given load. Run `specjax eval` without it.",
+    )
     pooled: Sequence[Any] = getattr(evaluation, "pooled", ())
     # A lone prompt set is the pool over again, and the pool's name is not a set's to take.
     sets = {row.prompt_set for row in evaluation.results}

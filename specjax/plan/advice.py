@@ -45,11 +45,16 @@ def _plainly(planner: Planner, task: str) -> Iterator[str]:
     )
 
 
-def _headline(planner: Planner, task: str, drafter: str, end_to_end: bool) -> Iterator[str]:
+def headline_choice(planner: Planner, task: str, drafter: str) -> BestChoice:
     """At the lowest load that pays; if it can be, one that was timed."""
     paying = planner.paying_loads(task, drafter)
     load = next((load for load in paying if load in planner.timed), paying[0])
-    best = planner.best(task, load, drafter)
+    return planner.best(task, load, drafter)
+
+
+def _headline(planner: Planner, task: str, drafter: str, end_to_end: bool) -> Iterator[str]:
+    best = headline_choice(planner, task, drafter)
+    load = best.concurrency
     yield f"Use {drafter}: {best.speedup:.2f}× plain decoding with {_requests([load])} at a time."
     measured = planner.candidates[planner.choose(task, drafter)[load - 1]].tasks[task].measured
     if any(row.concurrency == load for row in measured):

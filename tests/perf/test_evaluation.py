@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from launch.specjax_verbs import eval as verb
+from launch.specjax_verbs import speeds
 from specjax import UserError, load_drafter
 from specjax.perf.evaluation import evaluate
 from specjax.perf.results import FORMAT, LocalEvaluation
@@ -49,13 +49,12 @@ def test_a_plan_of_it_has_its_speedups_whatever_they_are(evaluation, prompts):
         assert promised.speedup_interval == pytest.approx(row.speedup_interval)
 
 
-def test_the_cut_of_drafts_is_stated_and_spares_a_drafter_for_an_engine(evaluation, capsys):
+def test_the_cut_of_drafts_is_stated_and_spares_a_drafter_for_an_engine(evaluation):
     ours, served = evaluation.pooled
     assert served.min_confidence == 0 < ours.min_confidence == evaluation.settings.min_confidence
     widths = {step.drafter: step.tokens for step in evaluation.timings.steps}
     assert widths["served"] > widths["ngram"]
-    verb.show(evaluation)
-    out = capsys.readouterr().out
+    out = " ".join(speeds.notes(evaluation))
     assert "served: no draft was cut" in out and f"fell below {ours.min_confidence:g}" in out
 
 

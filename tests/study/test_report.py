@@ -17,13 +17,14 @@ def test_no_table_is_cut_off_and_no_heading_promises_what_its_column_lacks(tmp_p
     assert main(["report", f"--study={STORED}", f"--output={tmp_path}"]) == 0
     seen = look_at(
         tmp_path / "report.html",
-        """hidden: (this.width = 1200, all('details').forEach(x => x.open = true),
+        """hidden: (this.width = 1200,
           all('.scroll').map(x => x.scrollWidth - x.clientWidth)),
         promised: all('th').filter(x => x.textContent.includes('95%')).map(head =>
           [...head.closest('table').rows].some(row =>
             row.cells[head.cellIndex].textContent.includes(' to '))),""",
     )
     assert len(seen["hidden"]) > 15 and max(seen["hidden"]) == 0
+    assert seen["folded_heights"][0] < 1200 and seen["folded_heights"][1] < 2000
     assert seen["promised"] and all(seen["promised"])
 
 

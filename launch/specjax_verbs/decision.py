@@ -1,0 +1,162 @@
+"""The first screen of a report: what to do, what it gains, and what it costs."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from specjax.io.files import PathLike, write_text
+from specjax.io.progress import duration
+
+from .. import pages
+from ..console import Table
+from . import speeds, views
+
+if TYPE_CHECKING:
+    from specjax.perf.results import LocalEvaluation
+    from specjax.perf.serving_results import ServedEvaluation
+    from specjax.perf.verdict import Saving, Verdict
+    from specjax.plan.results import Plan
+    from specjax.plan.study_results import StudyResults
+
+
+class Tile(NamedTuple):
+    figure: str
+    label: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    subject: str
+    advice: Sequence[str]  # The first sentence is the headline.
+    tiles: Sequence[Tile]
+    waits: Table
+    machine: str
+    commands: Sequence[tuple[str, str]] = ()  # Each a sentence, and the shell's lines.
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.2g}"
+
+
+def machine(hardware: Mapping[str, Any]) -> str:
+    device, count = hardware.get("device", "cpu"), hardware.get("devices", 1)
+    cpu = f"{hardware['cores']} cores of {hardware['cpu']}"
+    return cpu if device.lower().startswith("cpu") else f"{count} × {device}, beside {cpu}"
+
+
+def gain_tile(speedup: float, interval: Sequence[float] | None, basis: str = "end to end") -> Tile:
+    spread = "; interval {:.2f} to {:.2f}".format(*interval) if interval else ""
+    return Tile(f"{speedup:.2f}×", f"plain decoding, {basis}{spread}")
+
+
+def saving_tiles(saving: "Saving") -> Iterator[Tile]:
+    yield Tile(
+        _money(saving.saving),
+        f"saved on each million output tokens, of {_money(saving.plain_cost)}, with the machine at "
+        f"{saving.price_per_hour:g} an hour",
+    )
+    if saving.training_cost:
+        yield Tile(
+            duration(3600 * saving.payback_hours),
+            f"of busy serving, or {saving.payback_tokens:,.0f} tokens, pay back the "
+            f"{_money(saving.training_cost)} that training cost",
+        )
+
+
+def _tiles(verdict: "Verdict", rows: Sequence[Any]) -> list[Tile]:
+    """`rows` are plain decoding's and the chosen drafter's."""
+    if verdict.drafter == "none":
+        return []
+    chosen = rows[-1]
+    plain = chosen.tokens_per_second / chosen.speedup
+    return [
+        gain_tile(verdict.speedup, verdict.speedup_interval),
+        Tile(f"{chosen.tokens_per_second:.0f}", f"tokens a second, from {plain:.0f}"),
+        *(saving_tiles(verdict.saving) if verdict.saving else ()),
+    ]
+
+
+def _compared(verdict: "Verdict", rows: Sequence[Any]) -> list[Any]:
+    """The row of plain decoding, if there is one, and that of the verdict's drafter."""
+    at_load = [row for row in rows if row.concurrency == verdict.concurrency]
+    plain = [row for row in at_load if row.drafter == "none"][:1]
+    chosen = (verdict.drafter, verdict.budget)
+    return plain + [row for row in at_load if (row.drafter, row.budget) == chosen != ("none", 1)]
+
+
+def of_evaluation(evaluation: "LocalEvaluation", verdict: "Verdict") -> Decision:
+    rows = _compared(verdict, [*evaluation.plain, *evaluation.pooled])
+    return Decision(
+        f"{evaluation.target.name} in specjax's loop, on {rows[0].prompts} prompts",
+        verdict.advice,
+        _tiles(verdict, rows),
+        speeds.waits(rows),
+        f"Measured on {machine(evaluation.hardware)}, in {evaluation.dtype}.",
+    )
+
+
+def of_servers(result: "ServedEvaluation", verdict: "Verdict") -> Decision:
+    rows = _compared(verdict, result.results)
+    engines = dict.fromkeys(row.engine for row in result.results if row.engine != "unknown")
+    return Decision(
+        f"{result.target.name} in {' and '.join(engines) or 'your server'}, on {result.prompts} "
+        "prompts",
+        verdict.advice,
+        _tiles(verdict, rows),
+        speeds.served_waits(rows),
+        "Measured by a client, which cannot see the server's hardware.",
+    )
+
+
+def _planned_tiles(
+    results: "StudyResults", plan: "Plan", price_per_hour: float | None
+) -> Iterator[Tile]:
+    from specjax.perf.verdict import saving_of
+    from specjax.plan.advice import headline_choice
+
+    if not plan.pays_up_to[plan.task]:
+        return
+    best = headline_choice(plan.planner, plan.task, plan.drafter)
+    yield gain_tile(best.speedup, best.speedup_interval, f"predicted, {views.scope(plan)}")
+    plain = best.tokens_per_second / best.speedup
+    yield Tile(f"{best.tokens_per_second:.0f}", f"tokens a second, from {plain:.0f}")
+    if flops := results.drafters[plan.drafter].training_flops:
+        yield Tile(f"{flops / 1e15:.2g} PFLOP", "of arithmetic went into its training")
+    if price_per_hour:
+        yield from saving_tiles(saving_of(best, price_per_hour))
+
+
+def of_study(results: "StudyResults", plan: "Plan", price_per_hour: float | None) -> Decision:
+    lowest = min((row.concurrency for row in results.live), default=0)
+    live = [
+        row
+        for row in results.live
+        if row.drafter in ("none", plan.drafter) and row.concurrency == lowest
+        if row.first_token_percentiles
+    ]
+    return Decision(
+        f"Drafters for {results.target.name}, on the task “{plan.task}” at temperatures "
+        f"{plan.temperatures}",
+        plan.advice,
+        list(_planned_tiles(results, plan, price_per_hour)),
+        speeds.waits(live),
+        f"Speeds are predicted from replayed acceptance and from rounds timed on "
+        f"{machine(results.hardware)}. A gain inside its interval counts as none. "
+        + " ".join(plan.notes),
+        list(views.commands(plan)),
+    )
+
+
+def show(decision: Decision) -> None:
+    print(*decision.advice, sep="\n")
+    for tile in decision.tiles:
+        print(f"  {tile.figure} {tile.label}")
+    for sentence, lines in decision.commands:
+        print("", sentence, lines, sep="\n")
+
+
+def write_page(
+    path: PathLike, decision: Decision, tables: Sequence[Table], notes: Sequence[str] = ()
+) -> None:
+    page = pages.render("specjax_decision.html", decision=decision, tables=tables, notes=notes)
+    write_text(path, page)
