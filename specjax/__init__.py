@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from specjax.io.lazy import exports
 
 if TYPE_CHECKING:
+    from specjax.autotune.advice import advise
+    from specjax.autotune.run import tune
     from specjax.checks.checking import check_drafter
     from specjax.data.building import build_corpus
     from specjax.formats.drafter import load_drafter
@@ -22,6 +24,7 @@ __all__ = [
     "UserError",
     "UserNotice",
     "adaptive_budget",
+    "advise",
     "build_corpus",
     "check_drafter",
     "evaluate",
@@ -34,6 +37,7 @@ __all__ = [
     "make_plan",
     "run_study",
     "train_drafter",
+    "tune",
 ]
 
 __getattr__ = exports(
@@ -42,6 +46,7 @@ __getattr__ = exports(
         "UserError": "io.errors",
         "UserNotice": "io.errors",
         "adaptive_budget": "perf.contenders",
+        "advise": "autotune.advice",
         "build_corpus": "data.building",
         "check_drafter": "checks.checking",
         "evaluate": "perf.evaluation",
@@ -54,5 +59,6 @@ __getattr__ = exports(
         "make_plan": "plan.planning",
         "run_study": "study.run",
         "train_drafter": "train.run",
+        "tune": "autotune.run",
     },
 )

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from .. import cli
 
 VERBS = (
+    "advise",
+    "tune",
     "generate",
     "chat",
     "serve",

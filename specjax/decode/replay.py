@@ -23,6 +23,7 @@ from specjax.decode.batch import Batch, Program
 from specjax.decode.controls import Controls, Stream, controls
 from specjax.decode.requests import Request
 from specjax.decode.round import draft, round_keys
+from specjax.decode.rows import paging_for
 from specjax.decode.runner import Runner, choose_budget
 from specjax.decode.scheduler import Scheduler
 from specjax.decode.verify import follow
@@ -136,6 +137,7 @@ def record(
         longest_prompt=longest,
         concurrency=max(1, min(tuning.record_concurrency, tuning.record_memory // row_bytes)),
         keep_drafter_state=True,
+        paging=paging_for([request.prompt for request in requests], target),
     )
     for answer in scheduler.run(requests):
         number, prompt = answer.request.number, answer.request.prompt

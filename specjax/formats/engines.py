@@ -54,6 +54,7 @@ class Support:
 @dataclasses.dataclass(frozen=True)
 class ServingEngine:
     title: str
+    program: tuple[str, ...]  # The start of its command, before the target.
     algorithms: Mapping[str, Support]
     heads: tuple[str, ...]
     last_layer: bool  # Whether it captures the hidden states of the target's last layer.
@@ -116,6 +117,7 @@ class ServingEngine:
 ENGINES = {
     "vllm": ServingEngine(
         "vLLM",
+        ("vllm", "serve"),
         {
             "eagle3": Support(("speculators",), True, TABLES, first_tap=-1),
             "dflash": Support(("zlab", "speculators"), True, TABLES, first_tap=-1),
@@ -130,6 +132,7 @@ ENGINES = {
     ),
     "sglang": ServingEngine(
         "SGLang",
+        ("python", "-m", "sglang.launch_server", "--model-path"),
         {
             "eagle3": Support(
                 ("specforge",),
@@ -159,6 +162,7 @@ ENGINES = {
     ),
     "llama_cpp": ServingEngine(
         "llama.cpp",
+        ("llama-server", "--model"),
         {
             "eagle3": Support((GGUF,), True, TABLES, first_tap=-1, tap_count=3),
             "dflash": Support((GGUF,), True, TABLES, first_tap=-1),
@@ -195,14 +199,15 @@ def launch_command(
 
     `window` is the drafter's sliding window, which SGLang does not read from EAGLE-3's config.
     """
+    start = [*ENGINES[engine].program, target]
     if engine == "llama_cpp":
         kind = ["--spec-type", f"draft-{method}", "--spec-draft-n-max", str(drafts)]
-        return ["llama-server", "--model", target, "--spec-draft-model", drafter, *kind]
+        return [*start, "--spec-draft-model", drafter, *kind]
     if engine == "vllm":
         settings = {"method": method, "model": drafter, "num_speculative_tokens": drafts}
         if drafter == target:  # Its own MTP head.
             del settings["model"]
-        return ["vllm", "serve", target, "--speculative-config", json.dumps(settings)]
+        return [*start, "--speculative-config", json.dumps(settings)]
     sizes = {  # SGLang counts the anchor among the draft tokens.
         "eagle3": {
             **({"draft-window-size": window} if window else {}),
@@ -219,4 +224,4 @@ def launch_command(
     words = [
         word for name, value in flags.items() for word in (f"--speculative-{name}", str(value))
     ]
-    return ["python", "-m", "sglang.launch_server", "--model-path", target, *words]
+    return [*start, *words]

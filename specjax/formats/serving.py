@@ -142,6 +142,13 @@ def _for_llama_cpp(command: list[str], target: Target, calibration: Path | None)
 _COMPLETIONS = {"vllm": _for_vllm, "sglang": _for_sglang, "llama_cpp": _for_llama_cpp}
 
 
+def completed(
+    engine: str, command: list[str], target: Target, calibration: Path | None = None
+) -> list[str]:
+    """With what the target's adapter and a confidence head's calibration add."""
+    return _COMPLETIONS[engine](command, target, calibration)
+
+
 def serve_command(
     engine: str, blueprint: Blueprint, target: Target, folder: Path, model: str | None = None
 ) -> list[str]:
@@ -154,4 +161,4 @@ def serve_command(
     model = str(folder) if method == "mtp" else model or target.origin
     command = launch_command(engine, method, model, str(folder), drafts, window)
     calibration = folder / CALIBRATION
-    return _COMPLETIONS[engine](command, target, calibration if calibration.exists() else None)
+    return completed(engine, command, target, calibration if calibration.exists() else None)

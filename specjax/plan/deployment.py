@@ -1,6 +1,7 @@
 """A schedule of budgets as vLLM's and SGLang's own settings."""
 
 import contextlib
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from specjax.formats.stored import read_blueprint
 from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserError
 from specjax.io.files import local_path
-from specjax.perf.costs import Timings
+from specjax.perf.costs import PLAIN, Timings
 from specjax.plan.planner import Planner
 from specjax.plan.results import ADAPTIVE_FILE, LoadRange, SglangSettings, VllmSettings
 from specjax.plan.settings import PLANNED
@@ -112,6 +113,22 @@ def _sglang_flags(offer: Offer, budget: int, sampled: bool) -> list[str]:
     if sampled and offer.method != "ngram" and offer.branches == 1:
         flags.append("--speculative-use-rejection-sampling")
     return flags
+
+
+def free_command(engine: str, target: str, drafter: str, budget: int, sampled: bool) -> list[str]:
+    """The arguments that serve none, ngram or mtp, which need no file of ours."""
+    offer, is_plain = Offer(drafter, drafter, [engine]), drafter == PLAIN
+    if engine == "vllm":
+        config = _speculative_config(offer, [LoadRange(1, 1, drafter, budget)], sampled)
+        flags = ["--speculative-config", json.dumps(config)]
+    elif engine == "sglang":
+        flags = [] if is_plain else _sglang_flags(offer, budget, sampled)
+    elif drafter == "ngram":
+        lookup = "--spec-ngram-simple-size"
+        flags = ["--spec-type", "ngram-simple", f"{lookup}-n", "2", f"{lookup}-m", str(budget - 1)]
+    else:
+        flags = ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(budget - 1)]
+    return [*ENGINES[engine].program, target, *([] if is_plain else flags)]
 
 
 class Deployment:

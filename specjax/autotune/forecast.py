@@ -1,0 +1,53 @@
+"""What `tune` would reach, from the target's entropy on the traffic and the size of the corpus.
+
+The rounds that a token takes, which is 1 over the acceptance length, rise in a line with the
+entropy, and fall as a power of the corpus's tokens. `benchmarks/forecasts.py` fits both.
+"""
+
+from specjax.autotune.pace import Allotment, usual_outline
+from specjax.autotune.prediction import Predictor
+from specjax.autotune.results import TrainingForecast
+from specjax.drafters.blueprint import Blueprint
+from specjax.drafters.settings import Training
+from specjax.study.estimates import head_parameters, layer_parameters, model_parameters
+from specjax.target.loading import Target
+
+# For the default recipe on SmolLM2-135M, with lookup and trees.
+INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.18, 0.23, 362_524, 0.15
+_MARGIN = 1.25  # The factor by which the acceptance length may be off.
+_WIDTH = 6  # Tokens that its rounds verify, on average, where unlikely drafts are cut.
+_DEPTH = 4  # The drafter's forward passes in a round.
+
+
+def acceptance_length(entropy: float, corpus_tokens: float) -> float:
+    return (corpus_tokens / TOKENS) ** EXPONENT / (INTERCEPT + PER_NAT * entropy)
+
+
+def _drafting(blueprint: Blueprint, target: Target) -> float:
+    """A round's drafting over a plain step, by the weights that each reads."""
+    own = layer_parameters(blueprint.network.decoder) + head_parameters(blueprint)
+    return _DEPTH * own / model_parameters(target.config)
+
+
+def forecast(
+    target: Target,
+    predictor: Predictor,
+    share: Allotment,
+    entropy: float,
+    lookup: float,  # Its acceptance length. The drafter has lookup too, so that is a floor.
+    testing_seconds: float,
+) -> TrainingForecast:
+    blueprint = usual_outline(Training(), target).blueprint
+    budget, drafting = blueprint.budget, _drafting(blueprint, target)
+    width = _WIDTH if target.backend.tuning.min_confidence else budget
+    middle = acceptance_length(entropy, share.answers * predictor.answers.mean())
+    low, length, high = (
+        min(max(own, lookup), budget) for own in (middle / _MARGIN, middle, middle * _MARGIN)
+    )
+    slowest, speedup, fastest = (
+        predictor.at_acceptance(own, max(width, own), drafting) for own in (low, length, high)
+    )
+    minutes = (share.seconds + testing_seconds) / 60
+    return TrainingForecast(
+        minutes, share.answers, share.steps, length, speedup, [slowest, fastest]
+    )

@@ -1,0 +1,25 @@
+"""The drafters that cost no training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from specjax.drafters.interface import Drafter
+from specjax.formats.drafter import default_drafter, load_drafter
+from specjax.formats.mtp import has_head
+from specjax.io.keywords import convert
+from specjax.target.loading import Target
+
+
+def ready_made(target: Target, engine: str | None) -> list[str]:
+    """Trained drafters that come with the target or with us. No engine runs the bundled one."""
+    names = ["mtp"] * has_head(target)
+    return names + ["bundled"] * (not engine and default_drafter(target) == "bundled")
+
+
+def free_drafters(
+    target: Target, given: Sequence[Any], engine: str | None = None
+) -> dict[str, Drafter]:
+    """By the name that --drafter takes."""
+    named = (convert("drafters", own, str) for own in given)
+    names = dict.fromkeys(["ngram", *ready_made(target, engine), *named])
+    return {name: load_drafter(name, target) for name in names if name != "none"}

@@ -1,0 +1,143 @@
+"""What `advise` measures: a few of the log's requests, answered here or by the user's server."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from specjax.autotune.prediction import Rounds
+from specjax.data.endpoint import Endpoint
+from specjax.data.replaying import records_of
+from specjax.data.rewriting import served
+from specjax.data.turns import Turn
+from specjax.data.writing import write_turns
+from specjax.decode.replay import Record, record, replay
+from specjax.decode.requests import Request
+from specjax.drafters.interface import Drafter
+from specjax.io.errors import require
+from specjax.io.ledger import RowLedger
+from specjax.io.progress import Progress
+from specjax.perf.contenders import SideBySide, as_served
+from specjax.perf.costs import PLAIN, CostModel, Prefill, Step, Timings
+from specjax.perf.serving import measure_load
+from specjax.settings import Decoding
+from specjax.target.loading import Target
+
+_MOST_ANSWERS = 128
+_SERVED_ANSWERS, _TIMED_PROMPTS, _TIMED_TOKENS = 32, 8, 64  # What a server is asked for.
+
+
+class Answered(NamedTuple):
+    number: int  # Of its turn in the log.
+    tokens: int
+    entropy: float  # The target's mean, along it. NaN if a server answered.
+    rounds: Mapping[str, Rounds]  # By drafter.
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    target: Target
+    drafters: Mapping[str, Drafter]
+    turns: Sequence[Turn]
+    decoding: Decoding
+    concurrency: int
+    progress: Progress
+
+    def _replayed(self, numbers: Sequence[int], records: Sequence[Record]) -> Iterator[Answered]:
+        """`numbers` are the turns of the `records`."""
+        replays = {
+            name: [
+                *map(Rounds.of, replay(self.target, own, records, as_served(self.decoding, own)))
+            ]
+            for name, own in self.drafters.items()
+        }
+        for index, (number, own) in enumerate(zip(numbers, records, strict=True)):
+            rounds = {name: each[index] for name, each in replays.items()}
+            yield Answered(number, len(own.answer), float(own.entropy.mean()), rounds)
+
+    def _order(self) -> list[int]:
+        return np.random.default_rng(0).permutation(len(self.turns))[:_MOST_ANSWERS].tolist()
+
+    def answer_here(self, deadline: float) -> list[Answered]:
+        """Whole batches, or long answers would be missing: one, and more while they fit."""
+        taps = sorted({tap for drafter in self.drafters.values() for tap in drafter.taps})
+        order, size = self._order(), self.target.backend.tuning.record_concurrency
+        answered: list[Answered] = []
+        began = time.monotonic()
+        for done, start in enumerate(range(0, len(order), size)):
+            now = time.monotonic()
+            if done and now + (now - began) / done / 2 > deadline:
+                break
+            self.progress("Answering", now - began, max(deadline, now) - began)
+            requests = [Request(n, self.turns[n].prompt.tolist()) for n in order[start:][:size]]
+            records = list(record(self.target, requests, self.decoding, taps))
+            answered += self._replayed([own.number for own in records], records)
+        return answered
+
+    def time_here(self) -> tuple[CostModel, dict[str, float]]:
+        """The cost model, and each drafter's time for prefill over plain decoding's."""
+        lengths = [len(self.turns[number].prompt) for number in self._order()]
+        pairs = [(name, drafter.budget) for name, drafter in self.drafters.items()]
+        timed = SideBySide(
+            self.target,
+            self.drafters,
+            pairs,
+            self.decoding,
+            lengths,
+            self.concurrency,
+            progress=self.progress,
+        )
+        chunk = Request(0, [0] * min(max(lengths), self.target.backend.tuning.prefill_chunk))
+        seconds = np.zeros((3, len(timed.schedulers)))
+        for turn, index in np.ndindex(seconds.shape):
+            began = time.perf_counter()
+            jax.block_until_ready(timed.schedulers[index].runner.prefill(chunk))
+            seconds[turn, index] = time.perf_counter() - began
+        plain, *drafted = seconds.min(0)
+        factors = (max(1.0, own / plain) for own in drafted)
+        return timed.model(), dict(zip(self.drafters, factors, strict=True))
+
+    def ask(self, endpoint: Endpoint) -> tuple[CostModel, list[Answered]]:
+        """The server's answers and costs.
+
+        Verifying K tokens of a request is taken to cost what a token of K requests does.
+        """
+        (name, lookup), *_ = self.drafters.items()
+        loads = [self.concurrency, self.concurrency * lookup.budget]
+        numbers = [n for n in self._order() if not endpoint.obstacle(self.turns[n])]
+        require(bool(numbers), f"{endpoint.server.url} can answer none of the log's requests.")
+        numbers = numbers[:_SERVED_ANSWERS]
+        turns = [self.turns[n]._replace(task=str(n), follow=None) for n in numbers]
+        with tempfile.TemporaryDirectory() as folder:
+            answerer = served(endpoint, self.decoding, loads[-1], RowLedger())
+            corpus = write_turns(
+                Path(folder), turns, answerer, self.target.provenance(), self.progress
+            )
+        records = list(records_of(corpus, self.target, None, self.decoding))
+        require(bool(records), f"{endpoint.server.url} gave no answer of two or more tokens.")
+        answered = self._replayed([int(corpus.tasks[own.number]) for own in records], records)
+
+        briefly = dataclasses.replace(
+            self.decoding, max_new_tokens=min(self.decoding.max_new_tokens, _TIMED_TOKENS)
+        )
+        first, heavy = (
+            measure_load(endpoint, None, turns[:_TIMED_PROMPTS], briefly, load, self.progress)
+            for load in loads
+        )
+        require(
+            first.drafter == PLAIN or first.acceptance_length is None,
+            f"{endpoint.server.url} speculates already. Give a server that decodes plainly, or "
+            "compare the two with `specjax eval --endpoint`.",
+        )
+        plain = [
+            Step(PLAIN, 1, own.concurrency, 1e3 * own.seconds_per_token, first.context)
+            for own in (first, heavy)
+        ]
+        looking_up = Step(name, lookup.budget, self.concurrency, 0.0, verify_ms=0.0)  # Free.
+        prefill = Prefill(first.prompt_tokens or 1, 1e3 * first.first_token_median)
+        return CostModel(Timings((*plain, looking_up), prefills=(prefill,))), list(answered)
