@@ -1,4 +1,4 @@
-"""From JSON Lines to the `group_depth` optimum on long logs, beside kvcache-simulator's LRU.
+"""From JSON Lines to the result of `optimize` or `pool` on long logs, beside kvcache-simulator.
 
     python -m venv peer && peer/bin/pip install kvcache-simulator
     python benchmarks/retention_scale.py conversation_trace.jsonl --peer peer/bin/kvcache-simulator
@@ -24,6 +24,8 @@ from specjax.io.files import replacing
 STAGGER_MS = 835_001
 PEER_FLAGS = ["--model=qwen3-32b", "--block-size=512", "--policies=lru", "--format=json"]
 PAPERS = ["--grouping=group_depth", "--policy=unrestricted", "--timeouts=grid", "--price=0.001"]
+# About four copies run at once, so the pool is four times the conversation trace's middle one.
+VERBS = {"optimize": PAPERS, "pool": ["--capacity=45092"]}
 
 
 def write_log(rows: list[dict], lookups: float, path: Path) -> None:
@@ -74,11 +76,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peer", type=Path, help="The peer's command. It runs at 20 million.")
+    parser.add_argument("--verb", choices=VERBS, default="optimize")
     parser.add_argument("--millions", type=float, nargs="+", default=[2, 20, 200])
     parser.add_argument("--logs", type=Path, help="A folder that keeps the logs for the next run.")
     options = parser.parse_args()
     rows = [orjson.loads(line) for line in options.trace.read_bytes().splitlines()]
-    ours = [str(BIN / "retention"), "optimize", *PAPERS, "--json"]
+    ours = [str(BIN / "retention"), options.verb, *VERBS[options.verb], "--json"]
     print(provenance("numba", "ortools", "orjson"))
     with tempfile.TemporaryDirectory() as folder:
         logs = options.logs or Path(folder)
@@ -91,7 +94,7 @@ def main() -> None:
             if not path.exists():
                 write_log(rows, millions * 1e6, path)
             result, *spent = measure(*ours, f"--trace={path}")
-            runs, lookups = {"retention optimize": spent}, result["trace"]["lookups"]
+            runs, lookups = {f"retention {options.verb}": spent}, result["trace"]["lookups"]
             if options.peer and millions == 20:
                 flags = [f"--trace={path}", "--budgets-gib=2048", *PEER_FLAGS]
                 _, *runs["kvcache-simulator"] = measure(options.peer, "run", *flags)

@@ -6,10 +6,14 @@ import numba
 import numpy as np
 
 from retention.compiling import compiled
-from retention.eviction.table import STOP, EvictionTable
+from retention.eviction.table import BLENDS, KNOTS, NO_EFFECT, STOP, EvictionTable
 from retention.traces.trace import Label, Trace
 
 _NEVER = -1
+# `BLENDS` as a matrix [K,B].
+KNOT_WEIGHTS = np.transpose(
+    [np.pad((near, far), (knot, KNOTS - knot - 2)) for knot, near, far in BLENDS]
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,14 +32,14 @@ class Signals:
         return np.frexp(self.values[name])[1]
 
     def forecasts(self, table: EvictionTable) -> np.ndarray:
-        """`EvictionTable.forecast` for every run [U,3]."""
-        total = np.tile(table.base, (len(self.lengths), 1))
+        """`EvictionTable.forecast` for every run [U,K]."""
+        total = np.zeros((len(self.lengths), KNOTS), np.int32)
         for name, levels in table.effects.items():
-            total += np.array(levels)[np.minimum(self.levels(name), len(levels) - 1)]
+            total += np.array(levels, np.int32)[np.minimum(self.levels(name), len(levels) - 1)]
         for name, effects in table.label_effects.items():
             if name in self.labels:
                 codes, values = self.labels[name]
-                total += np.array([effects.get(value, (0, 0, 0)) for value in values])[codes]
+                total += np.array([effects.get(text, NO_EFFECT) for text in values])[codes]
         return total
 
 

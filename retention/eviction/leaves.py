@@ -1,6 +1,7 @@
 """The stored blocks of a pool as a prefix tree, and the order in which its leaves leave."""
 
 import bisect
+import collections
 import dataclasses
 import heapq
 from collections.abc import Callable, Sequence
@@ -139,5 +140,26 @@ class ShadowPool:
         hits = len(keys) - (len(self._leaves) - stored)
         if len(self._leaves) > self._capacity:
             self._leaves.evict(len(self._leaves) - self._capacity, now, keys[-1].__ne__)
+        self.hits += hits
+        return hits
+
+
+class ShadowLru:
+    """A `ShadowPool` whose claims are all alike. It needs no tree, since tails are older."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._stored = capacity, collections.OrderedDict[int, None]()
+        self.hits = 0
+
+    def serve(self, keys: Sequence[int]) -> int:
+        keys, stored, hits = keys[: self._capacity], self._stored, 0
+        for key in reversed(keys):
+            if key in stored:
+                stored.move_to_end(key)
+                hits += 1
+            else:
+                stored[key] = None
+        for _ in range(len(stored) - self._capacity):
+            stored.popitem(last=False)
         self.hits += hits
         return hits

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .leaves import Claim, ShadowPool
-from .table import EvictionTable, index_curve
+from .leaves import Claim, ShadowLru, ShadowPool
+from .table import EvictionTable
 
 
 class _Past(NamedTuple):
@@ -37,7 +37,7 @@ class Ranking:
         self._requests = 0
         self._pasts = collections.OrderedDict[int, _Past]()  # The idlest comes first.
         # The table and LRU each run in shadow, whichever of them the real pool follows.
-        self.by_table, self.by_lru = ShadowPool(table.capacity), ShadowPool(table.capacity)
+        self.by_table, self.by_lru = ShadowPool(table.capacity), ShadowLru(table.capacity)
         self._balance = table.reserve
 
     @property
@@ -54,12 +54,11 @@ class Ranking:
     def claims(self, keys: Sequence[int], now: int, ending: Ending) -> list[Claim]:
         """Records a request that has ended."""
         self._requests += 1
-        by_recency = [Claim(self._requests, now)] * len(keys)
         if self._table.kind == "lru":
-            return by_recency
+            return [Claim(self._requests, now)] * len(keys)
         tokens = max(ending.prompt_tokens, 0) + max(ending.output_tokens, 0)
         claims = self._claims(self._remember(keys, now, tokens), now, ending)
-        lead = self.by_table.serve(keys, claims, now) - self.by_lru.serve(keys, by_recency, now)
+        lead = self.by_table.serve(keys, claims, now) - self.by_lru.serve(keys)
         self._balance = self._table.settle(self._balance, lead)
         return claims
 
@@ -89,13 +88,14 @@ class Ranking:
                 "last": int(last),
             }
             forecast = table.forecast(of_request | of_block, ending.labels)
-            return Claim(self._requests, now, *index_curve(forecast))
+            return Claim(self._requests, now, table.ages, table.indices(forecast))
 
         claims: list[Claim] = []
         for past, count in runs:
-            claims += [claim(past)] * count
-        if claims:
-            claims[-1] = claim(runs[-1][0], last=True)
+            if ordinary := min(count, length - 1 - len(claims)):
+                claims += [claim(past)] * ordinary
+        if runs:
+            claims.append(claim(runs[-1][0], last=True))
         return claims
 
     def _remember(self, keys: Sequence[int], now: int, tokens: int) -> _Runs:

@@ -8,25 +8,26 @@ among equals the least recently used.
     deadline  its last use, plus the timeout of its history group
     index     the most hits for each second held that it can still be expected to earn
 
-The index rests on a *forecast*. A block is used again with probability p, after a log-logistic
-delay F. At age a its index is the Gittins index of holding it,
+The index rests on a block's *hazard*: the rate at which it is used again, if it has not been yet.
+That is constant within each band of ages, and gives the chance S of being still unused at each age.
+At age a the index is the Gittins index of holding the block,
 
-    max over h > a of   p (F(h) - F(a)) / ∫_a^h (1 - p F).
+    max over h > a of   (S(a) - S(h)) / ∫_a^h S.
 
-The logarithms of p's odds, of the median delay and of the delay's spread are each a sum of
-*effects*, one for each signal. Effects are whole sixteenths of a doubling, so that a server and
-the replay rank blocks exactly alike.
+The hazard's logarithm is the table's own for the band, plus a *forecast*: a sum of *effects*, one
+for each signal. An effect has a value at each of five ages, the knots, and is linear between them.
+All are whole sixteenths of a doubling, so that a server and the replay rank blocks alike.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 EvictionKind = Literal["lru", "deadline", "index"]
-Effect = tuple[int, int, int]  # On the odds of reuse, the delay in microseconds and its spread.
+Effect = tuple[int, int, int, int, int]  # On the hazard's logarithm, at each knot.
 
 STEPS = 16  # In a doubling.
 HISTORY_GROUPS = 5  # A count of 0, 1, 2–3, 4–7, or 8 and more.
@@ -46,9 +47,17 @@ SIGNALS = (
 )
 STOP = "stop reason"  # Beside the log's labels, the one signal that is text.
 
-_AGES = range(-4 * STEPS, 12 * STEPS + 1, STEPS // 2)  # Relative to the median delay.
-COARSENESS = 4  # Forecasts are rounded to this many steps, which bounds the number of curves.
-FORECAST_LIMITS = ((-10 * STEPS, 10 * STEPS), (0, 46 * STEPS), (-2 * STEPS, 2 * STEPS))
+# Two bands of age lie before the first knot, four between each two, and seven after the last.
+KNOTS, BETWEEN_KNOTS, BANDS = 5, 4, 25
+_PLACES = (min(max(band - 2, 0), (KNOTS - 1) * BETWEEN_KNOTS) for band in range(BANDS))
+# For each band: a knot, its weight, and the weight of the next.
+BLENDS = tuple(
+    (knot, (knot + 1) * BETWEEN_KNOTS - place, place - knot * BETWEEN_KNOTS)
+    for place in _PLACES
+    for knot in [min(place // BETWEEN_KNOTS, KNOTS - 2)]
+)
+NEVER = -64 * STEPS  # The least logarithm of a rate.
+NO_EFFECT: Effect = (0, 0, 0, 0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +67,8 @@ class EvictionTable:
     forget_after: int = 0  # Idle microseconds that erase what is known of a block.
     reserve: int = 0  # The hits by which the table may trail LRU before the pool falls back.
     deadlines: tuple[int, ...] = ()  # Microseconds, by history group.
-    base: Effect = (0, 0, 0)
+    ages: tuple[int, ...] = ()  # Microseconds at which each band ends.
+    hazards: tuple[int, ...] = ()  # In each band, the logarithm of reuses for a microsecond.
     # By signal and level. A signal's last level stands for all higher ones.
     effects: Mapping[str, tuple[Effect, ...]] = dataclasses.field(default_factory=dict)
     # By label, or `STOP`, and value. A value that is not listed has no effect.
@@ -67,20 +77,25 @@ class EvictionTable:
     def __post_init__(self) -> None:
         if self.capacity <= 0:
             raise ValueError("capacity should be more than zero.")
-        numbers = (self.capacity, self.forget_after, self.reserve, *self.deadlines)
+        numbers = (self.capacity, self.forget_after, self.reserve, *self.deadlines, *self.ages)
         if not all(0 <= number <= 2**48 for number in numbers):
             raise ValueError(
-                "capacity, forget_after, reserve and deadlines should lie within 0 and 2**48."
+                "capacity, forget_after, reserve, deadlines and ages should lie within 0 and 2**48."
             )
         if (count := len(self.deadlines)) != (HISTORY_GROUPS if self.kind == "deadline" else 0):
             raise ValueError(f"a table of the kind {self.kind} cannot have {count} deadlines.")
+        bands = BANDS if self.kind == "index" else 0
+        if not len(self.ages) == len(self.hazards) == bands:
+            raise ValueError(f"a table of the kind {self.kind} has {bands} ages and hazards.")
+        if any(young >= old for young, old in itertools.pairwise((0, *self.ages))):
+            raise ValueError("ages should rise.")
         for name, levels in self.effects.items():
             if name not in SIGNALS or not levels:
                 raise ValueError(f"the signal {name} is unknown or empty.")
         by_value = (values.values() for values in self.label_effects.values())
-        effects = itertools.chain([self.base], *self.effects.values(), *by_value)
+        effects = itertools.chain([self.hazards], *self.effects.values(), *by_value)
         if any(abs(step) >= 2**16 for own in effects for step in own):
-            raise ValueError("an effect is too large.")
+            raise ValueError("a hazard or an effect is too large.")
 
     def timeout(self, count: int) -> int:
         """Of a block that `count` earlier requests named."""
@@ -94,51 +109,42 @@ class EvictionTable:
         """
         return max(-self.reserve - 1, min(balance + lead, self.reserve))
 
-    def forecast(self, signals: Mapping[str, int], labels: Mapping[str, str]) -> Effect:
-        effects = [self.base]
+    def forecast(self, signals: Mapping[str, int], labels: Mapping[str, str]) -> list[int]:
+        effects = [NO_EFFECT]
         for name, levels in self.effects.items():
-            effects.append(levels[min(signals[name].bit_length(), len(levels) - 1)])
+            level = signals[name].bit_length()
+            effects.append(levels[level if level < len(levels) else -1])
         for name, values in self.label_effects.items():
-            effects.append(values.get(labels.get(name, ""), (0, 0, 0)))
-        odds, delay, spread = map(sum, zip(*effects, strict=True))
-        return odds, delay, spread
+            effects.append(values.get(labels.get(name, ""), NO_EFFECT))
+        return list(map(sum, zip(*effects, strict=True)))
+
+    def indices(self, forecast: Sequence[int]) -> list[int]:
+        """The logarithm of the index in each band. Past the last, it is `NEVER`."""
+        found = [NEVER]
+        # The hits and the time held that are expected of each later stretch of ages, from its
+        # start. The nearest comes last, and has the best rate.
+        later: list[tuple[float, float]] = []
+        for width, hazard, (knot, near, far) in self._oldest_bands_first:
+            shift = (near * forecast[knot] + far * forecast[knot + 1]) // BETWEEN_KNOTS
+            index, hits, held = _band(width, hazard + shift)
+            while later and later[-1][0] * held > hits * later[-1][1]:
+                (more_hits, more_held), unused = later.pop(), 1 - hits
+                hits, held = hits + unused * more_hits, held + unused * more_held
+                index = round(STEPS * math.log2(hits / held))
+            later.append((hits, held))
+            found.append(index)
+        return found[::-1]
+
+    @functools.cached_property
+    def _oldest_bands_first(self) -> list[tuple[int, int, tuple[int, int, int]]]:
+        widths = (end - start for start, end in itertools.pairwise((0, *self.ages)))
+        return list(zip(widths, self.hazards, BLENDS, strict=True))[::-1]
 
 
-def _rounded(forecast: Effect) -> Effect:
-    odds, delay, spread = (
-        (min(max(steps, low), high) + COARSENESS // 2) // COARSENESS * COARSENESS
-        for steps, (low, high) in zip(forecast, FORECAST_LIMITS, strict=True)
-    )
-    return odds, delay, spread
-
-
-def index_curve(forecast: Effect) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ages [B-1], in microseconds, at which a block's index changes, and its logarithms [B]."""
-    return _curve(*_rounded(forecast))
-
-
-@functools.lru_cache(2**12)
-def _curve(odds: int, delay: int, spread: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return _changes(delay), tuple(index - delay for index in _indices(odds, spread))
-
-
-@functools.cache
-def _changes(delay: int) -> tuple[int, ...]:
-    middles = ((low + high) / 2 for low, high in itertools.pairwise(_AGES))
-    return tuple(math.ceil(2 ** ((delay + middle) / STEPS)) for middle in middles)
-
-
-@functools.cache
-def _indices(odds: int, spread: int) -> tuple[int, ...]:
-    """For a median delay of one."""
-    reuse, scale = 1 / (1 + 2 ** (-odds / STEPS)), 2 ** (spread / STEPS)
-    ages = [2 ** (age / STEPS) for age in (*_AGES, _AGES[-1] + _AGES.step)]
-    to_come = [reuse / (1 + age ** (1 / scale)) for age in ages]  # p (1 - F)
-    held = [0.0]
-    for (young, old), pair in zip(*map(itertools.pairwise, (ages, to_come)), strict=True):
-        held.append(held[-1] + (old - young) * (1 - reuse + sum(pair) / 2))
-    rates = (
-        max((to_come[a] - to_come[h]) / (held[h] - held[a]) for h in range(a + 1, len(ages)))
-        for a in range(len(_AGES))
-    )
-    return tuple(round(STEPS * math.log2(rate)) for rate in rates)
+@functools.lru_cache(2**14)
+def _band(width: int, hazard: int) -> tuple[int, float, float]:
+    """Its own index, and the hits and the time held that are expected of it."""
+    index = min(max(hazard, NEVER), 0)
+    rate = 2 ** (index / STEPS)
+    hits = -math.expm1(-width * rate)
+    return index, hits, hits / rate

@@ -10,20 +10,22 @@ priority changes with age.
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from retention.compiling import compiled_in_place
+from retention.compiling import compiled, compiled_in_place
 from retention.eviction.table import (
-    COARSENESS,
-    FORECAST_LIMITS,
+    BETWEEN_KNOTS,
     HISTORY_GROUPS,
+    KNOTS,
+    NEVER,
+    STEPS,
     EvictionTable,
-    index_curve,
 )
-from retention.signals import next_requests, observe
+from retention.signals import KNOT_WEIGHTS, next_requests, observe
 from retention.simulate.outcome import HITS, RAW_HITS, REWARD, STORED, Outcome, summarise_arrivals
 from retention.traces.trace import Trace
 from specjax.io.errors import require
@@ -37,8 +39,8 @@ class Order(NamedTuple):
 
     ranks: np.ndarray = np.empty(0, np.int64)  # [M], or [0] for all zero
     curves: np.ndarray = np.empty(0, np.int32)  # [M], or [0] for all the first
-    changes: np.ndarray = np.empty((1, 0), np.int64)  # [C,B-1] the ages at which each curve steps
-    values: np.ndarray = np.zeros((1, 1), np.int64)  # [C,B]
+    changes: np.ndarray = np.empty(0, np.int64)  # [B] the ages at which the curves step
+    values: np.ndarray = np.zeros((1, 1), np.int64)  # [C,B+1]
 
 
 class PoolReplay(NamedTuple):
@@ -90,16 +92,35 @@ def _order(table: EvictionTable, window: Trace) -> Order:
         groups = np.minimum(signals.levels("count"), HISTORY_GROUPS - 1)
         deadlines = window.times[signals.requests] + np.array(table.deadlines)[groups]
         return Order(ranks=np.repeat(deadlines, signals.lengths))
-    low, high = np.transpose(FORECAST_LIMITS)
-    cells = (np.clip(signals.forecasts(table), low, high) - low + COARSENESS // 2) // COARSENESS
-    _, firsts, curves = np.unique(
-        np.ravel_multi_index(cells.T, high - low), return_index=True, return_inverse=True
+    forecasts = signals.forecasts(table)
+    curves = np.zeros(len(forecasts), np.int64)  # Equal forecasts get one number.
+    for at_knot in forecasts.T:
+        curves = np.unique(curves * 2**32 + at_knot, return_inverse=True)[1]
+    distinct = np.empty((curves.max(initial=0) + 1, KNOTS), np.int64)
+    distinct[curves] = forecasts
+    shifts = distinct @ KNOT_WEIGHTS // BETWEEN_KNOTS
+    ages, hazards = np.array(table.ages), np.clip(table.hazards + shifts, NEVER, 0)
+    return Order(
+        curves=np.repeat(curves.astype(np.int32), signals.lengths),
+        changes=ages,
+        values=_indices(np.diff(ages, prepend=0), np.exp2(hazards / STEPS)),
     )
-    changes, values = zip(
-        *map(index_curve, (cells[firsts] * COARSENESS + low).tolist()), strict=True
-    )
-    curves = np.repeat(curves.astype(np.int32), signals.lengths)
-    return Order(curves=curves, changes=np.array(changes), values=np.array(values))
+
+
+@compiled
+def _indices(widths: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """`EvictionTable.indices` [C,B+1] from the hazards [C,B], by trying every horizon."""
+    found = np.full((len(rates), len(widths) + 1), NEVER, np.int64)
+    for curve, own in enumerate(rates):
+        chances = -np.expm1(-own * widths)
+        for age in range(len(widths)):
+            hits = held = best = 0.0
+            for band in range(age, len(widths)):
+                more = (1 - hits) * chances[band]
+                hits, held = hits + more, held + more / own[band]
+                best = max(best, hits / held)
+            found[curve, age] = round(STEPS * math.log2(best))
+    return found
 
 
 def _simulate(
@@ -162,11 +183,11 @@ def _rank(
     priority = change = _NONE
     if leaf >= 0:
         curve, step = curves[leaf] if len(curves) else 0, 0
-        while step < changes.shape[1] and changes[curve, step] <= now - written:
+        while step < len(changes) and changes[step] <= now - written:
             step += 1
         priority = values[curve, step] + (ranks[leaf] if len(ranks) else 0)
-        if step < changes.shape[1]:
-            change = written + changes[curve, step]
+        if step < len(changes):
+            change = written + changes[step]
     _enter(by_priority, request, priority)
     _enter(by_change, request, change)
 

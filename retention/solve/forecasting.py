@@ -1,30 +1,41 @@
-"""Fits the index's effects (see `retention.eviction.table`) by penalised maximum likelihood.
+"""Fits the index's hazards and effects (see `retention.eviction.table`) by penalised likelihood.
 
-It is a mixture cure model (Farewell, 1982): a block that has not come back by the window's end
-either never will, or has not yet. Neighbouring levels of a signal are drawn together, so that a
-thin level follows those around it.
+The model is piecewise exponential, so the fit is a Poisson regression and is convex. A block that
+has not come back by the window's end counts for the time that it was watched. Neighbouring bands,
+and neighbouring levels of a signal, are drawn together, so that a thin one follows those around it.
 """
 
 import dataclasses
 import math
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 import scipy.sparse
-from scipy.special import expit, log_expit
 
 from retention.assignment import commonest
-from retention.eviction.table import SIGNALS, STEPS, Effect, EvictionTable
-from retention.signals import Signals
+from retention.eviction.table import (
+    BANDS,
+    BETWEEN_KNOTS,
+    KNOTS,
+    SIGNALS,
+    STEPS,
+    EvictionTable,
+)
+from retention.quantities import LONGEST
+from retention.signals import KNOT_WEIGHTS, Signals
 
 _MOST_RUNS = 100_000  # Of a longer window, an even sample.
 _LABEL_VALUES = 16
-_STIFFNESS = np.array([6.0, 8.0, 400.0])  # The penalty on a squared step in each kind of effect.
-_LN2 = math.log(2)
+_KNOT_QUANTILES = (0.03, 0.97)  # Of the waits, for the first and the last knot.
+_LATE_BANDS = (1.2, 1.5, 2, 3, 6, 16, 64)  # Their ends, over the age of the last knot.
+# The prior covariance [K,K] of the step from one level's effect to the next, in natural logarithms.
+_PRIOR = np.ones((KNOTS, KNOTS)) / 20 + np.eye(KNOTS) / 40
+_BLEND = np.divide(KNOT_WEIGHTS, BETWEEN_KNOTS)
 
 
 def fit(signals: Signals, table: EvictionTable) -> EvictionTable:
-    """`table` as an index, with the effects that best explain the waits in `signals`."""
+    """`table` as an index, with the hazards and effects that best explain `signals`."""
     kept = slice(None, None, -(-len(signals.lengths) // _MOST_RUNS))
     levels = {name: signals.levels(name)[kept] for name in SIGNALS}
     levels = {name: own for name, own in levels.items() if own.min() < own.max()}
@@ -34,11 +45,8 @@ def fit(signals: Signals, table: EvictionTable) -> EvictionTable:
         if len(found := commonest(label.codes, _LABEL_VALUES)) > 1
     }
     # A level's effect is the sum of the steps up to it, so the penalty falls on differences.
-    everything = np.zeros(len(signals.lengths), int)[kept]
-    codes, bases = [everything], [np.ones((1, 1))]
-    for own in levels.values():
-        codes.append(own)
-        bases.append(np.tri(own.max() + 1, k=-1)[:, own.min() : -1])
+    codes = list(levels.values())
+    bases = [np.tri(own.max() + 1, k=-1)[:, own.min() : -1] for own in codes]
     for name, found in common.items():
         codes.append(signals.labels[name].codes[kept])
         bases.append(np.equal.outer(np.arange(len(signals.labels[name].values)), found) * 1.0)
@@ -46,13 +54,21 @@ def fit(signals: Signals, table: EvictionTable) -> EvictionTable:
     # The blocks of a request mostly share one fate, so a long one counts for less than its length.
     weights = signals.lengths[kept] / np.sqrt(signals.values["length"][kept])
     weights *= len(np.unique(signals.requests[kept])) / weights.sum()
-    base, *effects = _maximise(codes, bases, weights, signals.reused[kept], signals.waits[kept])
-    by_label = zip(common.items(), effects[len(levels) :], strict=True)
+    reused, waits = signals.reused[kept], signals.waits[kept]
+    ages = _ages(waits[reused & (waits > 0)])
+    hazards, effects = _maximise(codes, bases, *_observations(ages, weights, reused, waits))
+
+    def in_steps(logarithms: np.ndarray) -> list:
+        return np.round(logarithms * STEPS / math.log(2)).astype(int).tolist()
+
+    by_level = [tuple(map(tuple, in_steps(own))) for own in effects]
+    by_label = zip(common.items(), by_level[len(levels) :], strict=True)
     return dataclasses.replace(
         table,
         kind="index",
-        base=base[0],
-        effects=dict(zip(levels, effects, strict=False)),
+        ages=tuple(ages.tolist()),
+        hazards=tuple(in_steps(hazards - np.log(ages))),
+        effects=dict(zip(levels, by_level, strict=False)),
         label_effects={
             name: {signals.labels[name].values[code]: own[code] for code in found}
             for (name, found), own in by_label
@@ -60,66 +76,78 @@ def fit(signals: Signals, table: EvictionTable) -> EvictionTable:
     )
 
 
+def _ages(waits: np.ndarray) -> np.ndarray:
+    """Where each band ends [B]. The knots are spread over the usual waits, in equal ratios."""
+    first, last = np.quantile(waits, _KNOT_QUANTILES) if len(waits) else (0, 0)
+    longest = LONGEST / _LATE_BANDS[-1]
+    first = min(max(first, 1000), longest / 2)
+    last = min(max(last, 2 * first), longest)
+    usual = np.geomspace(first, last, (KNOTS - 1) * BETWEEN_KNOTS + 1)
+    return np.r_[first / 2, usual, last * np.array(_LATE_BANDS)].astype(np.int64)
+
+
+def _observations(
+    ages: np.ndarray, weights: np.ndarray, reused: np.ndarray, waits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's reuses [U,B] in each band, and its time there [U,B] over the band's end."""
+    waits = np.maximum(waits, reused * ages[0] // 2)  # Tied requests wait no time.
+    starts = np.r_[0, ages[:-1]]
+    times = np.clip(waits[:, None] - starts, 0, ages - starts) / ages
+    reuses = reused[:, None] & (starts < waits[:, None]) & (waits[:, None] <= ages)
+    return weights[:, None] * reuses, weights[:, None] * times
+
+
 def _maximise(
-    codes: list[np.ndarray],  # [U] for each signal, the first being the same for all runs
+    codes: list[np.ndarray],  # [U] for each signal
     bases: list[np.ndarray],  # For each signal, from its parameters to its levels' effects.
-    weights: np.ndarray,  # [U]
-    reused: np.ndarray,  # [U]
-    waits: np.ndarray,  # [U]
-) -> list[tuple[Effect, ...]]:
+    reuses: np.ndarray,  # [U,B]
+    times: np.ndarray,  # [U,B]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The logarithm of the hazard times the band's end [B], and each signal's effects [L,K]."""
+    # Each signal is centred on the mean reuse, so that its effects barely move the hazards.
+    seen = reuses.sum(axis=1) + 1e-9
+    bases = [own - np.average(own[at], 0, seen) for at, own in zip(codes, bases, strict=True)]
     starts = np.cumsum([0, *map(len, bases)])
-    columns = np.column_stack(codes) + starts[:-1]
+    columns = np.reshape(codes, (len(codes), len(seen))).T + starts[:-1]
     design = scipy.sparse.csr_array(
-        (np.ones(columns.size), columns.ravel(), np.arange(0, columns.size + 1, len(codes))),
-        shape=(len(weights), starts[-1]),
+        (np.ones(columns.size), columns.ravel().astype(int), len(codes) * np.arange(len(seen) + 1)),
+        shape=(len(seen), starts[-1]),
     )
-    basis = scipy.sparse.block_diag(bases).toarray()
-    observed = waits[reused & (waits > 0)]
-    shortest, typical = np.quantile(observed, [0.02, 0.5]) if len(observed) else (1, 1)
-    log_waits = np.log2(np.maximum(waits, shortest / 2) / typical)  # Tied requests wait no time.
-    stiffness = np.tile(_STIFFNESS, (basis.shape[1], 1))
-    stiffness[0] /= 100
+    basis = scipy.linalg.block_diag(np.empty((0, 0)), *bases)
+    counts, smoothing = reuses.sum(axis=0), np.diff(np.eye(BANDS), axis=0)
+    smoothing = smoothing.T @ smoothing
+    at_knots = design.T @ (reuses @ _BLEND.T)
+
     # In these coordinates the loss is about equally curved every way, which L-BFGS needs.
-    curvature = basis.T @ (design.T @ (design * weights[:, None])).toarray() @ basis / 10
-    whitening = np.linalg.inv(np.linalg.cholesky(curvature + np.diag(stiffness[:, 0]))).T
+    def whitening(curvature: np.ndarray) -> np.ndarray:
+        return np.linalg.inv(np.linalg.cholesky(curvature)).T
+
+    stiffness = np.linalg.inv(_PRIOR)
+    information = basis.T @ (design.T @ (design * seen[:, None])).toarray() @ basis / KNOTS
+    of_steps = whitening(information + np.eye(len(information)) * stiffness[0, 0])
+    of_hazards = whitening(np.diag(counts + 0.1) + smoothing)
+    guess = np.log((counts + 0.1) / (times.sum(axis=0) + 1))
+
+    def unpacked(flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return guess + of_hazards @ flat[:BANDS], of_steps @ flat[BANDS:].reshape(-1, KNOTS)
 
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        parameters = whitening @ flat.reshape(-1, 3)
-        likelihoods, slopes = _likelihoods(design @ (basis @ parameters), reused, log_waits)
-        gradient = stiffness * parameters - basis.T @ (design.T @ (weights[:, None] * slopes))
-        penalty = (stiffness * parameters**2).sum() / 2
-        return penalty - (weights * likelihoods).sum(), (whitening.T @ gradient).ravel()
+        hazards, steps = unpacked(flat)
+        effects = basis @ steps
+        logarithms = np.minimum(design @ effects @ _BLEND + hazards, 30)
+        expected = times * np.exp(logarithms, dtype=np.float32)
+        pull, roughness = steps @ stiffness, smoothing @ hazards
+        value = expected.sum() - counts @ hazards - (at_knots * effects).sum()
+        in_hazards = expected.sum(axis=0) - counts + roughness
+        in_steps = basis.T @ (design.T @ (expected @ _BLEND.T) - at_knots) + pull
+        return (
+            value + ((steps * pull).sum() + hazards @ roughness) / 2,
+            np.r_[of_hazards.T @ in_hazards, (of_steps.T @ in_steps).ravel()],
+        )
 
+    start = np.zeros(BANDS + len(of_steps) * KNOTS)
     best = scipy.optimize.minimize(
-        loss,
-        np.zeros(stiffness.size),
-        jac=True,
-        method="L-BFGS-B",
-        tol=1e-5,
-        options={"maxiter": 60},
+        loss, start, jac=True, method="L-BFGS-B", tol=1e-5, options={"maxiter": 60}
     )
-    effects = basis @ whitening @ best.x.reshape(-1, 3)
-    effects[0, 1] += math.log2(typical)
-    steps = np.round(effects * STEPS).astype(int)
-    return [tuple(map(tuple, own.tolist())) for own in np.split(steps, starts[1:-1])]
-
-
-def _likelihoods(
-    forecasts: np.ndarray, reused: np.ndarray, log_waits: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each run's log-likelihood [U], and its slopes [U,3] in the `forecasts`, all in doublings."""
-    odds, delay, spread = forecasts.T
-    free = np.abs(spread) < 2  # Past that, equal waits would be explained without limit.
-    spread = np.clip(spread, -2, 2)
-    scale, logit = np.exp2(spread), odds * _LN2
-    late = (log_waits - delay) * _LN2 / scale
-    log_reuse, log_pending = log_expit(logit), log_expit(-late)
-    # The logit of "it will still come", for a block that has not come yet.
-    still = logit + log_pending
-    come, will = expit(late), np.where(reused, 1, expit(still))
-    likelihoods = log_reuse + np.where(
-        reused, 2 * log_pending + late - spread * _LN2, -logit - log_expit(-still)
-    )
-    in_late = np.where(reused, 1 - 2 * come, -will * come)
-    slopes = [will - expit(logit), -in_late / scale, -(in_late * late + reused) * free]
-    return likelihoods, np.column_stack(slopes) * _LN2
+    hazards, steps = unpacked(best.x)
+    return hazards, np.split(basis @ steps, starts[1:-1])[: len(codes)]

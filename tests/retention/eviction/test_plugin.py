@@ -185,6 +185,6 @@ def test_what_export_refuses_or_warns_of(command, tmp_path):
     assert "would overwrite" in command.error("export", "--engine=vllm", *overwriting)
     assert not (tmp_path / "plugin.zip").exists()
     profile = retention.Profile.load(PROFILE)
-    table = dataclasses.replace(profile.eviction, label_effects={"tenant": {"a": (1, 0, 0)}})
+    table = dataclasses.replace(profile.eviction, label_effects={"tenant": {"a": (1,) * 5}})
     with pytest.warns(UserNotice, match="cannot see tenant"):
         retention.export(dataclasses.replace(profile, eviction=table), "vllm")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import approx_fprime
 
 import retention
-from retention.eviction.table import SIGNALS, STEPS, STOP, EvictionTable, index_curve
+from retention.eviction.table import (
+    BANDS,
+    BETWEEN_KNOTS,
+    KNOTS,
+    NEVER,
+    NO_EFFECT,
+    SIGNALS,
+    STEPS,
+    STOP,
+    EvictionTable,
+)
 from retention.quantities import HOUR, SECOND
 from retention.signals import observe
 from retention.simulate import pool
@@ -88,7 +98,7 @@ def test_a_retainer_evicts_as_the_replay_does(seed):
     random = np.random.default_rng(seed)
 
     def effects(count):
-        return tuple(map(tuple, random.integers(-12, 13, (count, 3)).tolist()))
+        return tuple(map(tuple, random.integers(-12, 13, (count, KNOTS)).tolist()))
 
     def label(*values):
         return Label(random.integers(len(values), size=150), values)
@@ -111,30 +121,22 @@ def test_a_retainer_evicts_as_the_replay_does(seed):
             table,
             kind="index",
             deadlines=(),
-            base=(0, 22 * STEPS, 0),
+            ages=tuple(np.geomspace(SECOND / 4, 20 * SECOND, BANDS).astype(int).tolist()),
+            hazards=tuple(random.integers(-25 * STEPS, -21 * STEPS, BANDS).tolist()),
             effects={name: effects(14 if name == "gap" else 4) for name in SIGNALS},
             label_effects={"tenant": {"a": effects(1)[0]}, STOP: {"length": effects(1)[0]}},
         )
     assert replayed(trace, table).hits.tolist() == served_live(trace, table)
 
 
-def test_the_likelihoods_slopes():
-    random = np.random.default_rng(0)
-    forecasts, reused, waits = random.normal(size=(8, 3)), np.arange(8) < 4, random.normal(size=8)
-
-    def total(flat):
-        return forecasting._likelihoods(flat.reshape(-1, 3), reused, waits)[0].sum()
-
-    slopes = forecasting._likelihoods(forecasts, reused, waits)[1]
-    assert slopes.ravel() == pytest.approx(approx_fprime(forecasts.ravel(), total), abs=1e-5)
-
-
-def test_the_index_is_the_hazard_once_that_falls():
-    """At even odds and a spread of one, the hazard at age a is 1 / ((1 + a) (2 + a)) a delay."""
-    changes, indices = index_curve((0, 20 * STEPS, 0))
-    at_two_delays = indices[np.searchsorted(changes, 2**21 / 2**0.25)]
-    assert 2 ** (at_two_delays / STEPS) == pytest.approx(2**-20 / 12, rel=0.35)
-    assert list(indices) == sorted(indices, reverse=True)
+def test_the_index_is_the_best_rate_of_hits_over_all_horizons():
+    """Nothing comes in the first second, then 2**-20 a microsecond for 2**20, and nothing after."""
+    ages = (SECOND, *range(SECOND + 2**20, SECOND + 2**20 + BANDS - 1))
+    hazards = (NEVER, -20 * STEPS, *[NEVER] * (BANDS - 2))
+    indices = EvictionTable("index", 1, ages=ages, hazards=hazards).indices(NO_EFFECT)
+    hits = 1 - math.exp(-1)
+    at_first = round(STEPS * math.log2(hits / (SECOND + hits * 2**20)))
+    assert indices == [at_first, -20 * STEPS, *[NEVER] * (BANDS - 1)]
 
 
 def agents(seconds=1200, swap_at=None):
@@ -152,12 +154,19 @@ def agents(seconds=1200, swap_at=None):
 
 
 def test_the_fit_recovers_what_made_the_traffic(jsonl):
-    signals = observe(retention.read_trace(jsonl(agents())), HOUR)
-    forecasts = signals.forecasts(forecasting.fit(signals, EvictionTable("lru", 1))) / STEPS
-    codes, values = signals.labels[STOP]
-    tool, done = (forecasts[codes == values.index(v)].mean(0) for v in ("tool_calls", "stop"))
-    assert 2 ** tool[1] / SECOND == pytest.approx(20, rel=0.15)
-    assert tool[0] > 2.5 and done[0] < -2.5
+    signals = observe(retention.read_trace(jsonl(agents(6000))), HOUR)
+    table = forecasting.fit(signals, EvictionTable("lru", 1))
+    forecasts, (codes, values) = signals.forecasts(table), signals.labels[STOP]
+
+    def share_back(stop, seconds):
+        at_knots = forecasts[codes == values.index(stop)].mean(0)
+        shifts = np.interp(range(BANDS), 2 + BETWEEN_KNOTS * np.arange(KNOTS), at_knots)
+        times = np.diff(np.minimum((0, *table.ages), seconds * SECOND))
+        return 1 - np.exp(-times @ 2 ** ((table.hazards + shifts) / STEPS))
+
+    assert share_back("tool_calls", 20) == pytest.approx(0.95 / 2, abs=0.06)
+    assert share_back("tool_calls", 600) == pytest.approx(0.95, abs=0.04)
+    assert share_back("stop", 600) == pytest.approx(0.05, abs=0.03)
 
 
 def test_from_a_log_to_a_profile_and_back(command, jsonl, tmp_path):
@@ -240,7 +249,14 @@ def test_a_profile_for_another_block_size_or_model_is_refused(jsonl):
 
 @pytest.mark.parametrize(
     "change",
-    [{"capacity": 0}, {"kind": "deadline"}, {"effects": {"luck": [[0, 0, 0]]}}, {"base": [1]}],
+    [
+        {"capacity": 0},
+        {"kind": "deadline"},
+        {"effects": {"luck": [NO_EFFECT]}},
+        {"effects": {"gap": [[1]]}},
+        {"hazards": [1]},
+        {"ages": [1] * BANDS},
+    ],
 )
 def test_a_damaged_table_is_refused(tmp_path, change):
     document = json.loads((FIXTURES / "profile_v2_pool.json").read_text())
