@@ -17,8 +17,10 @@ import specjax
 from specjax.data.corpus import load_corpus
 from specjax.data.features import FeatureCache, FromCache
 from specjax.drafters import lookup
+from specjax.drafters.interface import History
 from specjax.drafters.learned import Learned
 from specjax.drafters.settings import Training
+from specjax.drafters.suffixes import last_tokens
 from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import read_json
 from specjax.settings import DEFAULT_TARGET
@@ -30,7 +32,9 @@ def candidates(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each position of `tokens` [T]: lookup's candidate for it, and the length of its match."""
     length = jax.numpy.arange(len(tokens))
     copies = jax.numpy.tile(tokens, (len(tokens), 1))
-    return lookup.candidate(lookup.match(copies, length), copies, length)
+    recent = last_tokens(copies, length, lookup.LONGEST + 1)[:, None]
+    token, matched = lookup.candidate(History(copies, length, length > 0), recent, 0)
+    return token[:, 0], matched[:, 0]
 
 
 @jax.jit

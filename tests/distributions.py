@@ -1,7 +1,9 @@
 """The obvious, slow way to the distribution that sampling should follow."""
 
+import llguidance
 import numpy as np
 import scipy.special
+import tokenizers
 
 
 def sorted_distribution(logits, sampling):
@@ -29,3 +31,21 @@ def slow_penalties(logits, penalties, prompt, answer):
         logits[token] -= penalties.frequency_penalty * answer.count(token)
         logits[token] -= penalties.presence_penalty * (token in answer)
     return logits
+
+
+def tiny_grammar(regex):
+    """Over the tokens a, b, c and d, and an end token."""
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2, "d": 3}, []))
+    letters.decoder = tokenizers.decoders.ByteLevel()
+    letters.add_special_tokens(["</s>"])
+    tokenizer = llguidance.LLTokenizer(letters.to_str(), eos_token=4)
+    return llguidance.LLMatcher(
+        tokenizer, llguidance.LLMatcher.grammar_from_regex(regex), log_level=0
+    )
+
+
+def slow_allowed(grammar, answer, vocabulary=5):
+    """[V]: which tokens may follow, by trying each."""
+    return np.array(
+        [grammar.deep_copy().consume_tokens([*answer, own]) for own in range(vocabulary)]
+    )

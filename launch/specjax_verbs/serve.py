@@ -30,7 +30,7 @@ def _eviction(path: str, page_size: int) -> "EvictionMaker":
     profile = Profile.load(path)
     require(bool(profile.eviction), f"{path} has no order of eviction. `retention pool` saves one.")
     Retainer(profile, block_size=page_size)  # Another size is refused before the models load.
-    return lambda pages: Retainer(profile, block_size=page_size, capacity=pages)
+    return lambda pages, name: Retainer(profile, block_size=page_size, capacity=pages, model=name)
 
 
 def run(options: Options) -> None:

@@ -91,7 +91,7 @@ class Controller:
         return float(ms + costs.overhead_ms[size][rows])
 
     def _error(self, size: int) -> float:
-        return statistics.median(self._errors.get(size, [_HOPE if self._errors else 1])[-5:])
+        return statistics.median(self._errors.get(size, [_HOPE if self._errors else 1]))
 
     def _rate(self, size: int, rows: int) -> float:
         """Expected tokens a millisecond."""
@@ -125,7 +125,7 @@ class Controller:
             elif size == self._recent[-1]:
                 self._drift = ratio / self._error(size)
             else:
-                self._errors.setdefault(size, []).append(ratio / self._drift)
+                self._errors[size] = [*self._errors.get(size, [])[-4:], ratio / self._drift]
         self._recent = [*(other for other in self._recent if other != size), size]
         self._since_probe += int(rounds) // rows
         self.rounds[size] += int(rounds)

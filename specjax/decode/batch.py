@@ -116,7 +116,7 @@ def _first_token(
     controls, keys = row.controls, row.controls.keys(0)
     if program.walks:
         assert row.logprobs
-        token = choose(logits, controls, row.history.tokens, length, keys)
+        token = choose(logits, controls, row.history.tokens, length, keys, controls.openings)
         given = (jnp.zeros(1, jnp.int32), length, logits, token, controls.has_logprobs)
         return token, row._replace(logprobs=row.logprobs.record(*given, decoder.backend))
     if program.samples:

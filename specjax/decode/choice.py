@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.decode.controls import Controls
+from specjax.decode.grammar import masked
 from specjax.ops import sampling as sample
 from specjax.ops.backend import Backend
 from specjax.ops.penalties import penalized
@@ -49,10 +50,12 @@ def choose(
     text: jax.Array,  # [B,S]
     length: jax.Array,  # [B]
     keys: jax.Array,  # [B]
+    allowed: jax.Array | None,  # [B,V/8]: by a grammar.
 ) -> jax.Array:
     """[B]: the token after the first `length` of `text`."""
     logits = logits.astype(jnp.float32)
     logits = penalized(logits, controls.penalizer, text, controls.prompt_length, length)
+    logits = logits if allowed is None else masked(logits, allowed)
     return jax.lax.cond(
         (controls.sampler.temperature < GREEDY_BELOW).all(),
         lambda: sample.argmax(logits),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.decode.grammar import Matcher, allowed_next
 from specjax.ops import sampling as sample
 from specjax.ops.penalties import Penalizer
 from specjax.ops.sampling import Sampler
@@ -38,6 +39,7 @@ class Controls(NamedTuple):
     prompt_length: Any  # [B]
     penalizer: Penalizer
     has_logprobs: Any  # [B]
+    openings: Any  # [B,V/8]: the tokens that the answer may begin with.
 
     def keys(self, position: jax.Array | int) -> jax.Array:
         """[B]. They follow request and position alone, so neighbours cannot change them."""
@@ -70,6 +72,7 @@ def controls(
     prompt_length: int,
     end_tokens: Sequence[int],
     walks: bool = False,
+    grammar: Matcher | None = None,
 ) -> Controls:
     """Of one row, on the host."""
     row = Controls(
@@ -85,5 +88,6 @@ def controls(
         prompt_length=np.int32(prompt_length),
         penalizer=Penalizer.of(decoding.penalties),
         has_logprobs=np.bool_(decoding.logprobs is not None),
+        openings=allowed_next(grammar, target.config.vocabulary),
     )
     return jax.tree.map(lambda value: value[None], row)

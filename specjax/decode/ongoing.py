@@ -1,9 +1,11 @@
 """What the host knows of a request, from its arrival to its answer."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from specjax.decode.grammar import Matcher
 from specjax.decode.requests import Answer, Logprob, Request, Update
 from specjax.decode.text import AnswerText
 from specjax.drafters.interface import State
@@ -24,6 +26,14 @@ class Ongoing:
         self._text = None
         if decoding.stop:
             self._text = AnswerText(target.chat, decoding.stop, request.spelling, request.prompt)
+
+    @functools.cached_property
+    def matcher(self) -> Matcher | None:
+        return self.request.grammar and self.request.grammar.deep_copy()
+
+    @property
+    def grammar_error(self) -> str:
+        return self.matcher.get_error() if self.matcher else ""
 
     @property
     def length(self) -> int:
@@ -46,6 +56,8 @@ class Ongoing:
         """Takes new tokens, as far as the one that completes a stop string."""
         for token in token_ids:
             self.token_ids.append(token)
+            if self.matcher and token not in self._end_tokens:
+                self.matcher.consume_tokens([token])
             if self._text and token not in self._end_tokens:
                 self._text.add(token)
             if self.stop_string:
@@ -72,10 +84,11 @@ class Ongoing:
 
     def answer(self, aborted: bool = False, drafter_state: State = None) -> Answer:
         has_stopped = self.stop_string or set(self.token_ids[-1:]) & set(self._end_tokens)
+        reason = "error" if self.grammar_error else "stop" if has_stopped else "length"
         return Answer(
             self.request,
             self.token_ids,
-            "abort" if aborted else "stop" if has_stopped else "length",
+            "abort" if aborted else reason,
             self.round_lengths,
             self.round_widths,
             drafter_state,
@@ -83,4 +96,5 @@ class Ongoing:
             self.cached_tokens,
             None if self.decoding.logprobs is None else self.logprobs,
             self.preemptions,
+            self.grammar_error,
         )

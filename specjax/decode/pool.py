@@ -20,7 +20,9 @@ import numpy as np
 class Eviction(Protocol):
     """A policy other than LRU, such as `retention.Retainer`."""
 
-    def claims(self, ids: list[bytes], /, *, stop: str, output_tokens: int) -> Sequence[Any]:
+    def claims(
+        self, ids: list[bytes], /, *, stop: str, prompt_tokens: int, output_tokens: int
+    ) -> Sequence[Any]:
         """One for each page that a request leaves behind, by the pages' hashes."""
 
     def priority(self, claim: Any, /, *, now: float) -> Any:
@@ -142,12 +144,20 @@ class PagePool:
         if len(self._snapshots) > self._most_snapshots:
             self._snapshots.popitem(last=False)
 
-    def release(self, lease: Lease, finish_reason: str | None = None, new_tokens: int = 0) -> None:
+    def release(
+        self,
+        lease: Lease,
+        finish_reason: str | None = None,
+        prompt_tokens: int = 0,
+        new_tokens: int = 0,
+    ) -> None:
         """Without a `finish_reason` the request will be back, so the policy is not told."""
         cached = lease.pages[: lease.shared]
         if self._eviction and finish_reason:
             keys = [page.key for page in cached]
-            claims = self._eviction.claims(keys, stop=finish_reason, output_tokens=new_tokens)
+            claims = self._eviction.claims(
+                keys, stop=finish_reason, prompt_tokens=prompt_tokens, output_tokens=new_tokens
+            )
             for page, claim in zip(cached, claims, strict=True):
                 page.claim = claim
         for page in reversed(lease.pages):

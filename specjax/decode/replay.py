@@ -30,6 +30,7 @@ from specjax.decode.verify import follow
 from specjax.drafters.interface import Commit, Drafter, History, Proposal
 from specjax.drafters.recorder import Recorder
 from specjax.drafters.stepwise import Stepwise
+from specjax.io.errors import require
 from specjax.ops import sampling as sample
 from specjax.ops import trees
 from specjax.ops.linear import Linear
@@ -312,6 +313,11 @@ def replay(
     decoding: Decoding,  # That of the records, but for how drafts are chosen.
     budget: int | None = None,
 ) -> Iterator[Replay]:
+    require(
+        not drafter.remembers,
+        "Suffix lookup draws on earlier answers, which replay does not show it. Measure it with "
+        "`specjax eval --prompts`, or use ngram.",
+    )
     program = Program(
         choose_budget(drafter, budget) - 1,
         samples_drafts=not decoding.sampling.for_drafts().greedy,

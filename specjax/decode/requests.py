@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from specjax.decode.grammar import Matcher
 from specjax.decode.text import Spelling
 from specjax.drafters.interface import State
 from specjax.io.errors import require
@@ -20,6 +21,7 @@ class Request:
     end_tokens: Sequence[int] | None = None  # By default, the target's.
     spelling: Spelling = Spelling()  # Of the text in which stop strings are sought.
     salt: str = ""  # Only requests of one salt share what is cached.
+    grammar: Matcher | None = None  # At its start. The answer follows a copy.
 
     def ends(self, target: ModelCard) -> Sequence[int]:
         return target.end_tokens if self.end_tokens is None else self.end_tokens
@@ -48,6 +50,7 @@ class Answer:
     cached_tokens: int = 0  # Of the prompt, those that were not run again.
     logprobs: list[Logprob] | None = None  # For each token, if they were asked for.
     preemptions: int = 0  # How often it gave up its pages to older requests.
+    grammar_error: str = ""  # Why its grammar could not be followed further.
 
 
 class Update(NamedTuple):

@@ -1,6 +1,6 @@
 """A round of speculative decoding, as pure functions. Plain decoding is the case of no drafts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from specjax.decode.adaptive import RoundCounts, affordable
 from specjax.decode.batch import Batch, Models, Program, sharded
 from specjax.decode.controls import Stream
+from specjax.decode.grammar import Guide
 from specjax.decode.verify import verify, verify_greedy
 from specjax.decode.walk import walk
 from specjax.drafters.interface import (
@@ -19,11 +20,20 @@ from specjax.drafters.interface import (
     State,
     no_proposal,
 )
+from specjax.drafters.suffixes import Earlier
 from specjax.ops import sampling as sample
 from specjax.ops import trees
 from specjax.ops.mesh import replicate
 from specjax.ops.span import Kept, Span, chain, tree
 from specjax.target.decoder import Decoded, Decoder
+
+
+class Hints(NamedTuple):
+    """What the host adds to a round."""
+
+    prices: Any = None  # [B·K]: an adaptive budget's.
+    earlier: Earlier | None = None
+    guide: Guide | None = None  # It holds for one round, unless it guides no row.
 
 
 class Forward(NamedTuple):
@@ -48,11 +58,11 @@ def draft(
     drafter: Drafter,
     batch: Batch,
     program: Program,
-    prices: jax.Array | None = None,  # [B·K]: an adaptive budget's.
+    hints: Hints = Hints(),
     forced: jax.Array | None = None,  # [B,K]: for replay, the tokens that a chain goes on from.
 ) -> tuple[Proposal, State]:
     """The drafter's proposal, less the drafts that are too unlikely or would pass the limit."""
-    history, controls = batch.history, batch.controls
+    history, controls, (prices, earlier, guide) = batch.history, batch.controls, hints
     if program.drafts == 0:
         return no_proposal(history), batch.drafter
     floor = controls.min_confidence
@@ -60,9 +70,12 @@ def draft(
         program.drafts,
         controls.draft_sampler(history.active) if program.samples_drafts else None,
         floor if prices is None else jnp.maximum(floor, prices[0]),
+        earlier,
     )
     keys = round_keys(batch, Stream.DRAFTS)
-    proposal, state = drafter.propose(batch.drafter, history, drafting, keys, forced)
+    shown = history._replace(active=history.active & ~guide.rows) if guide else history
+    proposal, state = drafter.propose(batch.drafter, shown, drafting, keys, forced)
+    proposal = guide.over(proposal) if guide else proposal
     likely = (proposal.survival >= floor[:, None]).sum(1)
     room = jnp.maximum(controls.limit - history.length - 1, 0)
     length = jnp.clip(jnp.minimum(proposal.length, likely), 0, room)
@@ -146,17 +159,15 @@ def _counts(proposal: Proposal, span: Span, accepted: Accepted) -> RoundCounts:
 
 
 def one_round(
-    models: Models, batch: Batch, prices: jax.Array | None, program: Program
+    models: Models, batch: Batch, hints: Hints, program: Program
 ) -> tuple[Batch, RoundCounts]:
     """Every active row gains between 1 and K + 1 tokens."""
-    proposal, drafter_state = draft(models.drafter, batch, program, prices)
+    proposal, drafter_state = draft(models.drafter, batch, program, hints)
     passed = forward(models, batch, proposal)
     accepted = accept(models.decoder, batch, proposal, passed, program)
     if program.walks:
-        walked, walks = (
-            walk(batch, proposal, passed.logits, models.decoder.backend),
-            batch.controls.walks,
-        )
+        walks, allowed = batch.controls.walks, hints.guide.allowed if hints.guide else None
+        walked = walk(batch, proposal, passed.logits, allowed, models.decoder.backend)
         accepted = Accepted(
             jnp.where(walks, walked.node, accepted.node),
             jnp.where(walks, walked.token, accepted.next_token),
@@ -173,7 +184,7 @@ class _Loop(NamedTuple):
 
 
 def run(
-    models: Models, batch: Batch, rounds: jax.Array, prices: jax.Array | None, program: Program
+    models: Models, batch: Batch, rounds: jax.Array, hints: Hints, program: Program
 ) -> tuple[Batch, RoundCounts]:
     """Up to `rounds` rounds. It stops when a request finishes, so that its row can be refilled."""
     began = batch.history.active
@@ -182,7 +193,7 @@ def run(
         return (loop.done < rounds) & began.any() & (loop.batch.history.active == began).all()
 
     def body(loop: _Loop) -> _Loop:
-        batch, counts = one_round(models, loop.batch, prices, program)
+        batch, counts = one_round(models, loop.batch, hints, program)
         counts = jax.tree.map(jnp.add, loop.counts, counts)
         return _Loop(loop.done + 1, sharded(models, batch), counts)
 

@@ -164,7 +164,7 @@ class PagedRows(Rows):
         tenancy = self._tenancies.pop(row)
         if tenancy.is_decoding:
             self.pool.publish(tenancy.lease, own.tokens, own.length - 1)
-        self.pool.release(tenancy.lease, finish_reason, len(own.token_ids))
+        self.pool.release(tenancy.lease, finish_reason, len(own.request.prompt), len(own.token_ids))
 
     def _show_pages(self, row: int) -> None:
         pages = np.zeros_like(self._table[row])

@@ -13,7 +13,7 @@ from specjax.decode.adaptive import RoundCounts
 from specjax.decode.batch import Batch, Chunk, Models, Program
 from specjax.decode.controls import Controls, controls
 from specjax.decode.requests import Request
-from specjax.decode.round import draft, run
+from specjax.decode.round import Hints, draft, run
 from specjax.drafters.interface import Drafter, Proposal
 from specjax.io.errors import UserNotice, require
 from specjax.ops.pieces import bucket
@@ -58,8 +58,8 @@ def state_shapes(target: Target, drafter: Drafter) -> Any:
     return jax.eval_shape(lambda: (target.decoder.new_states(1, 1), drafter.start(1, 1)))
 
 
-def _proposal(models: Models, batch: Batch, program: Program) -> Proposal:
-    return draft(models.drafter, batch, program)[0]
+def _proposal(models: Models, batch: Batch, hints: Hints, program: Program) -> Proposal:
+    return draft(models.drafter, batch, program, hints)[0]
 
 
 class Runner:
@@ -117,12 +117,14 @@ class Runner:
         """Whether it needs more than the best token or rejection sampling can give."""
         decoding = self.decoding_of(request)
         is_steered = decoding.penalties != Penalties() or decoding.logprobs is not None
-        return is_steered or (self.reproducible and not decoding.sampling.greedy)
+        # Walking keeps a seed's sample from following drafts that depend on other requests.
+        is_shielded = (self.reproducible or self.drafter.remembers) and not decoding.sampling.greedy
+        return is_steered or is_shielded or request.grammar is not None
 
     def controls(self, request: Request) -> Controls:
         decoding, ends = self.decoding_of(request), request.ends(self.target)
         size, walks = len(request.prompt), self.walks(request)
-        return controls(self.target, decoding, request.number, size, ends, walks)
+        return controls(self.target, decoding, request.number, size, ends, walks, request.grammar)
 
     @property
     def idle_controls(self) -> Controls:
@@ -171,11 +173,13 @@ class Runner:
         batch: Batch,
         rounds: int | np.integer,
         program: Program | None = None,
-        prices: np.ndarray | None = None,
+        hints: Hints = Hints(),
     ) -> tuple[Batch, RoundCounts]:
         """Up to so many rounds, or until a request finishes."""
-        return self.bind(run, program or self.program)(batch, np.int32(rounds), prices)
+        return self.bind(run, program or self.program)(batch, np.int32(rounds), hints)
 
-    def propose(self, batch: Batch) -> Proposal:
+    def propose(
+        self, batch: Batch, program: Program | None = None, hints: Hints = Hints()
+    ) -> Proposal:
         """What the next round would verify."""
-        return self.bind(_proposal, self.program, donate=False)(batch)
+        return self.bind(_proposal, program or self.program, donate=False)(batch, hints)

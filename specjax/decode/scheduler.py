@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import time
 from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from specjax.decode.adaptive import AdaptiveBudget, Controller
-from specjax.decode.batch import Program
+from specjax.decode.driver import Driver
 from specjax.decode.ongoing import Ongoing
 from specjax.decode.pool import Paging
 from specjax.decode.requests import Answer, Request, Update, check_prompt
@@ -87,7 +86,7 @@ class Scheduler:
         self._running: dict[int, Ongoing] = {}  # By row, the oldest first.
         self._starting: int | None = None  # The row whose prefill has begun.
         self.rows = self._new_rows()
-        self._timed_programs: set[Program] = set()
+        self._driver = Driver(self.runner, self.controller)
 
     @property
     def unfinished(self) -> int:
@@ -132,7 +131,7 @@ class Scheduler:
         if not self._prefill(rounds):
             self._make_room(rounds)
             if self._decoding:
-                self._decode(rounds)
+                self.rows.batch = self._driver.decode(self.rows.batch, self._decoding, rounds)
         return self._updates() if self._running else []
 
     def steps(self, requests: Iterable[Request], rounds: int = ROUNDS) -> Iterator[list[Update]]:
@@ -174,10 +173,7 @@ class Scheduler:
         rows, own = self._new_rows(), Ongoing(Request(0, [0]), self.decoding, self.target)
         rows.admit(0, own, self.runner.longest + self.runner.scratch)
         rows.prefill(0, own)
-        for size in self.controller.sizes if self.controller else [self.budget]:
-            program = self.runner.program_for(size - 1, [own.request])
-            free = np.zeros(self.concurrency * (size - 1), np.float32) if self.controller else None
-            rows.batch, _ = jax.block_until_ready(self.runner.run(rows.batch, 1, program, free))
+        self._driver.warm_up(rows.batch, own)
 
     def _new_rows(self) -> Rows:
         if self._paging is None:
@@ -225,24 +221,6 @@ class Scheduler:
                 self._waiting.appendleft(preempted)
                 preempted.preemptions += 1
 
-    def _decode(self, rounds: int) -> None:
-        rows, runner = self.rows, self.runner
-        requests = [own.request for own in self._decoding.values()]
-        if self.controller is None:
-            program = runner.program_for(self.budget - 1, requests)
-            rows.batch, _ = runner.run(rows.batch, rounds, program)
-            return
-        size, most, prices = self.controller.choose(len(requests))
-        program = runner.program_for(size - 1, requests)
-        if program not in self._timed_programs:  # Compiling would be taken for a slow round.
-            rows.batch, _ = runner.run(rows.batch, 0, program, prices)
-            self._timed_programs.add(program)
-        jax.block_until_ready(rows.batch.history)  # So would a chunk of prefill.
-        began = time.perf_counter()
-        rows.batch, counts = runner.run(rows.batch, min(rounds, most), program, prices)
-        counts = jax.device_get(counts)
-        self.controller.learn(size, len(requests), counts, 1e3 * (time.perf_counter() - began))
-
     def _updates(self) -> list[Update]:
         history = self.rows.batch.history
         tokens, length, active = map(np.array, (history.tokens, history.length, history.active))
@@ -252,9 +230,9 @@ class Scheduler:
             if own.decoding.logprobs is not None:
                 logprobs = logprobs or jax.tree.map(np.array, self.rows.batch.logprobs)
                 own.add_logprobs(logprobs.ids[row], logprobs.values[row])
-            if own.stop_string:
+            if is_cut := own.stop_string or own.grammar_error:
                 self._halt(row)
-            has_ended = own.stop_string or not active[row]
+            has_ended = is_cut or not active[row]
             updates.append(own.update(self._finish(row) if has_ended else None))
         return updates
 
@@ -274,4 +252,5 @@ class Scheduler:
             state = jax.tree.map(lambda x: to_host(x[row]).copy(), self.rows.batch.drafter)
         answer = own.answer(aborted, state)
         self.rows.release(row, own, answer.finish_reason)
+        self._driver.remember(own)
         return answer

@@ -33,10 +33,13 @@ class Devices:
 class Speculation:
     drafter: str | None = option(
         None,
-        "none, ngram, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup. "
+        "none, ngram, suffix, bundled, mtp, a folder or a hub id; NAME+ngram adds prompt lookup, "
+        "and NAME+suffix lookup in earlier answers too. "
         "Default: bundled for the target that it was trained for, else ngram.",
     )
-    budget: int | None = option(None, "Tokens verified in a round. Default: the drafter's own.")
+    budget: int | None = option(
+        None, "Tokens verified in a round. Default: the drafter's own, which serve adapts."
+    )
 
     def __post_init__(self) -> None:
         at_least(1, self, "budget")

@@ -31,8 +31,14 @@ class Walk(NamedTuple):
     logprobs: Logprobs
 
 
-def walk(batch: Batch, proposal: Proposal, logits: jax.Array, backend: Backend) -> Walk:
-    """Of the active rows that walk, from their `logits` [B,K+1,V]."""
+def walk(
+    batch: Batch,
+    proposal: Proposal,
+    logits: jax.Array,  # [B,K+1,V]
+    allowed: jax.Array | None,  # [B,K+1,V/8]: by a grammar.
+    backend: Backend,
+) -> Walk:
+    """Of the active rows that walk."""
     size, drafts = proposal.tokens.shape
     draft = jnp.arange(drafts)
     parents = jnp.tile(draft, (size, 1)) if proposal.parents is None else proposal.parents
@@ -44,7 +50,8 @@ def walk(batch: Batch, proposal: Proposal, logits: jax.Array, backend: Backend) 
         own = jax.tree.map(lambda x: x[rows], batch.controls)
         node, length, raw = state.node[rows], state.length[rows], logits[rows, state.node[rows]]
         keys = sample.fold(own.keys(length), Stream.NEXT_TOKEN)
-        token = choose(raw, own, state.text[rows], length, keys)
+        mask = None if allowed is None else allowed[rows, node]
+        token = choose(raw, own, state.text[rows], length, keys, mask)
         is_next = (parents[rows] == node[:, None]) & (proposal.tokens[rows] == token[:, None])
         child = (is_next * (draft + 1)).max(1, initial=0)
         return Walk(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from specjax.drafters.suffixes import Earlier
 from specjax.ops import sampling as sample
 from specjax.ops.sampling import Sampler
 from specjax.ops.trees import ancestry
@@ -72,6 +73,7 @@ class Drafting:
     drafts: int
     sampling: Sampler | None  # None if no row samples its drafts.
     floor: jax.Array  # [B]: less likely drafts will be void, so need not be made.
+    earlier: Earlier | None = None  # Only for a drafter that `remembers`.
 
 
 def choose(
@@ -102,6 +104,8 @@ class Drafter(nnx.Module):
     )
     reach: int | None = None  # The most positions that it learnt to attend over, if that is known.
     for_engine: bool = False  # It was made or exported for an engine, which verifies every draft.
+    looks_up: bool = False  # It has prompt lookup...
+    remembers: bool = False  # ...which is to be shown earlier answers too.
 
     def start(self, batch: int, capacity: int) -> State:
         return ()

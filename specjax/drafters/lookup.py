@@ -7,6 +7,10 @@ same and also lets lookup take over from a learned drafter in mid-chain.
 A match of m tokens multiplies the learned probability q(c) of its candidate c by BOOST and
 adds ODDS[m]; the draft is chosen from the result, renormalised. Where there is no learned
 distribution, the candidate is proposed with confidence ALONE[m].
+
+Earlier answers (suffixes.py) give a second candidate, which was right with probability p. It is
+mixed in likewise, with odds of p / (1 − p). Beside a learned drafter, which knows the common
+phrases already, those odds are multiplied by RECALL · p: that is about how ODDS follows ALONE.
 """
 
 import dataclasses
@@ -17,60 +21,83 @@ import jax.numpy as jnp
 
 from specjax.drafters.interface import Commit, History, State
 from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
+from specjax.drafters.suffixes import ORDERS, last_tokens, recall
 
 # Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
 ALONE = (0.0, 0.23, 0.48, 0.58, 0.69, 0.71, 0.76, 0.76, 0.84)
 ODDS = (0.0, 0.03, 0.17, 0.28, 0.61, 0.78, 1.12, 1.04, 1.53)
 BOOST = 1.2
+RECALL = 0.36
 LONGEST = len(ALONE) - 1
+_STRETCH = 512  # Positions searched at a time, so that the cost follows the text and not its room.
+_RANK = 2**24  # Above any position.
 
 
 class _Text(NamedTuple):
     """What each node [B,N] carries."""
 
-    tokens: jax.Array  # [B,N,S]: the history, then the drafts down to the node.
-    matches: jax.Array  # [B,N,S]
+    recent: jax.Array  # [B,N,R]: the end of the history, then the drafts down to the node.
     learned: Any
 
 
-def extend(matches: jax.Array, tokens: jax.Array, token: jax.Array) -> jax.Array:
-    """Updates `matches` [...,S], the tokens before each position that equal the text's ending."""
-    grown = jnp.where(tokens == token[..., None], jnp.minimum(matches + 1, LONGEST), 0)
-    return jnp.concatenate([jnp.zeros_like(grown[..., :1]), grown[..., :-1]], axis=-1)
+def _best_match(
+    text: jax.Array, ending: jax.Array, position: jax.Array, end: jax.Array
+) -> jax.Array:
+    """[B,N]: of the n `position`s before `end`, the best one's match × _RANK + its position.
 
-
-def match(tokens: jax.Array, length: jax.Array) -> jax.Array:
-    """[B,S]: how many tokens before each position equal the last ones of the first `length`."""
-    where = length[:, None] + jnp.arange(-LONGEST, 0)
-    ending = jnp.where(where >= 0, jnp.take_along_axis(tokens, where, axis=1, mode="clip"), -1)
-    padded, capacity = jnp.pad(tokens, ((0, 0), (LONGEST, 0)), constant_values=-2), tokens.shape[1]
-    matches = jnp.zeros_like(tokens)
+    `text` [B,N,LONGEST+n] has the tokens at them, after the LONGEST that come before.
+    """
+    matched, size = jnp.int32(0), position.shape[-1]
     for i in range(LONGEST):
-        matches = jnp.where(padded[:, i : i + capacity] == ending[:, i, None], matches + 1, 0)
-    return matches
+        matched = jnp.where(text[..., i : i + size] == ending[..., i, None], matched + 1, 0)
+    return jnp.where(position < end[..., None], matched * _RANK + position, 0).max(-1)
 
 
 def candidate(
-    matches: jax.Array, tokens: jax.Array, length: jax.Array
+    history: History, recent: jax.Array, drafts: jax.Array | int
 ) -> tuple[jax.Array, jax.Array]:
-    """Lookup's next token [...] and the length of its match [...], which is 0 if there is none."""
-    capacity = tokens.shape[-1]
-    position = jnp.arange(capacity)
-    best = jnp.where(position < length[..., None], matches * capacity + position, 0).max(-1)
-    return jnp.take_along_axis(tokens, best[..., None] % capacity, axis=-1)[
-        ..., 0
-    ], best // capacity
+    """Lookup's next token [B,N] and the length of its match, which is 0 if there is none.
+
+    Each text is the history and so many `drafts`. `recent` ends with those, after LONGEST or more.
+    """
+    ending, known, size = recent[..., -LONGEST:], history.length[:, None], recent.shape[-1]
+    step = min(_STRETCH, history.tokens.shape[1])
+    padded = jnp.pad(history.tokens, ((0, 0), (LONGEST, step)), constant_values=-1)[:, None]
+
+    def search(stretch: jax.Array, best: jax.Array) -> jax.Array:
+        text = jax.lax.dynamic_slice_in_dim(padded, stretch * step, LONGEST + step, axis=2)
+        return jnp.maximum(
+            best, _best_match(text, ending, stretch * step + jnp.arange(step), known)
+        )
+
+    length, stretches = known + drafts, ((history.length * history.active).max() + step - 1) // step
+    best = _best_match(recent, ending, length[..., None] + jnp.arange(LONGEST - size, 0), length)
+    matched, position = jnp.divmod(jax.lax.fori_loop(0, stretches, search, best), _RANK)
+    drafted = jnp.take_along_axis(recent, (position - length + size)[..., None], -1, mode="clip")
+    told = jnp.take_along_axis(history.tokens, position, axis=1, mode="clip")
+    return jnp.where(position < known, told, drafted[..., 0]), matched
 
 
-def _mix(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
+def _mix(scores: Scores, token: jax.Array, boost: jax.Array | float, odds: jax.Array) -> Scores:
     """Adds a last column for the candidate, which the drafter's vocabulary may lack."""
     ids = jnp.broadcast_to(scores.ids, scores.logits.shape)
     learned, same = scores.log_acceptance, ids == token[..., None]
     q = jnp.exp(jnp.where(same, learned, -jnp.inf).max(-1))
-    weight = q * jnp.where(matched > 0, BOOST, 1) + jnp.array(ODDS)[matched]
+    weight = q * boost + odds
     logits = jnp.concatenate([jnp.where(same, -jnp.inf, learned), jnp.log(weight)[..., None]], -1)
     logits -= jnp.log(1 - q + weight)[..., None]
     return Scores(logits, jnp.concatenate([ids, token[..., None]], -1), jnp.exp(logits.max(-1)))
+
+
+def _with_match(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
+    return _mix(scores, token, jnp.where(matched > 0, BOOST, 1), jnp.array(ODDS)[matched])
+
+
+def _with_recalled(scores: Scores, token: jax.Array, p: jax.Array, is_learned: bool) -> Scores:
+    """A trace of odds keeps a logit finite where there is no candidate of any kind."""
+    odds = p / (1 - jnp.minimum(p, 0.99)) * (RECALL * p if is_learned else 1)
+    mixed = _mix(scores, token, 1.0, odds + 1e-12)
+    return mixed._replace(confidence=jnp.where(mixed.trust > 1e-9, mixed.trust, 0))
 
 
 def _alone(token: jax.Array, matched: jax.Array, width: int) -> Scores:
@@ -83,7 +110,7 @@ def _alone(token: jax.Array, matched: jax.Array, width: int) -> Scores:
 class Lookup(Stepwise):
     """Lookup, mixed with `learned` for as many drafts as that makes and alone after them."""
 
-    max_budget = None
+    max_budget, looks_up = None, True
 
     def __init__(self, learned: Stepwise | None = None, budget: int | None = None) -> None:
         self.learned = learned
@@ -102,16 +129,13 @@ class Lookup(Stepwise):
         if self.learned:
             most = (self.learned.max_budget or depth + 1) - 1
             cursor = self.learned.begin(state, history, min(depth, most), width)
-        matches = match(history.tokens, history.length - 1)  # Expanding the anchor adds it.
-        tokens, matches = (jnp.repeat(x[:, None], width, 1) for x in (history.tokens, matches))
-        return cursor._replace(nodes=_Text(tokens, matches, cursor.nodes))
+        size = max(LONGEST + depth, ORDERS[-1])
+        recent = last_tokens(history.tokens, history.length - 1, size)  # Expanding adds the anchor.
+        return cursor._replace(nodes=_Text(jnp.repeat(recent[:, None], width, 1), cursor.nodes))
 
     def expand(self, cursor: Cursor, history: History, level: Level) -> tuple[Scores, Cursor]:
-        length = history.length[:, None] + level.depth
-        is_newest = jnp.arange(history.tokens.shape[1]) == length[..., None] - 1
-        tokens = jnp.where(is_newest, level.tokens[..., None], cursor.nodes.tokens)
-        matches = extend(cursor.nodes.matches, tokens, level.tokens)
-        found = candidate(matches, tokens, length)
+        recent = jnp.concatenate([cursor.nodes.recent[..., 1:], level.tokens[..., None]], -1)
+        found = candidate(history, recent, level.depth)
         cursor, learned = cursor._replace(nodes=cursor.nodes.learned), self.learned
 
         if learned is None:
@@ -122,6 +146,10 @@ class Lookup(Stepwise):
                 cursor, history, dataclasses.replace(level, count=level.count * heard)
             )
             scores = jax.lax.cond(
-                heard, lambda: _mix(own, *found), lambda: _alone(*found, own.logits.shape[-1] + 1)
+                heard,
+                lambda: _with_match(own, *found),
+                lambda: _alone(*found, own.logits.shape[-1] + 1),
             )
-        return scores, cursor._replace(nodes=_Text(tokens, matches, cursor.nodes))
+        if level.earlier:
+            scores = _with_recalled(scores, *recall(level.earlier, recent), bool(learned))
+        return scores, cursor._replace(nodes=_Text(recent, cursor.nodes))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.drafters.interface import Drafter, Drafting, History, Proposal, State, choose
+from specjax.drafters.suffixes import Earlier
 from specjax.ops import sampling as sample
 from specjax.ops.backend import XLA, Backend
 
@@ -21,6 +22,7 @@ class Level:
     # [B,M,M], for the M = depth × N nodes of the whole round, level after level. None in a chain.
     ancestry: jax.Array | None = None
     keep: int = 0  # Unless 0, only so many of each node's best tokens are needed.
+    earlier: Earlier | None = None
 
 
 class Scores(NamedTuple):
@@ -78,7 +80,7 @@ class Stepwise(Drafter):
         def advance(carry: tuple, depth: jax.Array) -> tuple[tuple, tuple]:
             cursor, token, survival = carry
             live = (survival > 0) & (survival >= drafting.floor)
-            level = Level(depth, token[:, None], live.astype(jnp.int32))
+            level = Level(depth, token[:, None], live.astype(jnp.int32), earlier=drafting.earlier)
             scores, cursor = self.expand(cursor, history, level)
             logits, ids = (
                 scores.logits[:, 0],

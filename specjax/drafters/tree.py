@@ -51,7 +51,7 @@ class Tree(Drafter):
     def __init__(
         self, inner: Stepwise, width: int | None = None, budget: int | None = None
     ) -> None:
-        self.inner, self.width = inner, width
+        self.inner, self.width, self.looks_up = inner, width, inner.looks_up
         self.taps, self.budget = inner.taps, budget or inner.budget
         self.scratch = max(inner.scratch, inner.budget * (width or default_width(8)))
 
@@ -81,7 +81,8 @@ class Tree(Drafter):
             level, cursor, nodes, ancestry, found = growth
             live = worthy(nodes)
             # Twice the width, since lookup may promote a token.
-            asked = Level(level, nodes.tokens, live.sum(1, dtype=jnp.int32), ancestry, 2 * width)
+            count = live.sum(1, dtype=jnp.int32)
+            asked = Level(level, nodes.tokens, count, ancestry, 2 * width, drafting.earlier)
             scores, cursor = self.inner.expand(cursor, history, asked)
             tokens, probabilities = _children(scores, asked, width)
             survivals = probabilities * (nodes.survival * live)[..., None]

@@ -18,7 +18,7 @@ from specjax.io.keywords import convert, spelled
 from specjax.ops.linear import quantized
 from specjax.target.loading import Target, load_target
 
-_MODIFIER = re.compile(r"\+(ngram|int8|chain|tree([1-9]\d*)?)$")
+_MODIFIER = re.compile(r"\+(ngram|suffix|int8|chain|tree([1-9]\d*)?)$")
 
 
 def split_name(name: str) -> tuple[str, list[str]]:
@@ -32,7 +32,7 @@ def split_name(name: str) -> tuple[str, list[str]]:
 
 def is_trained(name: str) -> bool:
     """Whether the drafter proper is one that `StoredDrafter` opens."""
-    if name in ("none", "ngram"):
+    if name in ("none", "ngram", "suffix"):
         return False
     return names_head(name) or not is_language_model(read_config(find_config(name)))
 
@@ -69,8 +69,9 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
     """Loads "none", "ngram", "bundled", or the folder or hub id of a drafter or a smaller model.
 
     "mtp" is the target's own MTP head, and "mtp:MODEL" that of the model it was tuned from.
-    "+ngram" after the name adds prompt lookup. "+tree" or "+treeN" drafts a tree with N branches
-    at each depth, and "+chain" does not. "+int8" rounds its weights for the CPU kernels.
+    "+ngram" after the name adds prompt lookup. "suffix" and "+suffix" are lookup that also draws on
+    earlier answers. "+tree" or "+treeN" drafts a tree with N branches at each depth, and "+chain"
+    does not. "+int8" rounds its weights for the CPU kernels.
     A drafter that is loaded already is given back as it is.
     """
     require(
@@ -84,10 +85,11 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
         require(not modifiers, f"The drafter none takes no +{'+'.join(modifiers)}.")
         return Drafter()
 
-    lookup, int8, budget = "ngram" in modifiers, "int8" in modifiers, None
+    remembers = "suffix" in (name, *modifiers)
+    lookup, int8, budget = remembers or "ngram" in modifiers, "int8" in modifiers, None
     trained_branches, reach, for_engine = 0, None, False
     inner: Stepwise
-    if name == "ngram":
+    if name in ("ngram", "suffix"):
         inner, lookup = Lookup(), False
     elif is_trained(name):
         stored = StoredDrafter(name, target)
@@ -107,6 +109,7 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
     )
     drafter = inner if branches == 0 else Tree(inner, branches)
     drafter.reach, drafter.for_engine = reach, for_engine and not lookup
+    drafter.remembers = remembers
     return drafter
 
 

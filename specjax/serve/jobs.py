@@ -13,6 +13,7 @@ from specjax.io.documents import Json, read_json
 from specjax.io.errors import UserError
 from specjax.io.ledger import Unusable
 from specjax.serve.errors import ApiError, refuse_unless
+from specjax.serve.grammars import matcher_for
 from specjax.serve.markup import THINK, Markup
 from specjax.serve.protocol import Body, ChatBody, CompletionBody
 from specjax.serve.vocabulary import Vocabulary
@@ -103,12 +104,14 @@ class JobReader:
                 f"The chat template of {self.names[0]} does not show tools to the model.",
             )
         functions = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
+        ending = chat.decode(prompt[-8:], special=True).rstrip()
         markup = Markup(
-            opens_thought=chat.decode(prompt[-8:], special=True).rstrip().endswith(THINK),
+            opens_thought=ending.endswith(THINK),
             functions={} if body.tool_choice == "none" else functions,
             one_call=not body.parallel_tool_calls,
         )
-        return Job(document, body, self._requests(body, [prompt], "messages"), markup, arrival)
+        requests = self._requests(body, [prompt], "messages", ending)
+        return Job(document, body, requests, markup, arrival)
 
     def completion(self, document: Json) -> Job:
         arrival, body = time.time(), CompletionBody.read(document)
@@ -173,7 +176,9 @@ class JobReader:
             logprobs=body.alternatives,
         )
 
-    def _requests(self, body: Body, prompts: Sequence[Sequence[int]], param: str) -> list[Request]:
+    def _requests(
+        self, body: Body, prompts: Sequence[Sequence[int]], param: str, ending: str = ""
+    ) -> list[Request]:
         self._check_size(body, len(prompts))
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
         self._check_tokens([*map(int, body.logit_bias)], "logit_bias")
@@ -181,12 +186,13 @@ class JobReader:
             self.vocabulary.tokenizer("logprobs")
         ends = (*(() if body.ignore_eos else self.target.end_tokens), *body.stop_token_ids)
         spelling = Spelling(not body.skip_special_tokens, isinstance(body, CompletionBody))
-        requests = []
+        grammar, requests = matcher_for(body, ending, self.vocabulary), []
         for prompt in prompts:
             self._check_length(body, prompt, param)
             self._check_tokens(prompt, param)
             decoding = self.decoding(body, prompt)
             requests += [
-                Request(n, prompt, decoding, ends, spelling, body.cache_salt) for n in range(body.n)
+                Request(n, prompt, decoding, ends, spelling, body.cache_salt, grammar)
+                for n in range(body.n)
             ]
         return requests

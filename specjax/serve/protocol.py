@@ -30,7 +30,6 @@ _NEUTRAL: Json = {
     "spaces_between_special_tokens": False,
     "modalities": ["text"],
     "suffix": "",
-    "response_format": {"type": "text"},
 }
 
 
@@ -47,6 +46,24 @@ class StreamOptions(_Part):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
+
+
+class JsonSchema(_Part):
+    name: str | None = None
+    description: str | None = None
+    definition: Json = Field(alias="schema")
+    strict: bool | None = None  # It always is.
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given with the type json_schema, and only then")
+        return self
 
 
 class Body(_Part):
@@ -74,6 +91,12 @@ class Body(_Part):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+
+    @pydantic.field_validator("response_format")
+    @classmethod
+    def _unless_text(cls, form: ResponseFormat) -> ResponseFormat | None:
+        return None if form.type == "text" else form
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
@@ -84,6 +107,11 @@ class Body(_Part):
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens come with each logprob. None asks for no logprobs."""
         return None
+
+    @property
+    def constrained_by(self) -> str | None:
+        """The field that asks for a grammar."""
+        return "response_format" if self.response_format else None
 
     @classmethod
     def read(cls, document: Json) -> Self:
@@ -96,7 +124,8 @@ class Body(_Part):
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))[:200]
+        parts = problem["loc"][:1] if problem["loc"][0] == "tool_choice" else problem["loc"]
+        place = ".".join(map(str, parts))[:200]  # Pydantic would name a branch of that union.
         if problem["type"] != "extra_forbidden":
             raise ApiError(f"{place}: {problem['msg'].removeprefix('Value error, ')}.", place)
         if place in _NEUTRAL:
@@ -133,10 +162,19 @@ class Tool(_Part):
     function: Function
 
 
+class FunctionName(_Part):
+    name: str
+
+
+class NamedTool(_Part):
+    type: Literal["function"]
+    function: FunctionName
+
+
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
     tools: list[Tool] = Field(default=[], max_length=128)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
@@ -151,6 +189,13 @@ class ChatBody(Body):
             self.logprobs or not self.top_logprobs, "top_logprobs", "top_logprobs needs logprobs."
         )
         return self.top_logprobs if self.logprobs else None
+
+    @property
+    def constrained_by(self) -> str | None:
+        is_forced = self.tool_choice not in ("auto", "none")
+        refuse_unless(self.tools or not is_forced, "tool_choice", "tool_choice needs tools.")
+        is_strict = self.tool_choice == "auto" and any(own.function.strict for own in self.tools)
+        return "tools" if is_forced else super().constrained_by or ("tools" if is_strict else None)
 
 
 class CompletionBody(Body):

@@ -44,8 +44,12 @@ class Reply:
         return all(choice.answer for choice in self.choices.values())
 
     def raise_if_failed(self) -> None:
-        if any(choice.finish_reason == "error" for choice in self.choices.values()):
-            raise ApiError("The server failed while it decoded this request.", status=500)
+        for answer in (choice.answer for choice in self.choices.values() if choice.answer):
+            if problem := answer.grammar_error.partition("\n")[0]:
+                param = self.job.body.constrained_by
+                raise ApiError(f"{param} could not be followed to the end: {problem:.500}", param)
+            if answer.finish_reason == "error":
+                raise ApiError("The server failed while it decoded this request.", status=500)
 
     def advance(self, update: Update) -> Json | None:
         """Takes in an update, and gives its chunk unless there is nothing to tell."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.pool import Eviction, Paging
 from specjax.decode.requests import Request
 from specjax.decode.scheduler import Scheduler
@@ -11,18 +12,20 @@ from specjax.formats.drafter import default_drafter, load_drafter
 from specjax.serve.engine import Engine
 from specjax.serve.jobs import JobReader
 from specjax.serve.metrics import Metrics
+from specjax.serve.pricing import measure_budget
 from specjax.serve.request_log import RequestLog
 from specjax.serve.settings import ServerOptions
 from specjax.serve.sizing import choose_sizes
 from specjax.settings import Decoding
 
 _REHEARSED_TOKENS = 40  # More than a page.
-# Makes a policy of eviction for a pool of so many pages.
-EvictionMaker = Callable[[int], Eviction]
+# Makes a policy of eviction for a pool of so many pages, and the model of this name.
+EvictionMaker = Callable[[int, str], Eviction]
 
 
 def _rehearse(scheduler: Scheduler, context: int) -> None:
     """Takes the paths that requests take, so that none of them waits for a compilation."""
+    scheduler.warm_up()
     prompt = [0] * min(_REHEARSED_TOKENS, context - 1)
     for _ in range(2):  # The second finds its prefix cached.
         request = Request(0, prompt, Decoding(context - len(prompt)), ())
@@ -39,7 +42,7 @@ class Service:
         self.log = RequestLog(options.request_log) if options.request_log else None
         self.target = target = options.model.load()
         self.drafter_name = options.speculation.drafter or default_drafter(target)
-        drafter = load_drafter(self.drafter_name, target)
+        drafter = self._drafter()
         self.sizes = choose_sizes(options, target, drafter)
         given = options.model.target
         names = [target.identity.name, *([given] if isinstance(given, str) else [])]
@@ -52,25 +55,40 @@ class Service:
     def reload(self) -> None:
         """Reads the drafter again, while the old one serves. If that raises, nothing changes."""
         with self._loading:
-            self.engine.replace(self._scheduler(load_drafter(self.drafter_name, self.target)))
+            self.engine.replace(self._scheduler(self._drafter()))
+
+    def _drafter(self) -> Drafter:
+        drafter = load_drafter(self.drafter_name, self.target)
+        drafter.remembers |= drafter.looks_up and self.options.suffix
+        return drafter
 
     def _scheduler(self, drafter: Drafter) -> Scheduler:
         options, (context, pages, _) = self.options, self.sizes
+        page_size, name = options.cache.page_size, self.reader.names[0]
+        eviction = self._eviction(pages, name) if self._eviction else None
 
-        def make(eviction: Eviction | None) -> Scheduler:
+        def make(
+            budget: int | AdaptiveBudget | None, eviction: Eviction | None = None
+        ) -> Scheduler:
             return Scheduler(
                 self.target,
                 drafter,
                 Decoding(context - 1),
                 longest_prompt=1,
-                budget=options.speculation.budget,
+                budget=budget,
                 concurrency=options.concurrency,
-                paging=Paging(pages, options.cache.page_size, eviction),
+                paging=Paging(pages, page_size, eviction),
                 interactive=True,
             )
 
-        scheduler = make(self._eviction(pages) if self._eviction else None)
-        _rehearse(make(None), context)  # In another, so that it leaves no trace in the cache.
+        def adapted(fixed: Scheduler) -> AdaptiveBudget:
+            return measure_budget(fixed.runner, fixed.rows.batch, pages, page_size)
+
+        budget: int | AdaptiveBudget | None = options.speculation.budget
+        if budget is None and drafter.budget > 1:
+            budget = adapted(make(None))
+        _rehearse(make(budget), context)  # In another, so that it leaves no trace in the cache.
+        scheduler = make(budget, eviction)
         scheduler.allocate()
         self.metrics.show_budget(scheduler.budget)
         return scheduler

@@ -47,6 +47,7 @@ class ServerOptions:
         default=Model(), metadata={"without": ("coordinator", "processes", "process_id")}
     )
     speculation: Speculation = Speculation()
+    suffix: bool = option(True, "Let a drafter that has lookup draw on earlier answers too.")
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
     port: int = option(8000, "The port to listen on; 0 takes a free one.")
     served_model: str | None = option(None, "The model's name in the API. Default: the target's.")

@@ -13,12 +13,15 @@ from specjax.decode import round as rounds
 from specjax.decode import runner
 from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.controls import Stream
+from specjax.decode.requests import Request
+from specjax.decode.scheduler import Scheduler
+from specjax.drafters.interface import Drafter
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.tree import Tree
 from specjax.ops import sampling as sample
-from specjax.settings import Penalties, Sampling
+from specjax.settings import Decoding, Penalties, Sampling
 from tests import tiny
-from tests.distributions import slow_penalties, sorted_distribution
+from tests.distributions import slow_allowed, slow_penalties, sorted_distribution, tiny_grammar
 
 V, NEW, SAMPLES = 5, 4, 2500
 PROMPT = [1, 2, 3, 1, 2, 0, 4, 1]
@@ -37,18 +40,26 @@ def poor_drafter():
     return tiny.Scripted(np.random.default_rng(3).standard_normal((16, V)))
 
 
-def p_value(target, drafter, sampling, min_confidence=0.0, budget=3, penalties=NONE):
+def p_value(target, drafter, sampling, min_confidence=0.0, budget=3, penalties=NONE, grammar=None):
+    def after(text):
+        logits = slow_penalties(next_logits(target, [*PROMPT, *text]), penalties, PROMPT, text)
+        allowed = slow_allowed(grammar, text) if grammar else np.ones(V, bool)
+        if not allowed.any():
+            return np.zeros(V)
+        return sorted_distribution(np.where(allowed, logits, -np.inf), sampling)
+
     prefixes = (p for n in range(NEW) for p in itertools.product(range(V), repeat=n))
-    weights = {
-        p: sorted_distribution(
-            slow_penalties(next_logits(target, [*PROMPT, *p]), penalties, PROMPT, p), sampling
-        )
-        for p in prefixes
-    }
-    answers = specjax.generate_many(
-        target, drafter, [PROMPT] * SAMPLES, budget=budget, concurrency=4, max_new_tokens=NEW,
-        sampling=sampling, min_confidence=min_confidence, penalties=penalties,
-    )  # fmt: skip
+    weights = {prefix: after(prefix) for prefix in prefixes}
+    decoding = Decoding(NEW, sampling, min_confidence=min_confidence, penalties=penalties)
+    scheduler = Scheduler(
+        target,
+        drafter or Drafter(),
+        decoding,
+        longest_prompt=len(PROMPT),
+        budget=budget,
+        concurrency=4,
+    )
+    answers = scheduler.answer(Request(n, PROMPT, grammar=grammar) for n in range(SAMPLES))
     firsts = collections.Counter(answer.round_lengths[0] for answer in answers)
     assert drafter is None or min(firsts[1], firsts[2]) > 50, "drafts must both fail and pass"
     counts = collections.Counter(tuple(answer.token_ids) for answer in answers)
@@ -93,10 +104,11 @@ def test_the_distribution_holds_with_an_adaptive_budget(small):
     assert p_value(small, block, Sampling(1, draft_temperature=1), budget=costs) > 1e-3
 
 
-def test_the_distribution_holds_with_penalties_and_min_p(small):
-    tree = Tree(tiny.block_drafter(small, layers=1, taps=(0,)))
-    sampling = Sampling(1.2, min_p=0.1)
-    assert p_value(small, tree, sampling, budget=7, penalties=PENALTIES) > 1e-3
+@pytest.mark.slow
+def test_the_distribution_holds_with_penalties_min_p_and_a_grammar(small):
+    tree, sampling = Tree(poor_drafter()), Sampling(2, min_p=0.1)
+    grammar = tiny_grammar("(ab|c[abd]|db|b[bcd]){9}")
+    assert p_value(small, tree, sampling, budget=7, penalties=PENALTIES, grammar=grammar) > 1e-3
 
 
 def test_a_reused_key_is_caught(small, monkeypatch):

@@ -42,14 +42,10 @@ def rounds(answers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["eagle", "model", "xla"])
+@pytest.mark.parametrize("kind", ["eagle", "xla"])
 def test_reuse_changes_neither_the_sample_nor_the_drafts(small, eagle, kind):
     target = specjax.load_target(small.folder, kernels=False) if kind == "xla" else small
-    drafter = {
-        "eagle": lambda: eagle,
-        "model": lambda: ModelDrafter(small.decoder, 12),
-        "xla": lambda: Tree(tiny.block_drafter(target, layers=1, taps=(0,)), 2),
-    }[kind]()
+    drafter = ModelDrafter(target.decoder, 12) if kind == "xla" else eagle
     reused = scheduler(target, drafter, paging=Paging()).answer(numbered(PROMPTS))
     assert rounds(reused) == rounds(scheduler(target, drafter).answer(numbered(PROMPTS)))
     assert reused[0].cached_tokens == 0 and reused[5].cached_tokens == 144

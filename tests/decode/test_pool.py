@@ -63,7 +63,7 @@ def test_a_policy_chooses_among_the_leaves():
     class NewestFirst:
         time = 0
 
-        def claims(self, ids, *, stop, output_tokens):
+        def claims(self, ids, **ending):
             self.time += 1
             return [self.time] * len(ids)
 

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,6 +36,14 @@ def test_lookup_equals_a_search(text, padding):
     tokens = np.int32(text + [padding] * (48 - len(text)))
     proposal = propose(lookup.Lookup(), tokens, np.int32(len(text)))
     assert proposal.tokens[0, : proposal.length[0]].tolist() == slow_lookup(text, 5)
+
+
+@pytest.mark.parametrize("place", [3, 508, 511, 512, 1021, 1030])
+def test_a_match_is_found_across_the_stretches_of_a_long_text(place):
+    text = np.arange(1100, dtype=np.int32)
+    text[1045:1050] = text[place : place + 5]
+    drafts = propose(lookup.Lookup(), text, np.int32(1050)).tokens[0]
+    assert drafts.tolist() == list(range(place + 5, place + 10))
 
 
 def test_a_long_match_overrules_a_drafter_and_no_match_does_not():

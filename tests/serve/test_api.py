@@ -3,13 +3,17 @@
 import concurrent.futures
 import json
 import stat
+from typing import Literal
 
+import llguidance
 import openai
+import pydantic
 import pytest
 
 import retention
 import specjax
 from specjax.data.corpus import load_corpus
+from specjax.serve import grammars
 from tests import tiny
 from tests.decode.test_scheduler import compilations
 from tests.serve.running import running, wait_for
@@ -52,6 +56,7 @@ def test_nothing_compiles_after_the_start(served):
     with compilations() as traced:
         served.chat("Hi" * 20, n=3, stop="e", logprobs=True, frequency_penalty=1)
         served.complete([1] * 300, temperature=2, top_p=0.5, extra={"top_k": 100})
+        served.chat("Hi", response_format={"type": "json_object"})
     assert not traced
 
 
@@ -172,6 +177,69 @@ def test_logprobs(served):
     assert max(choice.logprobs.token_logprobs) < -1  # They are the model's own, before the bias.
 
 
+class Verdict(pydantic.BaseModel):
+    is_the_customer_satisfied: bool
+    department: Literal["billing", "shipping"]
+    note: str = pydantic.Field(max_length=5)
+
+
+def formatted(schema):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    }
+
+
+def test_answers_follow_a_schema_beside_others_that_do_not(served):
+    def ask(seed):
+        return served.client.chat.completions.parse(
+            model="tiny", messages=HI, response_format=Verdict, temperature=2, seed=seed
+        )
+
+    alone = [ask(seed).choices[0].message.parsed for seed in range(3)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        free = pool.submit(served.chat, "Hi", max_tokens=200)
+        assert [reply.choices[0].message.parsed for reply in pool.map(ask, range(3))] == alone
+    assert (
+        free.result().choices[0].message.content == generated(served, "Hi", max_new_tokens=200).text
+    )
+    assert len({verdict.note for verdict in alone}) > 1
+
+
+def test_forced_tokens_are_free_drafts(served):
+    before = served.metric("spec_decode_num_accepted_tokens_total")
+    reply = served.complete("Hi", formatted({"const": "abcdefghijklmnopqrs"}))
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (
+        '"abcdefghijklmnopqrs"',
+        "stop",
+    )
+    assert served.metric("spec_decode_num_accepted_tokens_total") - before == 14  # Two in three.
+
+
+def test_a_grammar_that_fails_on_the_way_fails_its_own_request_alone(served, monkeypatch):
+    limits = llguidance.LLParserLimits(max_lexer_states=25, precompute_large_lexemes=False)
+    monkeypatch.setattr(grammars, "_LIMITS", limits)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        free = pool.submit(served.chat, "Hi")
+        with pytest.raises(openai.BadRequestError, match="could not be followed"):
+            served.chat(
+                "Hi", max_tokens=200, **formatted({"type": "string", "pattern": "^[a-z]{99}$"})
+            )
+    assert free.result().choices[0].message.content == generated(served, "Hi").text
+
+
+def test_earlier_answers_are_drafted_from_within_their_salt(served):
+    def accepted(salt):
+        before = served.metric("spec_decode_num_accepted_tokens_total")
+        reply = served.complete("Hi", {"cache_salt": salt}, temperature=3, seed=1, max_tokens=31)
+        return served.metric("spec_decode_num_accepted_tokens_total") - before, reply.choices[
+            0
+        ].text
+
+    first, again, other = map(accepted, "xxy")
+    assert first == other and first[1] == again[1]
+    assert first[0] < 8 and again[0] >= 18
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -200,6 +268,13 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"stop": [""]}, 400, "stop.0"),
         ({"stop_token_ids": [260]}, 400, "stop_token_ids"),
         ({"temprature": 1}, 400, "temprature"),
+        (formatted({"type": "text"}), 400, "response_format"),
+        (formatted({"type": "array", "uniqueItems": True}), 400, "response_format"),
+        (formatted({"$ref": "#/missing"}), 400, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "ignore_eos"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"tool_choice": "any"}, 400, "tool_choice"),
         ({"best_of": 2}, 400, "best_of"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
         ({"chat_template_kwargs": {"tokenize": True}}, 400, "chat_template_kwargs.tokenize"),

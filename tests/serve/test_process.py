@@ -16,6 +16,7 @@ import pytest
 import specjax
 from launch.specjax_verbs import main
 from tests import tiny
+from tests.soak import soak
 
 
 def test_a_taken_port_a_foreign_log_and_an_empty_key_are_told_before_loading(
@@ -91,3 +92,9 @@ def test_signals(tmp_path):
         assert process.wait() == 0 and "Traceback" not in process.stderr.read()
     finally:
         process.kill()
+
+
+@pytest.mark.slow
+def test_a_short_soak_with_the_adaptive_budget(tmp_path):
+    outcomes, _ = soak(tmp_path, seconds=5, bursts_a_second=5)
+    assert outcomes["right"] and not [outcome for outcome in outcomes if "WRONG" in outcome]

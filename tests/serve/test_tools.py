@@ -54,6 +54,32 @@ def test_openais_own_accumulator_reads_the_stream(served):
     assert [call.function.arguments for call in said.tool_calls] == ['{"city": "Bonn"}']
 
 
+CLOCK = {"name": "clock", "parameters": {"const": {"zone": 1}}, "strict": True}
+
+
+@pytest.mark.parametrize(
+    "choice", ["auto", "required", {"type": "function", "function": {"name": "clock"}}]
+)
+def test_a_strict_or_required_call_follows_its_schema_after_the_thought(served, choice):
+    asked = {"tools": [{"type": "function", "function": CLOCK}], "parallel_tool_calls": False}
+    said = (
+        served.chat("Rain?", THINKING, tool_choice=choice, max_tokens=99, **asked)
+        .choices[0]
+        .message
+    )
+    assert (said.reasoning, said.content) == (
+        "It may rain.",
+        "I will look." if choice == "auto" else None,
+    )
+    assert [call.function.arguments for call in said.tool_calls] == ['{"zone": 1}']
+
+
+def test_a_schema_past_the_limit_is_refused(served):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "x" * 2**16}}}
+    with pytest.raises(openai.BadRequestError, match="larger than the limit"):
+        served.chat("Rain?", response_format=form)
+
+
 def test_without_tools_a_call_is_text(served):
     (choice,) = served.chat("Rain?", tools=TOOLS, tool_choice="none").choices
     assert (choice.message.content, choice.finish_reason) == ("".join(PIECES[3:]), "stop")
