@@ -12,11 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 PROMPTS = (
-    "A train covers 150 km in 100 minutes. What is its speed in km/h?",
     "Write a Python function that reverses the words of a sentence.",
     "Explique en deux phrases pourquoi le ciel est bleu.",
 )
-NEW_TOKENS = 48
+NEW_TOKENS = 32
 
 
 class Case(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from specjax.autotune import pace, traffic
 from specjax.autotune.forecast import forecast
-from specjax.autotune.free import free_drafters
+from specjax.autotune.free import free_drafters, ready_made
 from specjax.autotune.prediction import Predictor
 from specjax.autotune.results import Advice, FreeOption, TrainingForecast
 from specjax.autotune.settings import AdviceOptions
@@ -60,7 +60,8 @@ def _forecast(
     share = pace.allot(budget - testing, guess, training)
     entropy = np.average([own.entropy for own in answers], weights=predictor.answers)
     lookup = free["ngram"].acceptance_length
-    return forecast(survey.target, predictor, share, float(entropy), lookup, testing)
+    start = next((free[name].acceptance_length for name in ready_made(survey.target, None)), 0.0)
+    return forecast(survey.target, predictor, share, float(entropy), lookup, start, testing)
 
 
 def _pays(option: FreeOption) -> bool:

@@ -15,12 +15,13 @@ from specjax.target.loading import Target
 # For the default recipe on SmolLM2-135M, with lookup and trees.
 INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.18, 0.23, 362_524, 0.15
 _MARGIN = 1.25  # The factor by which the acceptance length may be off.
-_WIDTH = 6  # Tokens that its rounds verify, on average, where unlikely drafts are cut.
 _DEPTH = 4  # The drafter's forward passes in a round.
 
 
-def acceptance_length(entropy: float, corpus_tokens: float) -> float:
-    return (corpus_tokens / TOKENS) ** EXPONENT / (INTERCEPT + PER_NAT * entropy)
+def acceptance_length(entropy: float, corpus_tokens: float, start: float = 0) -> float:
+    """A drafter to `start` from counts as the corpus that would give its acceptance length."""
+    afresh = (corpus_tokens / TOKENS) ** EXPONENT / (INTERCEPT + PER_NAT * entropy)
+    return (afresh ** (1 / EXPONENT) + start ** (1 / EXPONENT)) ** EXPONENT
 
 
 def _drafting(blueprint: Blueprint, target: Target) -> float:
@@ -35,17 +36,23 @@ def forecast(
     share: Allotment,
     entropy: float,
     lookup: float,  # Its acceptance length. The drafter has lookup too, so that is a floor.
+    start: float,  # That of the trained drafter which `tune` would start from, or 0.
     testing_seconds: float,
 ) -> TrainingForecast:
     blueprint = usual_outline(Training(), target).blueprint
     budget, drafting = blueprint.budget, _drafting(blueprint, target)
-    width = _WIDTH if target.backend.tuning.min_confidence else budget
-    middle = acceptance_length(entropy, share.answers * predictor.answers.mean())
+    is_cut = bool(target.backend.tuning.min_confidence)
+    middle = acceptance_length(entropy, share.answers * predictor.answers.mean(), start)
     low, length, high = (
-        min(max(own, lookup), budget) for own in (middle / _MARGIN, middle, middle * _MARGIN)
+        min(max(own, lookup, start), budget) for own in (middle / _MARGIN, middle, middle * _MARGIN)
     )
-    slowest, speedup, fastest = (
-        predictor.at_acceptance(own, max(width, own), drafting) for own in (low, length, high)
+    (
+        slowest,
+        speedup,
+        fastest,
+    ) = (  # Where unlikely drafts are cut, about half the rest are accepted.
+        predictor.at_acceptance(own, min(2 * own - 1, budget) if is_cut else budget, drafting)
+        for own in (low, length, high)
     )
     minutes = (share.seconds + testing_seconds) / 60
     return TrainingForecast(
