@@ -28,6 +28,7 @@ from specjax.io.progress import Progress, silent
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.results import LocalEvaluation
 from specjax.perf.timing import FEWEST_LAPS
+from specjax.settings import Decoding
 from specjax.target.loading import Target
 
 Announce = Callable[[str], None]
@@ -72,10 +73,14 @@ def _require_enough_time(needed: float, options: TuneOptions) -> None:
     )
 
 
+def _request(turn: Turn) -> Request:
+    return Request(0, turn.prompt.tolist(), salt=turn.settings.cache_scope)
+
+
 def _compare(
     target: Target,
     drafters: Mapping[str, Drafter],
-    test: Sequence[Turn],
+    split: traffic.Split,
     options: TuneOptions,
     clock: Clock,
     progress: Progress,
@@ -85,9 +90,11 @@ def _compare(
     if options.engine and decoding.min_confidence is None:  # Engines verify every draft.
         decoding = dataclasses.replace(decoding, min_confidence=0.0)
     sets: dict[str, list[Request]] = {}
-    for turn in test:  # A batch is filled from one set, so only lone requests are told by task.
-        request = Request(0, turn.prompt.tolist(), salt=turn.settings.cache_scope)
-        sets.setdefault(turn.task if concurrency == 1 else "all", []).append(request)
+    for (
+        turn
+    ) in split.test:  # A batch is filled from one set, so only lone requests are told by task.
+        sets.setdefault(turn.task if concurrency == 1 else "all", []).append(_request(turn))
+    first = min(split.training, key=lambda turn: len(turn.prompt))  # It leaves the system prompt.
     fewest = pace.FEWEST_TEST_PROMPTS if concurrency == 1 else FEWEST_LAPS
     deadline = 60 * options.minutes * (1 - _LAST_WORDS)
     return compare_drafters(
@@ -97,7 +104,8 @@ def _compare(
         decoding,
         concurrencies=[concurrency],
         progress=progress,
-        paging=paging_for([turn.prompt.tolist() for turn in test], target),
+        paging=paging_for([turn.prompt.tolist() for turn in split.test], target),
+        earlier=[dataclasses.replace(_request(first), decoding=Decoding(1))],
         enough=lambda laps: laps >= fewest and clock.spent > deadline,
     )
 
@@ -164,7 +172,7 @@ def _run(
     _learn(learner, options, len(split.test), len(drafters))
     trained = {PREVIOUS: workspace.previous(), NEW: workspace.home() / DRAFTER}
     drafters |= {name: load_drafter(path, target) for name, path in trained.items() if path}
-    evaluation = _compare(target, drafters, split.test, options, clock, progress)
+    evaluation = _compare(target, drafters, split, options, clock, progress)
     verdict = choose(evaluation)
 
     is_new = verdict.drafter == NEW

@@ -199,6 +199,7 @@ def compare_drafters(
     progress: Progress = silent,
     paging: Paging | None = None,  # With it, each contender reuses the prefixes that it has run.
     enough: Callable[[int], bool] = lambda laps: False,  # Asked before each lap, with those done.
+    earlier: Sequence[Request] = (),  # Answered first and off the clock, as a running server had.
 ) -> LocalEvaluation:
     numbers = itertools.count()
     requests = {
@@ -233,6 +234,8 @@ def compare_drafters(
         )
         order = _in_turns({name: _laps(own, concurrency) for name, own in requests.items()})
         schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]
+        for scheduler in schedulers if paging and earlier else ():
+            scheduler.answer(earlier)
         everything = _race(contenders, [lap for _, lap in order], progress, enough)
         sets = [name for name, _ in order[: len(everything[0])]]  # Of each lap that was run.
         timed = {
