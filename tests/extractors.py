@@ -8,6 +8,7 @@ import dataclasses
 import fcntl
 import http.server
 import json
+import re
 import shutil
 import threading
 import time
@@ -21,12 +22,15 @@ import scipy.special
 from specjax.data.hidden_states import compute
 
 
+_LAYER = re.compile(r"model\.layers\.")  # An MTP head in Qwen's layout is not one.
+
+
 def without_layers(whole, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for file in whole.glob("*.json"):
         shutil.copyfile(file, folder / file.name)
     tensors = safetensors.numpy.load_file(whole / "model.safetensors")
-    ends = {name: tensor for name, tensor in tensors.items() if ".layers." not in name}
+    ends = {name: tensor for name, tensor in tensors.items() if not _LAYER.match(name)}
     safetensors.numpy.save_file(ends, folder / "model.safetensors")
     return folder
 
@@ -68,6 +72,13 @@ class Extractor:
             states, scores = run(self.target, tokens)
             tokens.append(int(scores.argmax()))
             log_probabilities.append(float(scores.max()))
+            if has_ended := body.get("stream") and tokens[-1] in self.target.end_tokens:
+                break
+        if body.get("stream"):  # It is asked for an answer.
+            choice = {"token_ids": tokens[len(prompt) :], "text": ""}
+            return {
+                "choices": [choice | {"finish_reason": "stop" if has_ended else "length"}]
+            }, None
         states = np.ascontiguousarray(states[:, list(self.ids)])
         if fault in ("nan", "zeros"):
             states[2, 1] = np.nan if fault == "nan" else 0
@@ -80,7 +91,7 @@ class Extractor:
         reply = {"choices": [choice | {"logprobs": {"token_logprobs": log_probabilities}}]}
         if fault == "plain":
             return reply, None
-        path = self.folder / f"cmpl-{body['request_id']}-0-a1b2.safetensors"
+        path = self.folder / f"cmpl-{body.get('request_id')}-0-a1b2.safetensors"
         reply["kv_transfer_params"] = {"hidden_states_path": str(path)}
         if fault == "unshared":
             return reply, None
@@ -100,9 +111,11 @@ class Extractor:
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    def _send(self, reply):
+    def _send(self, reply, streamed=False):
         data = json.dumps(reply).encode()
+        data = b"data: " + data + b"\n\ndata: [DONE]\n\n" if streamed else data
         self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -113,7 +126,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         reply, afterwards = self.server.mock.answer(body)
-        self._send(reply)
+        self._send(reply, body.get("stream"))
         if afterwards:
             afterwards()
 

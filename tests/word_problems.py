@@ -7,14 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import specjax
 from specjax.data.corpus import load_corpus
 
-NEW_TOKENS = 64
+NEW_TOKENS, MERLIN_STEPS = 64, 60
 _COUNTS = {"train": 96, "test": 32}
 # A small drafter of any recipe, and its training.
 _QUICK = (
     *("--layers=1", "--vocabulary=512", "--mlp_width=576", "--anchors=48", "--held_out=4"),
-    *("--optimizer=muon", "--learning_rate=0.005", "--steps=60", "--evaluate_every=60"),
+    *("--optimizer=muon", "--learning_rate=0.005", "--evaluate_every=60"),
+    *("--rescaled", "--loss=kl", "--teacher_temperature=0.7"),  # As merlin has them.
 )
 _FORMS = (
     "{who} has {a} {things} and buys {b} more. How many {things} does {who} have now?",
@@ -38,11 +40,14 @@ def _problems(count):
     return iter(problems)
 
 
-def _specjax(*arguments):
+def _make(output, *arguments):
     """In a process of its own, which XLA optimises for as it does a user's."""
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     program = Path(sys.executable).with_name("specjax")
-    subprocess.run([program, *arguments], env=environment, check=True)
+    if not (mark := output.with_suffix(".done")).exists():
+        subprocess.run([program, *arguments, f"--output={output}"], env=environment, check=True)
+        mark.touch()
+    return str(output)
 
 
 class WordProblems:
@@ -57,9 +62,18 @@ class WordProblems:
             prompts = home / f"{name}.jsonl"
             prompts.write_text("".join(rows))
             flags = (f"--prompts={prompts}", f"--max_new_tokens={NEW_TOKENS}")
-            _specjax("data", *flags, f"--output={home / name}")
+            _make(home / name, "data", *flags)
         self.prompts = [tokens[:start].tolist() for tokens, start in load_corpus(self.test).samples]
 
     def drafter(self, name, *flags):
-        _specjax("train", *_QUICK, *flags, f"--data={self.train}", f"--output={self.home / name}")
-        return str(self.home / name)
+        return _make(self.home / name, "train", *_QUICK, *flags, f"--data={self.train}")
+
+    def of_recipe(self, recipe):
+        """At a budget of 4, from our decoder's hidden states."""
+        steps = f"--steps={MERLIN_STEPS if recipe == 'merlin' else 30}"
+        return self.drafter(recipe, "--flagfile=llama_cpp", f"--recipe={recipe}", steps)
+
+    def replay(self, drafter, **source):
+        """Our acceptance length on the test's answers."""
+        (row,) = specjax.evaluate(data=self.test, drafters=drafter, **source).pooled
+        return row.acceptance_length

@@ -79,7 +79,7 @@ class FromCache(HiddenStateSource):
         return (self._locations[number].read()[: len(tokens)] for number, tokens in passages)
 
 
-def _weights_name(target: Target) -> str:
+def weights_name(target: Target) -> str:
     """Without its layers a target has no fingerprint, and is known by its name and final norm."""
     if target.identity.fingerprint:
         return f"{target.identity.fingerprint}-{target.dtype}"
@@ -91,7 +91,7 @@ class FeatureCache:
     def __init__(
         self, corpus_folder: Path, target: Target, taps: tuple[int, ...], has_final: bool = True
     ) -> None:
-        name = _weights_name(target) + ("" if has_final else "-no-final")
+        name = weights_name(target) + ("" if has_final else "-no-final")
         self._root, self._taps, self._has_final = corpus_folder / "features" / name, taps, has_final
         self._final_tap = target.config.layers if has_final else None
         self._row = (len(taps) + 1, target.config.width)

@@ -59,8 +59,9 @@ def walk(scores: ReplayedAnswers, budget: int) -> np.ndarray:
     return lengths
 
 
-def _mean(values: np.ndarray) -> float | None:
-    return float(values.mean()) if values.size else None
+def mean(values: np.ndarray) -> float | None:
+    """None of no values, and of entropies that were not measured."""
+    return float(values.mean()) if values.size and not np.isnan(values).any() else None
 
 
 def demand(scores: ReplayedAnswers, budget: int) -> tuple[float, float, float]:
@@ -80,13 +81,13 @@ def explain(scores: ReplayedAnswers, budget: int) -> Breakdown:
     return Breakdown(
         definitions=OtherDefinitions(
             with_prefill_token=float(scores.size.sum() / max(rounds.sum(), 1)),
-            mean_of_answers=_mean((scores.size - 1)[rounds > 0] / rounds[rounds > 0]),
-            at_every_anchor=_mean(reach[reach > 0]),
+            mean_of_answers=mean((scores.size - 1)[rounds > 0] / rounds[rounds > 0]),
+            at_every_anchor=mean(reach[reach > 0]),
         ),
-        without_loops=_mean(lengths[starts & ~scores.loops[:, None]]),
-        survival=[_mean(lengths[starts] > k) for k in range(1, budget)],
-        entropy_accepted=_mean(scores.entropy[inner & ~starts]),
-        entropy_ending=_mean(scores.entropy[inner & starts]),
+        without_loops=mean(lengths[starts & ~scores.loops[:, None]]),
+        survival=[mean(lengths[starts] > k) for k in range(1, budget)],
+        entropy_accepted=mean(scores.entropy[inner & ~starts]),
+        entropy_ending=mean(scores.entropy[inner & starts]),
         by_context=[
             ContextBin(int(edge), own.size, float(own.mean()))
             for edge in np.unique(octave[starts])

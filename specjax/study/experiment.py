@@ -82,9 +82,10 @@ class Experiment:
         contenders: Sequence[Contender],
         where: Provenance | None,
         estimator: Estimator,
+        timed: bool = True,  # Rounds can be timed only with the target's layers.
     ) -> None:
         """The target and its arithmetic enter every key, and the hardware those of timings."""
-        self.worker, self._estimator = worker, estimator
+        self.worker, self._estimator, self._timed = worker, estimator, timed
         self._subject = {"target": where.target.fingerprint, "dtype": where.dtype} if where else {}
         self._machine = {"hardware": where.hardware} if where else {}
         study = self.study = worker.study
@@ -285,12 +286,12 @@ class Experiment:
     def cells(self) -> list[Cell]:
         """Drafters come first, so that answers are recorded with the hidden states they read."""
         contenders = self.contenders
+        timings = [self.profile, *(cell for c in contenders for cell in (c.profile, *c.live))]
         return in_order(
             [
                 *self._drafters,
                 *self.records.values(),
                 *(cell for c in contenders for seeds in c.replays.values() for cell in seeds),
-                self.profile,
-                *(cell for c in contenders for cell in (c.profile, *c.live)),
+                *(timings if self._timed else ()),
             ]
         )

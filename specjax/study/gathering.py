@@ -163,7 +163,7 @@ class _Gatherer:
                 summary = TaskSummary(
                     prompts=len(records),
                     skipped=self._store.result(cell, RecordedAnswers).skipped,
-                    entropy=float(np.mean(means)) if means else None,
+                    entropy=acceptance.mean(np.array(means)),
                     looping=sum(acceptance.loops(record.answer) for record in records),
                 )
                 yield task, summary

@@ -11,7 +11,8 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCE = (".py", ".h", ".cc")
-_DECODING = ("chat", "ops", "target", "drafters", "decode", "settings.py", "study/worker.py")
+_WORKER = ("study/worker.py", "study/backends.py")
+_DECODING = ("chat", "ops", "target", "drafters", "decode", "settings.py", *_WORKER)
 _PARTS = {
     "corpus": (*_DECODING, "data"),
     "train": (*_DECODING, "data", "formats", "train"),

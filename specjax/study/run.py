@@ -1,15 +1,20 @@
 """`specjax.run_study`: sets a study up in its folder, and runs what is missing."""
 
+import contextlib
 import dataclasses
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from specjax.data.corpus import load_corpus
+from specjax.data.features import weights_name
 from specjax.data.prompts import Prompt
+from specjax.drafters.kinds import default_taps
+from specjax.formats.drafter import is_trained
 from specjax.formats.mtp import has_head
+from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import Format
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path, spare_others
@@ -24,8 +29,9 @@ from specjax.plan.planning import answer
 from specjax.plan.settings import Question
 from specjax.plan.study_results import CellName, StudyResults
 from specjax.study import descriptions, estimates, protocol, report
+from specjax.study.backends import OurDecoder, TargetBackend, UsersEngine
 from specjax.study.cells import CellStore
-from specjax.study.contenders import parse_contenders
+from specjax.study.contenders import Contender, parse_contenders
 from specjax.study.dry_run import DryRun, dry_run
 from specjax.study.experiment import Experiment
 from specjax.study.gathering import gather
@@ -76,12 +82,16 @@ def _open(folder: Path, target: Target | None) -> _Manifest | None:
     if target is None:
         return stored
     now = _Manifest(**provenance_of(target))
+    if not now.target.fingerprint:  # Its layers are the engine's.
+        known = dataclasses.replace(now.target, fingerprint=weights_name(target))
+        now = dataclasses.replace(now, target=known)
     if stored:
         was = stored.target
         require(
             was.fingerprint == now.target.fingerprint,
             f"{folder} holds a study of {was.name} ({was.fingerprint}), not of these weights "
-            f"({now.target.name}, {now.target.fingerprint}). Choose another --output.",
+            f"({now.target.name}, {now.target.fingerprint}). Choose another --output, also to "
+            "change between our decoder and --hidden_states.",
         )
         now = dataclasses.replace(now, date=stored.date)
     MANIFEST.write(path, now)
@@ -115,6 +125,47 @@ def _store(options: StudyOptions, folder: Path) -> CellStore:
     return CellStore(folder, computed & {*_MEASUREMENTS}, computed & {*options.refresh})
 
 
+def _wanted_taps(contenders: Sequence[Contender], target: Target) -> list[int]:
+    """The layers whose hidden states the contenders read."""
+    taps: set[int] = set()
+    for own in contenders:
+        training, recipe = own.training, own.trained_as
+        if training and recipe and not training.init:
+            taps.update(training.design.taps or default_taps(recipe, target.config.layers))
+        elif is_trained(name := (training and training.init) or own.source):
+            taps.update(StoredDrafter(name, target).blueprint.network.taps)
+    return sorted(taps)
+
+
+def _backend(
+    options: StudyOptions, contenders: Sequence[Contender], target: Target
+) -> TargetBackend:
+    caching, extraction = options.bookkeeping.features, options.extraction
+    if extraction.needs_layers:
+        return OurDecoder(target, caching)
+    return UsersEngine(target, caching, extraction, _wanted_taps(contenders, target))
+
+
+def _baseline(options: StudyOptions, backend: TargetBackend, announce: Announce) -> list[Contender]:
+    if not has_head(backend.target):
+        return []
+    if not backend.has_final:
+        announce("The target's MTP head is left out: SGLang does not give the state that it reads.")
+        return []
+    announce("The target has an MTP head, which joins the study as the drafter to beat.")
+    study = dataclasses.replace(options.study, live=())
+    return parse_contenders((), ["mtp"], study, options.training)
+
+
+def _require_engine(experiment: Experiment, kinds: Collection[str]) -> None:
+    """Says once how to start the engine, rather than fail every cell that has it answer."""
+    backend, store = experiment.worker.backend, experiment.worker.store
+    answering = {"record"} if experiment.study.data else {"record", "corpus"}
+    pending = {cell.kind for cell in experiment.cells if not store.is_done(cell)}
+    if isinstance(backend, UsersEngine) and pending & answering & {*kinds}:
+        backend.engine.choose(backend.wanted)
+
+
 def _set_up(options: StudyOptions, progress: Progress, announce: Announce) -> Experiment:
     folder, study = local_path(options.output), options.study
     contenders = parse_contenders(options.recipes, options.drafters, study, options.training)
@@ -122,14 +173,13 @@ def _set_up(options: StudyOptions, progress: Progress, announce: Announce) -> Ex
     trains = any(contender.training for contender in contenders)
     training = _training_prompts(options, announce) if trains else []
     _spare_users_files(folder, options)
-    target = None if options.dry_run else options.model.load()
-    if target and has_head(target) and not any(own.name == "mtp" for own in contenders):
-        announce("The target has an MTP head, which joins the study as the drafter to beat.")
-        contenders += parse_contenders(
-            (), ["mtp"], dataclasses.replace(study, live=()), options.training
-        )
+    has_layers = options.extraction.needs_layers
+    target = None if options.dry_run else options.model.load(layers=has_layers)
     study, contenders = descriptions.restrict(study, contenders, target)
     manifest = _open(folder, target)
+    backend = _backend(options, contenders, target) if target else None
+    if backend and not any(own.name == "mtp" for own in contenders):
+        contenders += _baseline(options, backend, announce)
 
     texts = [protocol.last_turn(prompt) for prompt in training]
     if study.data and target and any(contender.training for contender in contenders):
@@ -146,11 +196,11 @@ def _set_up(options: StudyOptions, progress: Progress, announce: Announce) -> Ex
         training=[training[index] for index in np.setdiff1d(range(len(training)), dropped)],
         overlapping=dropped,
         date=manifest.date if manifest else datetime.date.today(),
-        loaded=target,
+        opened=backend,
         progress=progress,
         bookkeeping=options.bookkeeping,
     )
-    return Experiment(worker, contenders, manifest, _estimator(options, target))
+    return Experiment(worker, contenders, manifest, _estimator(options, target), has_layers)
 
 
 def _stale_notice(stale: Sequence[CellName]) -> str:
@@ -188,8 +238,17 @@ def run_study(
     store = experiment.worker.store
     if options.dry_run:
         return dry_run(experiment.cells, store, options.teraflops)
-    failures = store.run(experiment.cells, options.only or CELL_KINDS, announce)
-    results = _with_plan(gather(experiment, failures, folder), announce)
+    with contextlib.closing(experiment.worker.backend):
+        _require_engine(experiment, options.only or CELL_KINDS)
+        failures = store.run(experiment.cells, options.only or CELL_KINDS, announce)
+    results = gather(experiment, failures, folder)
+    if options.extraction.needs_layers:
+        results = _with_plan(results, announce)
+    else:
+        announce(
+            "Nothing was timed. For a plan and a page, time your engine with `specjax eval "
+            "--endpoint`, and give that to `specjax report` as --timings."
+        )
     report.write_data(results, folder)
     for task, summary in results.tasks.items():
         if summary.skipped:

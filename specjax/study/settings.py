@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal, get_args
 
+from specjax.data.extraction.settings import ENGINES, Extraction
 from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.drafters.settings import Training
@@ -28,6 +29,7 @@ class StudyOptions:
     )
     bookkeeping: Bookkeeping = dataclasses.field(metadata={"without": ("checkpoints",)})
     study: Study
+    extraction: Extraction = dataclasses.field(default_factory=Extraction)
     only: tuple[CellKind, ...] = option((), f"Compute only these cells: {', '.join(CELL_KINDS)}.")
     refresh: tuple[CellKind, ...] = option(
         (), "Compute the stale cells of these kinds again: those that other code computed."
@@ -42,6 +44,16 @@ class StudyOptions:
             not self.model.devices.coordinator,
             "A study takes no --coordinator. Start it on each host with the same --output.",
         )
+        if given := self.extraction.hidden_states:
+            require(
+                given in ENGINES or bool(self.extraction.url),
+                "A folder of hidden states cannot answer a study's prompts. Give an engine's URL "
+                "as --hidden_states, or use `specjax train` and `specjax eval --data`.",
+            )
+            require(
+                not self.study.live_prompts,
+                "--live_prompts needs the target's layers, which --hidden_states does not load.",
+            )
 
 
 @dataclasses.dataclass(frozen=True)

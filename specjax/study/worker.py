@@ -13,19 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from specjax.chat.records import Dialogue
-from specjax.data import features
-from specjax.data.answering import write_corpus
 from specjax.data.corpus import Corpus, load_corpus
 from specjax.data.prompts import Prompt
 from specjax.decode import replay
 from specjax.decode.requests import Request, to_tokens
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
-from specjax.drafters.kinds import recipe_taps
 from specjax.drafters.settings import Training
 from specjax.formats.drafter import load_drafter
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, require
+from specjax.io.ledger import RowLedger
 from specjax.io.progress import Progress
 from specjax.perf import costs
 from specjax.perf.comparison import compare_drafters
@@ -38,6 +36,7 @@ from specjax.plan.study_settings import Study
 from specjax.settings import Decoding
 from specjax.study import descriptions, protocol, records
 from specjax.study.acceptance import ReplayedAnswers
+from specjax.study.backends import TargetBackend, require_measured
 from specjax.study.cells import Cell, CellStore
 from specjax.target.loading import Target
 from specjax.train.run import Diverged, train
@@ -77,7 +76,7 @@ class CellWorker:
     training: list[Prompt]
     overlapping: list[int]  # The training prompts, or rows of --data, that were dropped.
     date: datetime.date  # What a chat template prints for a prompt that has none of its own.
-    loaded: Target | None  # None in a dry run, where no cell is computed.
+    opened: TargetBackend | None  # None in a dry run, where no cell is computed.
     progress: Progress
     bookkeeping: Bookkeeping
 
@@ -86,9 +85,13 @@ class CellWorker:
         self._answers = functools.cache(records.describe_answers)
 
     @property
+    def backend(self) -> TargetBackend:
+        assert self.opened
+        return self.opened
+
+    @property
     def target(self) -> Target:
-        assert self.loaded
-        return self.loaded
+        return self.backend.target
 
     def _encode(self, prompts: Sequence[Prompt], name: str) -> tuple[list[Request], list[str]]:
         """Those that the target can take, and why it cannot take each of the others."""
@@ -112,15 +115,12 @@ class CellWorker:
     def write_corpus(self, home: Path) -> CorpusCounts:
         requests, skipped = self._encode(self.training, "the training set")
         require(bool(requests), f"No training prompt is left. {' '.join(skipped[:1])}")
-        prompts, taps = [r.prompt for r in requests], recipe_taps(self.target.config.layers)
-        most = sum(map(len, prompts)) + len(prompts) * self.study.train_new_tokens
-        caching = features.worth_caching(
-            self.bookkeeping.features, features.cache_bytes(most, taps, self.target), home
-        )
+        prompts, ledger = [request.prompt for request in requests], RowLedger()
         decoding = Decoding(self.study.train_new_tokens, thinking=self.study.thinking)
-        taps = taps if caching else ()
-        write_corpus(self.target, prompts, home, decoding, taps=taps, progress=self.progress)
-        return dataclasses.replace(self.count_corpus(home), skipped=len(skipped))
+        self.backend.write_corpus(prompts, home, decoding, ledger, self.progress)
+        ledger.warn()
+        counts = self.count_corpus(home)
+        return dataclasses.replace(counts, skipped=len(skipped) + len(prompts) - counts.answers)
 
     def _corpus(self, home: Path) -> Corpus:
         if not self.study.data:
@@ -152,7 +152,15 @@ class CellWorker:
             training = dataclasses.replace(training, learning_rate=rate)
         data = self._corpus(self.store.home(corpus))
         try:
-            run = train(self.target, data, home, training, self.bookkeeping, progress=self.progress)
+            run = train(
+                self.target,
+                data,
+                home,
+                training,
+                self.bookkeeping,
+                hidden_states=functools.partial(self.backend.hidden_states, data),
+                progress=self.progress,
+            )
         except Diverged:  # In a sweep this is a result, and the other rates go on.
             return TrainingOutcome(0.0)
         return TrainingOutcome(run.acceptance_length, run.settings.learning_rate)
@@ -170,27 +178,33 @@ class CellWorker:
         self, task: str, temperature: float, readers: Sequence[Cell], home: Path
     ) -> RecordedAnswers:
         """With the hidden states that drafter cells `readers` read; if unfinished, any recipe's."""
-        store, usual = self.store, recipe_taps(self.target.config.layers)
+        store, backend, ledger = self.store, self.backend, RowLedger()
         read = (
-            store.result(cell, DrafterDescription).taps if store.is_done(cell) else usual
+            store.result(cell, DrafterDescription).taps
+            if store.is_done(cell)
+            else backend.usual_taps
             for cell in readers
         )
         taps = sorted({tap for own in read for tap in own})
         requests, skipped = self._encode(self.tasks[task], task)
         pending = [r for r in requests if not records.record_path(home, r.number).exists()]
         decoding = self._decoding(Temperatures(temperature, 0), task)
-        written = replay.record(self.target, pending, decoding, taps) if pending else ()
+        written = backend.record(pending, decoding, taps, ledger) if pending else ()
         for count, record in enumerate(written, 1):
             records.write_record(home, record)
             self.progress("Recording", count, len(pending))
-        return RecordedAnswers(len(requests), skipped)
+        ledger.warn()
+        dropped = [
+            f"{e.where} of {task}: {e.reason}." for e in ledger.entries if e.action == "dropped"
+        ]
+        return RecordedAnswers(len(requests) - len(dropped), skipped + dropped)
 
     def records(self, cell: Cell, taps: Sequence[int] = ()) -> Iterator[replay.Record]:
         home = self.store.home(cell)
         for record in records.read_records(home, taps):
             if missing := [tap for tap in taps if tap not in record.taps]:
                 whole = records.read_record(home, record.number, None)
-                record = replay.with_taps(self.target, whole, missing)
+                record = self.backend.with_taps(whole, missing)
                 records.write_record(home, record)
             yield record
 
@@ -199,6 +213,7 @@ class CellWorker:
     ) -> Json:
         drafter, decoding = self._drafter(weights), self._decoding(pair, record.settings["task"])
         answers = self.records(record, drafter.taps)
+        answers = map(require_measured, answers) if pair.draft else answers
         if replays := list(replay.replay(self.target, drafter, answers, decoding, budget)):
             records.write_replays(home, replays, self.study.max_new_tokens)
         return {}

@@ -20,7 +20,7 @@ from specjax.settings import DEFAULT_TARGET
 from specjax.target.card import open_card
 from tests import engines, tiny
 from tests.extractors import without_layers
-from tests.word_problems import NEW_TOKENS
+from tests.word_problems import MERLIN_STEPS, NEW_TOKENS
 
 
 @contextlib.contextmanager
@@ -36,11 +36,6 @@ def extracting(ends, whole, taps, home):
     with engines.vllm(arguments, home / "extracting.log", dict([variable.split("=", 1)])) as url:
         yield url
         assert not [path for path in (home / "shared").rglob("*") if path.is_file()]
-
-
-def replay(drafter, test, **source):
-    (row,) = specjax.evaluate(data=test, drafters=drafter, **source).pooled
-    return row.acceptance_length
 
 
 def serve(drafter, whole, test, home, max_tokens):
@@ -106,7 +101,8 @@ def test_a_family_that_our_decoder_refuses_is_trained_for_and_served(tmp_path):
         study = specjax.run_study(
             **engine, **options, drafters=drafter.output, output=tmp_path / "study"
         )
-    replayed = replay(drafter.output, test, target=ends, hidden_states="vllm")
+    (row,) = specjax.evaluate(target=ends, data=test, hidden_states="vllm", drafters=drafter).pooled
+    replayed = row.acceptance_length
     served = serve(drafter.output, whole, test, tmp_path, 100)
     (studied,) = (row.acceptance_length for row in study.rows("all"))
     print(f"\nGranite: replay {replayed:.3f}, served {served:.3f}; in a study {studied:.3f}")
@@ -123,11 +119,11 @@ def test_smollm2_learns_from_vllm_as_from_our_decoder(word_problems, tmp_path):
         check = specjax.check_drafter(hidden_states=url, served_model=ends.name, limit=1)
         print("\nRelative errors:", {own.layer: own.error for own in check.layers})
         assert check.passed
-        engine = (f"--target={ends}", f"--hidden_states={url}")
+        engine = (f"--target={ends}", f"--hidden_states={url}", f"--steps={MERLIN_STEPS}")
         theirs = word_problems.drafter("merlin_from_vllm", "--flagfile=vllm", *engine)
-        replayed = replay(theirs, test, target=ends, hidden_states=url)
+        replayed = word_problems.replay(theirs, target=ends, hidden_states=url)
     served = serve(theirs, whole, test, tmp_path, NEW_TOKENS)
-    ours = replay(word_problems.drafter("merlin_for_vllm", "--flagfile=vllm"), test)
+    ours = word_problems.replay(word_problems.of_recipe("merlin"))
     print(f"From vLLM: replay {replayed:.3f}, served {served:.3f}. From our decoder: {ours:.3f}")
     assert replayed >= 1.5
     assert replayed == pytest.approx(served, rel=0.03)

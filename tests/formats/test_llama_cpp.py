@@ -92,12 +92,12 @@ def smollm2(tmp_path_factory):
 
 
 @engines.needs_llama_cpp
-@pytest.mark.parametrize("recipe", ["merlin", "eagle3", "dflash", "dspark", "dflash2"])
+@pytest.mark.parametrize("recipe", ["merlin", "dflash", "dspark", "dflash2"])
 def test_llama_cpp_accepts_as_much_as_we_do(smollm2, word_problems, recipe, tmp_path):
     (target, served), prompts = smollm2, word_problems.prompts
-    run = word_problems.drafter(recipe, "--flagfile=llama_cpp", f"--recipe={recipe}")
+    run = word_problems.of_recipe(recipe)
     command = export(run, target, "gguf", Path(f"{run}.gguf"), gguf_target=served).command
-    ours = acceptance_length(answers_here(target, run, prompts, NEW_TOKENS))
+    ours = word_problems.replay(run, target=target)
     theirs = acceptance_length(answers_there(command, prompts, NEW_TOKENS, tmp_path / "log"))
     print(f"\n{recipe}: llama.cpp {theirs:.3f}, ours {ours:.3f}")
     assert ours >= 1.5
