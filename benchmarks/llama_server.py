@@ -7,14 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import os
-import socket
-import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from processes import serving
 from specjax_launch import flags
 from tables import print_header, print_row
 
@@ -24,7 +22,7 @@ from specjax.drafters.kinds import recipe_of
 from specjax.formats.engines import algorithm, launch_command, method_of
 from specjax.formats.stored import read_blueprint
 from specjax.io.documents import Format, Json, provenance
-from specjax.io.http import Server, Transient
+from specjax.io.http import Server
 from specjax.io.options import option, required
 from specjax.perf.timing import Lap, interleave, speedup
 
@@ -47,25 +45,10 @@ def arguments(model: str, drafter: str | None) -> list[str]:
     return launch_command("llama_cpp", method, model, drafter, blueprint.network.drafts)[1:]
 
 
-@contextlib.contextmanager
-def serving(arguments: list[str], threads: int) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    own = f"--host 127.0.0.1 --port {port} --offline --parallel 1 -c 1024 --threads {threads}"
-    command = [os.environ.get("LLAMA_SERVER", "llama-server"), *arguments, *own.split()]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            server = Server(f"127.0.0.1:{port}")
-            while process.poll() is None:
-                with contextlib.suppress(Transient):
-                    server.text("/health")
-                    break
-                time.sleep(0.1)
-            else:
-                sys.exit(f"{' '.join(command)} failed.")
-            yield server
-        finally:
-            process.terminate()
+def command(model: str, drafter: str | None, threads: int) -> list[str]:
+    own = f"--offline --parallel 1 -c 1024 --threads {threads}"
+    executable = os.environ.get("LLAMA_SERVER", "llama-server")
+    return [executable, *arguments(model, drafter), *own.split()]
 
 
 def answer(server: Server, limit: int, prompt: Prompt) -> Json:
@@ -91,7 +74,7 @@ def measure(model: str, prompts: list[Prompt], options: Options) -> Iterator[Jso
     drafters = [None, *options.drafters]
     with contextlib.ExitStack() as stack:
         servers = [
-            stack.enter_context(serving(arguments(model, own), options.threads)) for own in drafters
+            stack.enter_context(serving(command(model, own, options.threads))) for own in drafters
         ]
         for server in servers:
             answer(server, 4, prompts[0])

@@ -1,14 +1,19 @@
-"""What a command costs, as a process of its own."""
+"""Commands as processes of their own: what one costs, and one that serves."""
 
+import contextlib
 import json
 import os
 import resource
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from specjax.io.http import Server, Transient
 
 BIN = Path(sys.executable).parent
 
@@ -36,3 +41,24 @@ def measure(*command: str | Path) -> Cost:
         seconds = time.perf_counter() - began
         output.seek(0)
         return Cost(json.load(output), seconds, peak, usage.ru_utime + usage.ru_stime)
+
+
+@contextlib.contextmanager
+def serving(command: list[str]) -> Iterator[Server]:
+    """Runs a server on a free loopback port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address, server = ["--host", "127.0.0.1", "--port", str(port)], Server(f"127.0.0.1:{port}")
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command + address, **quiet) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(Transient):
+                    server.text("/health")
+                    break
+                time.sleep(0.2)
+            else:
+                raise SystemExit(f"{' '.join(command)} failed.")
+            yield server
+        finally:
+            process.kill()

@@ -9,22 +9,20 @@ server sees a conversation twice. llama-server is sent token ids, which spares i
 import contextlib
 import dataclasses
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from processes import BIN
+from processes import BIN, serving
 from specjax_launch import flags
 from tables import print_header, print_row
 
 from specjax.data.benchmarks import fetch
 from specjax.io.documents import Format, Json, read_json
-from specjax.io.http import Server, Transient, concurrently
+from specjax.io.http import Server, concurrently
 from specjax.io.ledger import RowLedger
 from specjax.io.options import option
 from specjax.io.rows import read_rows
@@ -93,26 +91,6 @@ class Contender(NamedTuple):
         return [answer for answers in done for answer in answers]
 
 
-@contextlib.contextmanager
-def started(command: list[str]) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address, server = ["--host", "127.0.0.1", "--port", str(port)], Server(f"127.0.0.1:{port}")
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command + address, **quiet) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(Transient):
-                    server.text("/health")
-                    break
-                time.sleep(1)
-            else:
-                raise SystemExit(f"{' '.join(command)} failed.")
-            yield server
-        finally:
-            process.kill()
-
-
 def commands(options: Options) -> dict[str, list[str]]:
     slots = max(options.users)
     found = {
@@ -165,7 +143,7 @@ def main(options: Options) -> None:
     with contextlib.ExitStack() as stack:
         contenders = {
             name: Contender(
-                stack.enter_context(started(command)), card if "llama" in name else None
+                stack.enter_context(serving(command)), card if "llama" in name else None
             )
             for name, command in commands(options).items()
         }

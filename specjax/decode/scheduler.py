@@ -164,16 +164,22 @@ class Scheduler:
         self._running.clear()
         self._starting, self.rows = None, self._new_rows()
 
-    def allocate(self) -> None:
-        """Takes the KV cache's memory now, and not at the first step."""
-        jax.block_until_ready(self.rows.batch)
+    def take_over(self, other: "Scheduler") -> None:
+        """Takes the memory of an idle scheduler of the same sizes, and none of its prefixes."""
+        self.rows.batch = other.rows.batch
+        other.clear()
 
     def warm_up(self) -> None:
         """Compiles what requests with the default settings need, so that they can be timed."""
-        rows, own = self._new_rows(), Ongoing(Request(0, [0]), self.decoding, self.target)
+        rows, own = self.rows, Ongoing(Request(0, [0]), self.decoding, self.target)
         rows.admit(0, own, self.runner.longest + self.runner.scratch)
         rows.prefill(0, own)
-        self._driver.warm_up(rows.batch, own)
+        rows.batch = self._driver.warm_up(rows.batch, own)
+        if self._paging:
+            self._halt(0)
+            rows.release(0, own, None)
+        else:
+            self.clear()
 
     def _new_rows(self) -> Rows:
         if self._paging is None:

@@ -4,6 +4,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from specjax.serve.errors import ApiError
 from specjax.serve.metrics import Metrics, Timer
 
 Listener = Callable[[Update], None]  # It is called in the engine's thread, so it must not block.
-_ROUNDS = 2  # Between pieces of text, and between looks at new arrivals.
+# A step is two rounds, which halves the host's work, unless a round takes this long. New arrivals
+# and pieces of text wait for its end.
+_SLOW_ROUND_SECONDS = 0.05
 _logger = logging.getLogger(__name__)
 
 
@@ -31,6 +34,7 @@ class Engine:
         self._schedulers = [scheduler]  # The last takes new requests. Others finish theirs.
         self._metrics, self._room = metrics, room
         self._held, self._lock = 0, threading.Lock()
+        self._rounds = 2
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._tickets: dict[Request, _Ticket] = {}
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
@@ -92,13 +96,16 @@ class Engine:
             self._deliver(Update(request, answer.token_ids, answer, answer.logprobs or ()))
 
     def _step(self, scheduler: Scheduler) -> None:
+        began = time.monotonic()
         try:
-            updates = scheduler.step(_ROUNDS)
+            updates = scheduler.step(self._rounds)
         except Exception:  # Such as a lack of memory. The batch is lost, but the server goes on.
             _logger.exception("A step failed")
             scheduler.clear()
             lost = [own for own, ticket in self._tickets.items() if ticket.scheduler is scheduler]
             updates = [Update(own, [], Answer(own, [], "error", [], [])) for own in lost]
+        is_slow = time.monotonic() - began > self._rounds * _SLOW_ROUND_SECONDS
+        self._rounds = 1 if is_slow else 2
         for update in updates:
             self._deliver(update)
 

@@ -13,10 +13,9 @@ import scipy.optimize
 
 from specjax.decode import adaptive, paged
 from specjax.decode.adaptive import AdaptiveBudget
-from specjax.decode.batch import Batch
 from specjax.decode.driver import Driver
 from specjax.decode.grammar import Guide
-from specjax.decode.runner import Runner
+from specjax.decode.rows import PagedRows
 from specjax.drafters.interface import History
 
 _REPEATS = 3  # Of which the quickest counts, since other work only ever adds time.
@@ -26,7 +25,8 @@ _CONTEXT = 512  # Tokens in each row. The times of real rounds correct for other
 class _Bench:
     """A paged batch of random text."""
 
-    def __init__(self, runner: Runner, batch: Batch, pages: int, page_size: int) -> None:
+    def __init__(self, paged_rows: PagedRows) -> None:
+        runner, pool = paged_rows.runner, paged_rows.pool
         rows, capacity = runner.concurrency, runner.capacity
         self._runner, self._driver = runner, Driver(runner, None)
         self._length = max(1, min(_CONTEXT, runner.longest - 2 * runner.budget))
@@ -34,22 +34,22 @@ class _Bench:
         self._text = np.random.default_rng(0).integers(
             vocabulary, size=(rows, capacity), dtype="i4"
         )
-        table = 1 + np.arange(rows * capacity // page_size, dtype=np.int32) % pages
+        table = 1 + np.arange(rows * capacity // pool.page_size, dtype=np.int32) % pool.size
         limit = jnp.array(np.full(rows, runner.longest, np.int32))
-        batch = runner.bind(paged.set_table)(batch, table.reshape(rows, -1))
-        self._batch = batch._replace(controls=batch.controls._replace(limit=limit))
+        batch = runner.bind(paged.set_table)(paged_rows.batch, table.reshape(rows, -1))
+        self.batch = batch._replace(controls=batch.controls._replace(limit=limit))
 
     def round(self, size: int, rows: int, guide: Guide | None = None) -> tuple[float, int]:
         """Its milliseconds, and the tokens that it verified."""
         runner, each = self._runner, np.arange(self._runner.concurrency, dtype=np.int32)
         history = History._make([self._text, 0 * each + self._length, each < rows])
-        batch = self._batch._replace(history=jax.tree.map(jnp.array, history))
+        batch = self.batch._replace(history=jax.tree.map(jnp.array, history))
         program, free = runner.program_for(size - 1, []), np.zeros(len(each) * (size - 1), "f4")
         hints = self._driver.hints(program, {}, free)
         hints = hints._replace(guide=guide or hints.guide)
         jax.block_until_ready(batch)
         began = time.perf_counter()
-        self._batch, counts = jax.block_until_ready(runner.run(batch, 1, program, hints))
+        self.batch, counts = jax.block_until_ready(runner.run(batch, 1, program, hints))
         return 1e3 * (time.perf_counter() - began), rows + int(np.sum(np.array(counts.verified)))
 
     def forward_pass(self, tokens: int) -> tuple[float, int]:
@@ -61,18 +61,20 @@ class _Bench:
         return self.round(size, int((widths > 0).sum()), guide)
 
 
-def measure_budget(runner: Runner, batch: Batch, pages: int, page_size: int) -> AdaptiveBudget:
-    """It uses up `batch`, which is paged."""
+def measure_budget(idle: PagedRows) -> AdaptiveBudget:
+    runner = idle.runner
     load, largest = runner.concurrency, runner.budget
     padded, most = not runner.target.backend.tuning.skips_padding, load * largest
     # Where padding is free, prices shorten a round, and only no drafting at all needs a program.
     sizes = adaptive.sizes(largest) if padded else [1, largest]
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
-    loads, bench = sorted({1, load}), _Bench(runner, batch, pages, page_size)
+    loads, bench = sorted({1, load}), _Bench(idle)
     timings = [functools.partial(bench.forward_pass, tokens) for tokens in counts]
     timings += [functools.partial(bench.round, size, rows) for size in sizes for rows in loads]
     turns = np.array([[time_it() for time_it in timings] for _ in range(1 + _REPEATS)])
     ms, verified = turns[1:].min(0).T  # The first turn compiles.
+    bench.round(1, rows=0)  # It leaves every row idle.
+    idle.batch = bench.batch
 
     line = np.interp(np.arange(most + 1), counts, ms[: len(counts)])
     prices = scipy.optimize.isotonic_regression(np.diff(line)).x.clip(0) * (not padded)

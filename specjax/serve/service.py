@@ -6,6 +6,7 @@ from collections.abc import Callable
 from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.pool import Eviction, Paging
 from specjax.decode.requests import Request
+from specjax.decode.rows import PagedRows
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import default_drafter, load_drafter
@@ -81,14 +82,15 @@ class Service:
                 interactive=True,
             )
 
-        def adapted(fixed: Scheduler) -> AdaptiveBudget:
-            return measure_budget(fixed.runner, fixed.rows.batch, pages, page_size)
-
         budget: int | AdaptiveBudget | None = options.speculation.budget
+        first = make(budget)
         if budget is None and drafter.budget > 1:
-            budget = adapted(make(None))
-        _rehearse(make(budget), context)  # In another, so that it leaves no trace in the cache.
-        scheduler = make(budget, eviction)
-        scheduler.allocate()
+            assert isinstance(first.rows, PagedRows)
+            budget = measure_budget(first.rows)
+        # The rehearsal is in another, so that it leaves no trace in the cache or in its policy.
+        understudy, scheduler = make(budget), make(budget, eviction)
+        understudy.take_over(first)
+        _rehearse(understudy, context)
+        scheduler.take_over(understudy)
         self.metrics.show_budget(scheduler.budget)
         return scheduler

@@ -186,8 +186,9 @@ inline void Run(const Attention& op, const Pool& pool) {
   std::fill_n(op.out, op.batch * op.tokens * op.heads * op.dim, 0.f);
   std::vector<Readers> tiles;
   int64_t products = 0;
-  for (int64_t b = 0; b < op.batch; ++b) {
-    for (int64_t g = 0; g < op.kv_heads; ++g) {
+  // Head by head, so that rows which share a prefix find it in the second-level cache.
+  for (int64_t g = 0; g < op.kv_heads; ++g) {
+    for (int64_t b = 0; b < op.batch; ++b) {
       for (int64_t t = 0; t < op.count[b]; ++t) {
         const int64_t token = b * op.tokens + t, slot = op.start[b] + t;
         const int64_t offset = op.pages.offset(b, g, slot);
