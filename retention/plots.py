@@ -58,7 +58,8 @@ def hits_against_memory(
         if panel.lines:
             low, high = panel.dataLim.intervalx
             panel.set_xscale("log" if high > 30 * low else "linear")
-            panel.legend(frameon=False)
+            above: dict[str, Any] = {"ncols": 3, "loc": "lower left", "bbox_to_anchor": (0, 1)}
+            panel.legend(frameon=False, **({} if title else above))
         measure = "Size of the pool" if pool else "Mean memory"
         panel.set(title=title, xlabel=f"{measure}, {unit}", ylabel="Hit rate", ylim=(0, None))
         panel.xaxis.set_major_formatter(FuncFormatter(_plain))

@@ -62,8 +62,8 @@ class PrefillCurve:
 
     def assumptions(self, window: Trace) -> list[str]:
         found = [
-            f"TTFT is prefill alone, with no queueing, on a curve within {self.misfit:.0%} of "
-            "your measurements."
+            "TTFT is prefill alone, with no queueing, on a curve within "
+            f"{max(self.misfit, 0.01):.0%} of your measurements."
         ]
         if longer := (prompt_tokens(window) > self.longest).mean():
             found.append(

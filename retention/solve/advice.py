@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from retention.quantities import SECOND, amount, duration, memory
 from retention.simulate.outcome import Gain, all_rewards
 from retention.solve import goals
-from retention.traces.trace import Source
+from retention.traces.trace import Source, Trace
 
 if TYPE_CHECKING:
     from retention.solve.result import Result
@@ -28,7 +28,12 @@ def sentences(result: "Result") -> list[str]:
 
 def caveats(result: "Result") -> list[str]:
     timing = result.curve.assumptions(result.judged) if result.curve else []
-    return [*assumptions(result.trace.source, result.held_out), *timing]
+    money = [steady_traffic(result.judged)] if result.costs() else []
+    return [*assumptions(result.trace.source, result.held_out), *money, *timing]
+
+
+def steady_traffic(window: Trace) -> str:
+    return f"Costs assume that traffic stays as in the last {duration(window.horizon / SECOND, 3)}."
 
 
 def assumptions(source: Source, held_out: bool) -> list[str]:
@@ -104,8 +109,8 @@ def _in_pool(result: "Result") -> Iterator[str]:
         unused = 1 - ours.mean_blocks / pool.capacity
         empty = f", and leave {unused:.0%} of it empty" if unused > _WORTH_SAYING else ""
         yield (
-            f"They were fitted to your price or goal, not to the pool{empty}. Give the capacity "
-            "alone to fit them to it."
+            f"The timeouts were fitted to your price or goal, not to the pool{empty}. Give the "
+            "capacity alone to fit them to it."
         )
 
 

@@ -158,8 +158,8 @@ class PoolResult:
         if self.policy == "lru":
             return f"{where}, LRU hits {self.lru.hit_rate:.1%} in the warm pool. {ceiling}"
         return (
-            f"{where}, evicting by {TITLES[self.policy]} hits {self.outcome.hit_rate:.1%} in the "
-            f"warm pool, and LRU {self.lru.hit_rate:.1%} ({advice.points(self.gain)}). {ceiling}"
+            f"{where}, the warm pool hits {self.outcome.hit_rate:.1%} by {TITLES[self.policy]}, "
+            f"and {self.lru.hit_rate:.1%} by LRU ({advice.points(self.gain)}). {ceiling}"
         )
 
     def worth(self) -> Iterator[str]:
@@ -189,11 +189,14 @@ class PoolResult:
                 f"Your routing is taken to be {ROUTINGS[self.settings.routing]} (--routing). For "
                 "sticky routing, sessions are inferred from prefixes."
             )
+        found += [advice.steady_traffic(self.judged)] if self.tariff else []
         return [*found, *(self.curve.assumptions(self.judged) if self.curve else [])]
 
     def advice(self) -> list[str]:
         """The recommendation, the evidence and what it rests on, in sentences."""
-        said = [self.headline(), self.evidence(), *self._of_routing(), *self.worth()]
+        said = [self.headline(), self.evidence(), *self.worth(), *self._of_routing()]
+        if self.recommendation == self.better_routing:
+            said = [self.headline(), *self._of_routing(), *self.worth(), self.evidence()]
         if self.fallen_back:
             said.append(f"The pool fell back to LRU for {self.fallen_back:.1%} of the requests.")
         if (logged := self.logged_token_hit_rate) is not None:

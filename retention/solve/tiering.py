@@ -131,7 +131,8 @@ class TierResult:
             )
         held_out = list(self.spans.values())[-1][1] > self.fitted_until
         timing = self.curve.assumptions(self.warmed) if self.curve else []
-        return [*said, *advice.assumptions(source, held_out), *timing]
+        money = [advice.steady_traffic(self.warmed)] if totals else []
+        return [*said, *advice.assumptions(source, held_out), *money, *timing]
 
     def to_json(self) -> dict[str, Any]:
         size = self.trace.source.block_bytes
