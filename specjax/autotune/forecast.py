@@ -1,7 +1,8 @@
 """What `tune` would reach, from the target's entropy on the traffic and the size of the corpus.
 
 The rounds that a token takes, which is 1 over the acceptance length, rise in a line with the
-entropy, and fall as a power of the corpus's tokens. `benchmarks/forecasts.py` fits both.
+entropy, and fall as a power of the corpus's tokens. `benchmarks/forecasts.py` fits the line. The
+power is an assumption, which that benchmark can test.
 """
 
 from specjax.autotune.pace import Allotment, usual_outline
@@ -13,7 +14,7 @@ from specjax.study.estimates import head_parameters, layer_parameters, model_par
 from specjax.target.loading import Target
 
 # For the default recipe on SmolLM2-135M, with lookup and trees.
-INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.18, 0.23, 362_524, 0.15
+INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 362_524, 0.15
 _MARGIN = 1.25  # The factor by which the acceptance length may be off.
 _DEPTH = 4  # The drafter's forward passes in a round.
 
@@ -46,11 +47,8 @@ def forecast(
     low, length, high = (
         min(max(own, lookup, start), budget) for own in (middle / _MARGIN, middle, middle * _MARGIN)
     )
-    (
-        slowest,
-        speedup,
-        fastest,
-    ) = (  # Where unlikely drafts are cut, about half the rest are accepted.
+    # Where unlikely drafts are cut, about half the rest are accepted.
+    slowest, speedup, fastest = (
         predictor.at_acceptance(own, min(2 * own - 1, budget) if is_cut else budget, drafting)
         for own in (low, length, high)
     )

@@ -73,9 +73,11 @@ def test_specjax_from_prompts_to_an_export(tmp_path, monkeypatch, target_folder)
         rows = (json.dumps({"prompt": f"{name} {n}"}) for n in range(count))
         Path(f"{name}.jsonl").write_text("\n".join(rows))
     own = commands("README.md", "docs/study.md", "docs/engines.md")
-    quick = [words for words in own if "--target=MODEL" in words or words[1] == "export"]
+    verbs = {"data", "train", "eval", "generate", "study", "export"}
+    ours = (words for words in own if words[0] == "specjax" and words[1] in verbs)
+    quick = [words for words in ours if "--target=MODEL" in words or words[1] == "export"]
     run(quick)
-    assert {words[1] for words in quick} == {"data", "train", "eval", "generate", "study", "export"}
+    assert {words[1] for words in quick} == verbs
     assert Path("runs/served/model.safetensors").exists()
 
 
