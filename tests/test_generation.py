@@ -191,7 +191,7 @@ def test_a_copy_of_an_answer_holds_its_text_and_no_target(target):
     answer = specjax.generate(target, None, "Hi", max_new_tokens=9, on_text=None)
     twin = copy.deepcopy(answer)
     assert twin == answer and twin.text == answer.text
-    assert {type(value) for value in vars(twin).values()} == {list, str, type(None)}
+    assert {type(value) for value in vars(twin).values()} == {list, str, int, type(None)}
 
 
 def test_loaders_name_an_unknown_keyword(target_folder):

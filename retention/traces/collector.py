@@ -177,7 +177,7 @@ class Collector:
         if self._hasher and (count := self._hasher.unjoined):
             notice = f"Rows of a batch that lack their request or result are left out: {count}."
             warnings.warn(notice, UserNotice, stacklevel=2)
-        logged = self._columns - {self.layout.ids} if self._hasher else self._columns
+        logged = self._columns.difference(Hasher.ADDED_COLUMNS if self._hasher else ())
         for column, flag in self._named.items():
             named(logged, column, flag)
 

@@ -55,6 +55,8 @@ def _with_response_facts(flat: Row) -> Row:
 class Hasher:
     """Gives each request the `hash_ids` of its prompt. Loads a tokenizer only if it meets text."""
 
+    ADDED_COLUMNS = ("hash_ids", "input_length")
+
     def __init__(
         self, block_size: int, tokenizer: str | None, own_columns: Collection[str] = ()
     ) -> None:
@@ -119,7 +121,7 @@ class Hasher:
             warnings.warn(notice, UserNotice, stacklevel=2)
         blocks, scope = hash_tokens(tokens, self._block_size), conversation.settings.cache_scope
         ids = salted(blocks, scope, content=True) if scope else blocks
-        return {"hash_ids": ids, "input_length": len(tokens)}
+        return dict(zip(self.ADDED_COLUMNS, (ids, len(tokens)), strict=True))
 
     def _encode(self, request: Dialogue) -> list[int]:
         chat = self._chat

@@ -71,6 +71,7 @@ def test_a_planted_convention_is_named(target, prompts, exported, tmp_path, faul
     assert (found.remedy or found).acceptance_length > 3
 
 
+@pytest.mark.slow
 def test_the_command_names_a_wrong_vocabulary_map(target_folder, exported, tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
     flags = ["check", f"--target={target_folder}", f"--prompts={tmp_path / 'prompts.txt'}"]

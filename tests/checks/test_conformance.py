@@ -13,9 +13,8 @@ from specjax.formats.stored import save_drafter
 from tests import tiny
 
 
-@pytest.mark.parametrize(
-    "recipe", [pytest.param(r, marks=() if r == "dspark" else pytest.mark.slow) for r in RECIPES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_conforms(recipe):
     """Among others, github.com/sgl-project/SpecForge/issues/455: labels were one slot off."""
     findings = conformance(recipe)

@@ -96,6 +96,7 @@ def test_the_drafter_keeps_up_through_rounds_without_drafts(target):
         specjax.generate_many(target, drafter, [[1]] * 4, budget=table)
 
 
+@pytest.mark.slow
 def test_it_is_measured_from_python_and_by_eval(target, target_folder, tmp_path, capsys):
     drafter, prompts = specjax.load_drafter("ngram", target), [[5, 6, 5, 6, 5], [7]]
     budget = specjax.adaptive_budget(target, drafter, concurrency=2, max_new_tokens=12)

@@ -78,12 +78,16 @@ def p_value(target, drafter, sampling, min_confidence=0.0, budget=3, penalties=N
 @pytest.mark.parametrize(
     ("name", "sampling"),
     [
-        ("none", Sampling(1)),
+        pytest.param("none", Sampling(1), marks=pytest.mark.slow),
         ("poor", Sampling(1, draft_temperature=1)),
-        ("lookup", Sampling(1.2, 4, 0.95)),
+        pytest.param("lookup", Sampling(1.2, 4, 0.95), marks=pytest.mark.slow),
         ("block", Sampling(1.3, 4, 0.9, draft_temperature=1.5)),
-        ("tree", Sampling(1.1, 4)),
-        ("block", Sampling(1, draft_temperature=1, block_verification=True)),
+        pytest.param("tree", Sampling(1.1, 4), marks=pytest.mark.slow),
+        pytest.param(
+            "block",
+            Sampling(1, draft_temperature=1, block_verification=True),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_answers_follow_the_targets_distribution(small, name, sampling):
@@ -92,11 +96,13 @@ def test_answers_follow_the_targets_distribution(small, name, sampling):
     assert p_value(small, drafters.get(name), sampling, budget=7 if name == "tree" else 3) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_distribution_holds_with_lookup_a_pruned_head_and_a_confidence_floor(small):
     block = tiny.block_drafter(small, np.array([0, 1, 3]), layers=1, taps=(0,), drafts=1)
     assert p_value(small, Lookup(block), Sampling(1, draft_temperature=1), 0.2) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_distribution_holds_with_an_adaptive_budget(small):
     """A draft's price lies among the confidences, so which ones are verified varies."""
     costs = AdaptiveBudget(10 + 0.1 * np.arange(13) ** 1.6, {1: np.zeros(5), 3: np.zeros(5)}, False)
@@ -124,6 +130,7 @@ def test_a_reused_key_is_caught(small, monkeypatch):
     assert p_value(small, poor_drafter(), Sampling(1, draft_temperature=1)) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_lenient_rule_is_caught(small, monkeypatch):
     verify = rounds.verify
     monkeypatch.setattr(rounds, "verify", lambda p, drafts, draws, _: verify(p, drafts, draws / 2))

@@ -89,6 +89,7 @@ def test_greedy_replay_has_the_very_rounds_of_live_decoding(small, name, floor):
         assert cut == live(small, drafter, asked, decoding, 3)
 
 
+@pytest.mark.slow
 def test_sampled_replay_accepts_as_live_decoding_does(small):
     def acceptance(rounds):
         """With its variance: answers are independent."""

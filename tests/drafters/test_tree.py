@@ -36,7 +36,7 @@ def test_ancestry_and_paths_equal_a_walk(parents):
 @jax.jit
 def propose(drafter):
     history = History(np.zeros((1, 16), np.int32), np.ones(1, np.int32), np.ones(1, bool))
-    return drafter.propose((), history, Drafting(9), None)[0]
+    return drafter.propose((), history, Drafting(9, None, np.zeros(1)), None)[0]
 
 
 @given(st.integers(0, 10**6))

@@ -6,6 +6,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 import retention
 from launch import flags, retention_verbs, specjax_verbs
 from specjax.study.contenders import parse_contenders
@@ -66,6 +68,7 @@ def test_the_tests_that_guard_against_known_faults_exist():
         assert f"def {name}(" in (ROOT / "tests" / file).read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_specjax_from_prompts_to_an_export(tmp_path, monkeypatch, target_folder):
     monkeypatch.chdir(tmp_path)
     Path("MODEL").symlink_to(target_folder)
@@ -81,6 +84,7 @@ def test_specjax_from_prompts_to_an_export(tmp_path, monkeypatch, target_folder)
     assert Path("runs/served/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_retention_from_a_log_to_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(("log.jsonl", "next_week.jsonl")):

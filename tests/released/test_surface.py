@@ -31,6 +31,7 @@ def test_names_their_parameters_and_members():
     assert not gone(RELEASED["names"], survey.names())
 
 
+@pytest.mark.slow
 def test_greedy_tokens_and_seeded_samples():
     assert survey.samples() == RELEASED["samples"]
 

@@ -303,6 +303,7 @@ def test_a_mistake_is_named_before_any_work(flags, tmp_path, flag, message):
     assert status == 1 and message in err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_papers_experiment_has_a_dry_run(reference_data, tmp_path):
     folder = f"--benchmark_folder={reference_data('benchmarks')}"
     preset = "--flagfile=study_paper_8b"

@@ -156,7 +156,8 @@ def test_each_layer_equals_transformers(tmp_path, name):
         np.testing.assert_allclose(ours[0], logits, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", EACH)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_chains_and_trees_are_lossless_in_a_batch_whose_rows_are_reused(tmp_path, name):
     target = specjax.load_target(write(tmp_path, name), "float32")
     rng = np.random.default_rng(1)

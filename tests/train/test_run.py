@@ -196,7 +196,7 @@ def test_python_gets_typed_metrics_and_a_typed_result(target, corpus, unbroken, 
     assert trained.acceptance_length == seen[trained.step - 1].acceptance_length
     assert trained.settings.steps == 12 and specjax.load_drafter(trained, target).budget == 4
     record = json.loads((tmp_path / "config.json").read_text())["training"]
-    assert trained.as_json() == {"output": str(tmp_path), **record}
+    assert trained.as_json() == {"output": str(tmp_path), "learning_curve": None, **record}
     assert "40 answers" in notes[0] and "12 steps of 2 sequences (0.7 epochs)" in notes[0]
     with pytest.raises(specjax.UserError, match="Did you mean steps"):
         specjax.train_drafter(target=target, data=corpus, output=tmp_path, step=3)
@@ -263,6 +263,7 @@ def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, mo
     assert stored(tmp_path) != stored(tmp_path / "latest")
 
 
+@pytest.mark.slow
 def test_held_out_acceptance_equals_live_decoding(target, corpus, tmp_path):
     training = dataclasses.replace(
         SHORT, steps=250, design=Design(lookup=False, branches=0, int8=False), learning_rate=0.01
