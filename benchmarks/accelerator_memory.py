@@ -23,7 +23,7 @@ from specjax.data.hidden_states import FromDecoder
 from specjax.decode.batch import Models, empty
 from specjax.decode.batch import Program as Round
 from specjax.decode.controls import controls
-from specjax.decode.round import run
+from specjax.decode.round import Hints, run
 from specjax.drafters.kinds import build
 from specjax.drafters.tree import Tree
 from specjax.formats.engines import served_recipe
@@ -82,7 +82,7 @@ def decoding(*arguments: str, tree: bool = False) -> Program:
     one = controls(target, Decoding(), 0, 1, (151645,))
     batch = jax.jit(empty, static_argnums=(2, 3)).eval_shape(models, one, 64, 4096)
     rounds = functools.partial(run, program=Round(15, samples=True, samples_drafts=True))
-    return jax.jit(rounds, donate_argnums=1), (models, batch, jnp.int32(64), None)
+    return jax.jit(rounds, donate_argnums=1), (models, batch, jnp.int32(64), Hints())
 
 
 CASES: dict[str, Callable[[], Program]] = {

@@ -9,6 +9,7 @@ out, so that the table holds no copy of it. Every drafter starts with no earlier
 import dataclasses
 import random
 import sys
+from typing import Any
 
 from specjax_launch import flags
 from specjax_launch.specjax_verbs.common import Common
@@ -69,7 +70,8 @@ def steps(count: int, seed: int) -> list[str]:
 
 
 def main(options: Options) -> None:
-    target, prompts, rows = options.common.load(), steps(options.requests, options.seed), []
+    target, rows = options.common.load(), []
+    prompts: list[Any] = steps(options.requests, options.seed)
     if options.prompts:
         prompts = [own.messages for own in PromptSource(options.prompts, options.requests).read()]
     settings = {"max_new_tokens": options.max_new_tokens, "concurrency": options.concurrency}

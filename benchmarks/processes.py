@@ -49,8 +49,8 @@ def serving(command: list[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, server = ["--host", "127.0.0.1", "--port", str(port)], Server(f"127.0.0.1:{port}")
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command + address, **quiet) as process:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command + address, stdout=quiet, stderr=quiet) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(Transient):

@@ -21,11 +21,11 @@ from specjax_launch import flags
 from tables import print_header, print_row
 
 from specjax.data.benchmarks import fetch
+from specjax.data.rows import read_rows
 from specjax.io.documents import Format, Json, read_json
 from specjax.io.http import Server, concurrently
 from specjax.io.ledger import RowLedger
 from specjax.io.options import option
-from specjax.io.rows import read_rows
 from specjax.settings import DEFAULT_TARGET
 from specjax.target.card import ModelCard, open_card
 
@@ -66,7 +66,7 @@ class Contender(NamedTuple):
     card: ModelCard | None  # If it is sent token ids.
 
     def ask(self, messages: list[Json], limit: int) -> Timed:
-        body = {"max_tokens": limit, "temperature": 0, "stream": True}
+        body: Json = {"max_tokens": limit, "temperature": 0, "stream": True}
         body |= {"stream_options": {"include_usage": True}}
         body |= {"prompt": self.card.chat.encode(messages)} if self.card else {"messages": messages}
         path = "/v1/completions" if self.card else "/v1/chat/completions"
@@ -102,7 +102,11 @@ def commands(options: Options) -> dict[str, list[str]]:
         ]
         for name in options.drafters
     }
-    for mode in options.llama_modes if options.llama_server else ():
+    if not options.llama_server:
+        return found
+    if not options.gguf:
+        raise SystemExit("--llama_server needs --gguf, which benchmarks/gguf_target.py writes.")
+    for mode in options.llama_modes:
         settings = f"--offline -t {THREADS} -np {slots} -c {2048 * slots} {LLAMA_MODES[mode]}"
         found[f"llama-server, {mode}"] = [
             options.llama_server,
@@ -121,7 +125,8 @@ def conversations(traffic: str) -> list[list[str]]:
 
 
 def race(contenders: dict[str, Contender], groups: list[list[list[str]]], limit: int) -> Json:
-    answers, seconds = {name: [] for name in contenders}, dict.fromkeys(contenders, 0.0)
+    answers: dict[str, list[Timed]] = {name: [] for name in contenders}
+    seconds = dict.fromkeys(contenders, 0.0)
     for group in groups:
         for name, contender in contenders.items():
             began = time.perf_counter()

@@ -21,7 +21,6 @@ import scipy.special
 
 from specjax.data.hidden_states import compute
 
-
 _LAYER = re.compile(r"model\.layers\.")  # An MTP head in Qwen's layout is not one.
 
 

@@ -28,7 +28,8 @@ def advice(target):
 def test_its_figures_agree_with_each_other_and_with_decoding(advice, target, capsys):
     document = advice.to_json()
     assert [row["drafter"] for row in document["options"]] == ["ngram"]
-    assert 0 < advice.cached_prefill_share < advice.prefill_share < 1
+    # A tiny model's prefill may be timed as all overhead, of which a cache saves nothing.
+    assert 0 < advice.cached_prefill_share <= advice.prefill_share < 1
     tokens = sum(len(target.chat.encode(messages)) for messages in LOG)
     assert document["shared_prefix_share"] == pytest.approx(79 * 96 / tokens)
     lookup, training = advice.options[0], advice.training
@@ -70,6 +71,7 @@ def test_a_prediction_counts_prefill_and_spares_what_is_cached():
     prompts, answers = np.full(3, 100), np.full(3, 101)
     cold, warm = (Predictor(model, 1, prompts, np.full(3, n), answers) for n in (0, 90))
     assert cold.prefill_share(True) == warm.prefill_share(False) == pytest.approx(0.5)
+    assert warm.prefill_share(True) == pytest.approx(100 / 1100)
     rounds = [Rounds(25, 4)] * 3  # Each takes as long as two plain steps.
     assert cold.speedup(cold.decoding("ngram", 4, rounds))[0] == pytest.approx(2000 / 1500)
     assert warm.speedup(warm.decoding("ngram", 4, rounds))[0] == pytest.approx(1100 / 600)

@@ -32,7 +32,11 @@ def test_specjax(tmp_path, target_folder):
     (tmp_path / "model").symlink_to(target_folder)
     (tmp_path / "p.txt").write_text("One\nTwo\nThree\nFour\n")
     asked = "--target=model --prompts=p.txt --max_new_tokens=12"
+    (tmp_path / "log.txt").write_text("\n".join(f"Order {n}?" for n in range(64)))
+    logged = "--target=model --prompts=log.txt --max_new_tokens=12"
     lines = [
+        f"advise {logged} --seconds=0",
+        f"tune {logged} --output=tuned",
         f"data {asked} --output=corpus",
         "train --target=model --data=corpus --recipe=dflash --budget=3 --steps=1 --output=mine",
         "export --target=model --drafter=mine --format=vllm --output=served",

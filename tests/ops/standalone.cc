@@ -46,6 +46,8 @@ int main() {
   }
   for (int64_t window : {0, 10}) {
     const int64_t heads = 4, kv_heads = 2, dim = 48, slots = 64;
+    const int32_t table[] = {5, 0, 7, 2, 3, 6, 1, 4};
+    const Pages whole = {nullptr, 1, kv_heads, slots, dim}, paged = {table, 4, kv_heads, 16, dim};
     std::vector<int32_t> positions(38);
     bool mask[38 * 19];
     for (int t = 0; t < 38; ++t) {
@@ -57,8 +59,8 @@ int main() {
     auto keys = Values(4 * slots * dim, 9), values = Values(4 * slots * dim, 10);
     auto out = Values(38 * heads * dim, 11);
     Run({2, 19, heads, kv_heads, dim, slots, window, qkv.data(), start, count, positions.data(),
-         mask, cos.data(), sin.data(), gain.data(), gain.data(), 1e-6, keys.data(), values.data(),
-         out.data()},
+         mask, cos.data(), sin.data(), gain.data(), gain.data(), 1e-6, window ? whole : paged,
+         keys.data(), values.data(), out.data()},
         pool);
     Print(keys);
     Print(out);

@@ -36,7 +36,15 @@ def test_without_an_engine_it_says_how_to_start_one(ends, tmp_path):
 def test_an_engines_hidden_states_score_drafters_as_ours_do(target, ends, tmp_path):
     (tmp_path / "train.txt").write_text("\n".join(f"Tell {n}" for n in range(12)))
     shared, home = tmp_path / "specjax-layers_1_2_3", tmp_path / "study"
-    own = STUDY | {"target": ends, "output": home, "drafters": "ngram", "steps": 30}
+    # A random target's answers can only be learnt by heart, and equal lengths near 1 show nothing.
+    answers = specjax.build_corpus(
+        target=target, prompts=TEST, max_new_tokens=16, output=tmp_path / "answers"
+    )
+    training = {"recipe": "dflash", "taps": 0, "budget": 4, "steps": 400, "learning_rate": 0.01}
+    training |= {"held_out": 1, "evaluate_every": 400}
+    specjax.train_drafter(target=target, data=answers, output=tmp_path / "known", **training)
+    given = ["ngram", f"{tmp_path / 'known'}:label=known"]
+    own = STUDY | {"target": ends, "output": home, "drafters": given, "steps": 4}
     own |= {"train_prompts": tmp_path / "train.txt", "train_new_tokens": 16}
     own |= {"recipes": "dflash:taps=0:layers=1:learning_rate=0.01"}
     with extracting(target, shared) as vllm:
@@ -44,17 +52,18 @@ def test_an_engines_hidden_states_score_drafters_as_ours_do(target, ends, tmp_pa
     assert not (theirs.unfinished or theirs.timings or theirs.plan or list(shared.glob("*")))
     assert lengths(specjax.run_study(**own, hidden_states="vllm")) == lengths(theirs)  # It is down.
 
-    _, (name, trained) = theirs.drafters.items()
+    (name,) = theirs.drafters.keys() - {"ngram", "known"}
     steps = "drafter,budget,concurrency,round_ms\nnone,1,1,10\nngram,4,1,40\n" + f"{name},4,1,10\n"
     (tmp_path / "steps.csv").write_text(steps)
     assert not main(["report", f"--study={home}", f"--timings={tmp_path / 'steps.csv'}"])
     assert name in (home / "report.html").read_text()
-    drafters = ["ngram", f"{home / trained.path}:label=trained"]
+    drafters = [*given, f"{home / theirs.drafters[name].path}:label=trained"]
     untimed = {"only": ("drafter", "record", "replay"), "output": tmp_path / "ours"}
     ours = specjax.run_study(**STUDY, **untimed, target=target, drafters=drafters)
     assert lengths(theirs)["ngram"] == lengths(ours)["ngram"]
     assert lengths(theirs)[name] == pytest.approx(lengths(ours)["trained"], rel=0.03)
-    assert lengths(theirs)[name] > 1.1
+    assert lengths(theirs)["known"] == pytest.approx(lengths(ours)["known"], rel=0.03)
+    assert lengths(theirs)["known"] > 1.5
     entropies = [[task.entropy for task in found.tasks.values()] for found in (theirs, ours)]
     np.testing.assert_allclose(*entropies, rtol=0.01)
     with pytest.raises(specjax.UserError, match="change between our decoder and --hidden_states"):
