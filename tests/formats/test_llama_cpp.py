@@ -26,7 +26,7 @@ def answers_here(target, name, prompts, count):
     answers = specjax.generate_many(
         target, drafter, prompts, max_new_tokens=count, min_confidence=0
     )
-    return [(list(answer.tokens), len(answer.round_lengths)) for answer in answers]
+    return [(answer.token_ids, len(answer.round_lengths)) for answer in answers]
 
 
 def answers_there(command, prompts, count, log):
