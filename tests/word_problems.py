@@ -10,13 +10,12 @@ from pathlib import Path
 import specjax
 from specjax.data.corpus import load_corpus
 
-NEW_TOKENS, MERLIN_STEPS = 64, 60
+NEW_TOKENS = 64
 _COUNTS = {"train": 96, "test": 32}
 # A small drafter of any recipe, and its training.
 _QUICK = (
     *("--layers=1", "--vocabulary=512", "--mlp_width=576", "--anchors=48", "--held_out=4"),
-    *("--optimizer=muon", "--learning_rate=0.005", "--evaluate_every=60"),
-    *("--rescaled", "--loss=kl", "--teacher_temperature=0.7"),  # As merlin has them.
+    *("--optimizer=muon", "--learning_rate=0.005", "--steps=60", "--evaluate_every=60"),
 )
 _FORMS = (
     "{who} has {a} {things} and buys {b} more. How many {things} does {who} have now?",
@@ -70,8 +69,7 @@ class WordProblems:
 
     def of_recipe(self, recipe):
         """At a budget of 4, from our decoder's hidden states."""
-        steps = f"--steps={MERLIN_STEPS if recipe == 'merlin' else 30}"
-        return self.drafter(recipe, "--flagfile=llama_cpp", f"--recipe={recipe}", steps)
+        return self.drafter(recipe, "--flagfile=llama_cpp", f"--recipe={recipe}")
 
     def replay(self, drafter, **source):
         """Our acceptance length on the test's answers."""

@@ -20,7 +20,7 @@ from specjax.settings import DEFAULT_TARGET
 from specjax.target.card import open_card
 from tests import engines, tiny
 from tests.extractors import without_layers
-from tests.word_problems import MERLIN_STEPS, NEW_TOKENS
+from tests.word_problems import NEW_TOKENS
 
 
 @contextlib.contextmanager
@@ -119,7 +119,7 @@ def test_smollm2_learns_from_vllm_as_from_our_decoder(word_problems, tmp_path):
         check = specjax.check_drafter(hidden_states=url, served_model=ends.name, limit=1)
         print("\nRelative errors:", {own.layer: own.error for own in check.layers})
         assert check.passed
-        engine = (f"--target={ends}", f"--hidden_states={url}", f"--steps={MERLIN_STEPS}")
+        engine = (f"--target={ends}", f"--hidden_states={url}")
         theirs = word_problems.drafter("merlin_from_vllm", "--flagfile=vllm", *engine)
         replayed = word_problems.replay(theirs, target=ends, hidden_states=url)
     served = serve(theirs, whole, test, tmp_path, NEW_TOKENS)

@@ -70,8 +70,7 @@ def require_equal_acceptance(name, target, prompts, home):
 
 @engines.needs_vllm
 def test_vllm_serves_a_pruned_dflash_at_budget_8_as_it_was_trained(word_problems, tmp_path):
-    flags = ("--engine=vllm", "--recipe=dflash", "--budget=8", "--steps=30")
-    name = word_problems.drafter("dflash_8", *flags)
+    name = word_problems.drafter("dflash_8", "--engine=vllm", "--recipe=dflash", "--budget=8")
     target = specjax.load_target(DEFAULT_TARGET)
     require_equal_acceptance(name, target, word_problems.prompts, tmp_path)
     config = json.loads((tmp_path / "export" / "config.json").read_text())
