@@ -12,6 +12,7 @@ import pytest
 
 import specjax
 from benchmarks.gguf_target import write_target as write_gguf
+from specjax.formats import gguf_file
 from specjax.formats.export import export
 from specjax.formats.stored import save_drafter
 from specjax.settings import DEFAULT_TARGET
@@ -61,7 +62,20 @@ def terse(tmp_path_factory):
     return specjax.load_target(folder, "float32"), str(served)
 
 
+@pytest.fixture
+def float32_files(monkeypatch):
+    """The same values. ggml rounds the inputs of bfloat16 matrices, which tips near ties."""
+    write = gguf_file.write
+
+    def widened(path, document, tensors):
+        floats = {name: own.astype(np.float32) for name, own in tensors.items() if own.ndim == 2}
+        write(path, document, tensors | floats)
+
+    monkeypatch.setattr(gguf_file, "write", widened)
+
+
 @engines.needs_llama_cpp
+@pytest.mark.usefixtures("float32_files")
 @pytest.mark.parametrize("kind", DRAFTERS)
 def test_llama_cpp_takes_the_very_rounds_that_we_do(terse, kind, tmp_path):
     """With random weights, any fault of layout changes most drafts, and so the counts of rounds."""
@@ -81,8 +95,7 @@ def test_llama_cpp_takes_the_very_rounds_that_we_do(terse, kind, tmp_path):
     ours = answers_here(target, run, prompts, 80)
     theirs = answers_there([*command, "--flash-attn", "off"], prompts, 80, tmp_path / "log")
     assert len({rounds for _, rounds in ours}) >= 4, "counts that are all alike would show nothing"
-    # ggml rounds the inputs of bfloat16 matrices, which now and then tips a near tie.
-    assert sum(here == there for here, there in zip(ours, theirs, strict=True)) >= 6
+    assert theirs == ours
 
 
 @pytest.fixture(scope="module")
