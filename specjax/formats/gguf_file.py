@@ -173,7 +173,8 @@ def _open(path: Path) -> tuple[Json, list[gguf.ReaderTensor]]:
         return _parsed(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns)
     except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
         raise UserError(
-            f"{path} is no GGUF file, or is truncated or damaged ({error}). Copy it again."
+            f"{path} is no GGUF file, or is truncated or damaged ({error}). "
+            "Check the path, or copy the file again."
         ) from None
 
 

@@ -60,8 +60,8 @@ def card_text(
     ]
     lines = [
         *("---", header.to_yaml(), "---", _MARK, "", f"# A drafter for {_text(name)}", ""),
-        "It speeds that model up by speculative decoding. On traffic unlike its data, fewer of its "
-        "drafts will be accepted.",
+        "It drafts for that model in speculative decoding. On traffic unlike its data, fewer of "
+        "its drafts will be accepted.",
         *("", "| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in rows)),
     ]
     return "\n".join(lines) + "\n"

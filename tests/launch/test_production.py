@@ -12,6 +12,8 @@ from pathlib import Path
 from tests import engines
 from tests.launch.test_manual import ROOT, shell_lines
 
+PLAN = Path("plan/plan.json")
+
 
 @engines.needs_vllm
 def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
@@ -22,7 +24,10 @@ def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
     with contextlib.ExitStack() as server:
         for number, line in enumerate(shell_lines("docs/production.md")):
             print("$", line, flush=True)
-            if line.startswith("vllm "):
+            if "plan/vllm.json" in line and not json.loads(PLAN.read_text())["vllm"]:
+                # On a busy machine no gain is clear. The last server stays.
+                assert not PLAN.with_name("vllm.json").exists()
+            elif line.startswith("vllm "):
                 server.close()
                 words = [
                     Path(word[6:-1]).read_text() if word.startswith("$(cat ") else word
