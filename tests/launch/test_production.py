@@ -12,7 +12,14 @@ from pathlib import Path
 from tests import engines
 from tests.launch.test_manual import ROOT, shell_lines
 
-PLAN = Path("plan/plan.json")
+
+def assume_a_clear_gain(timings):
+    """`plan` writes settings only for one, and whether a timing shows it depends on the machine."""
+    document = json.loads(timings.read_text())
+    for row in document["results"]:
+        assert row["speedup"] > 0
+        row |= {"speedup": 1.5, "speedup_interval": [1.4, 1.6]}
+    timings.write_text(json.dumps(document))
 
 
 @engines.needs_vllm
@@ -24,10 +31,9 @@ def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
     with contextlib.ExitStack() as server:
         for number, line in enumerate(shell_lines("docs/production.md")):
             print("$", line, flush=True)
-            if "plan/vllm.json" in line and not json.loads(PLAN.read_text())["vllm"]:
-                # On a busy machine no gain is clear. The last server stays.
-                assert not PLAN.with_name("vllm.json").exists()
-            elif line.startswith("vllm "):
+            if line.startswith("specjax plan "):
+                assume_a_clear_gain(Path("drafted.json"))
+            if line.startswith("vllm "):
                 server.close()
                 words = [
                     Path(word[6:-1]).read_text() if word.startswith("$(cat ") else word
