@@ -12,7 +12,7 @@ from specjax.chat.tokenizer import has_tokenizer
 from specjax.data.corpus import Corpus, Sample, find_dating
 from specjax.data.corpus_settings import CorpusOptions
 from specjax.data.endpoint import Endpoint
-from specjax.data.layout import LEDGER
+from specjax.data.layout import LEDGER, WRITTEN
 from specjax.data.rewriting import served
 from specjax.data.turns import Renderer, Turn
 from specjax.data.writing import LOGGED, is_writer, spare_users_files, write_turns
@@ -180,6 +180,11 @@ def build_corpus(
     announce(f"Rows read: {', '.join(f'{n} as {shape}' for shape, n in ledger.shapes.items())}.")
 
     card, decoding = options.model.card(), options.decoding
+    if options.write_prompts:
+        from specjax.data.inventing import with_written_prompts
+
+        options, conversations = with_written_prompts(options, conversations, ledger, progress)
+        announce(f"The target's own prompts are in {folder / WRITTEN}.")
     engine = None if options.extraction.needs_layers else _open_engine(options)
     with contextlib.closing(engine) if engine else contextlib.nullcontext():
         endpoint = _answering_endpoint(options, card, engine)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from specjax.data.endpoint_settings import Endpoints
 from specjax.data.extraction.settings import Extraction
+from specjax.data.layout import WRITTEN
 from specjax.data.settings import PromptSource
 from specjax.decode.settings import Model
 from specjax.io.errors import require
@@ -17,6 +18,11 @@ class CorpusOptions:
     output: str = required("The folder of the corpus.")
     model: Model
     source: PromptSource
+    write_prompts: int = option(
+        0,
+        "Have the target write so many more prompts of its own. They have the system prompts and "
+        "the first words of --prompts or, without those, varied openings.",
+    )
     answers: Literal["target", "logged"] = option(
         "target", "Have the target write each answer anew, or keep the answers in the log."
     )
@@ -47,6 +53,13 @@ class CorpusOptions:
     def __post_init__(self) -> None:
         require(bool(self.output), "--output is empty. Give the folder of the corpus.")
         at_least(1, self, "concurrency")
+        at_least(0, self, "write_prompts")
+        is_here = self.answers == "target" and self.extraction.needs_layers
+        require(
+            not self.write_prompts or (is_here and not self.server.endpoint),
+            "--write_prompts runs the target here. For an engine, write them into another --output "
+            f"first, and give its {WRITTEN} as --prompts.",
+        )
         require(len(self.server.endpoint) <= 1, "`specjax data` takes one --endpoint.")
         require(
             not (self.server.endpoint and self.answers == "logged"),

@@ -6,4 +6,5 @@ FORMAT = Format("specjax-corpus", 1)
 MANIFEST = "corpus.json"
 SHARDS = "answers-*.safetensors"
 JOURNAL = "unfinished.jsonl"  # Answers as they arrive, until `data` finishes.
+WRITTEN = "written_prompts.jsonl"  # By the target itself.
 LEDGER = "dropped.csv"

@@ -14,7 +14,7 @@ from specjax.chat.records import Conversation, Dialogue, RequestSettings
 from specjax.chat.shapes import SHAPES
 from specjax.data import benchmarks
 from specjax.data.benchmarks import EXAMPLES
-from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST
+from specjax.data.layout import FORMAT, JOURNAL, LEDGER, MANIFEST, WRITTEN
 from specjax.data.rows import read_rows
 from specjax.data.sources import find_files
 from specjax.io.errors import UserError, UserNotice
@@ -53,7 +53,8 @@ def _files(source: str, benchmark_folder: str | None) -> list[str]:
 def _is_of_a_corpus(file: str) -> bool:
     """A corpus may be written into the folder of its own log."""
     path = Path(file)
-    return path.name in (MANIFEST, JOURNAL, LEDGER) and FORMAT.wrote(path.with_name(MANIFEST))
+    is_ours = path.name in (MANIFEST, JOURNAL, LEDGER) and FORMAT.wrote(path.with_name(MANIFEST))
+    return is_ours or path.name == WRITTEN
 
 
 def _rows_of(source: str, ledger: RowLedger, benchmark_folder: str | None) -> Iterator[_PlacedRow]:
