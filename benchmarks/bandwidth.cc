@@ -7,24 +7,26 @@
 #include <thread>
 #include <vector>
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+struct alignas(64) Line {
+  uint64_t words[8];
+};
 constexpr int64_t kLines = (512 << 20) / sizeof(Line);
 volatile uint64_t sink;
 
 void Read(const Line* lines, int64_t count, int streams) {
-  Line sum = {};
+  uint64_t sum = 0;
   for (int64_t i = 0, each = count / streams; i < each; ++i) {
     for (int s = 0; s < streams; ++s) {
       __builtin_prefetch(lines + s * each + i + 64 / streams);
-      sum += lines[s * each + i];
+      sum += lines[s * each + i].words[0];  // The whole line comes from memory.
     }
   }
-  sink = sum[0];
+  sink = sum;
 }
 
 int main(int, char** arguments) {
   const int64_t threads = std::atoi(arguments[1]), share = kLines / threads;
-  const std::vector<Line> lines(kLines, Line{1});
+  const std::vector<Line> lines(kLines, Line{{1}});
   double best = 0;
   for (int trial = 0; trial < 40; ++trial) {
     const auto began = std::chrono::steady_clock::now();

@@ -39,7 +39,8 @@ def command(
     """For an engine, a trained drafter is exported first."""
     engine, workload = options.engine, options.workload
     if not engine:
-        flags = {"target": target.origin, "adapter": target.adapter, "drafter": drafter}
+        flags = {"target": target.origin, "adapter": target.adapter}
+        flags |= {"tokenizer": target.tokenizer_origin, "drafter": drafter}
         flags |= {"concurrency": str(workload.concurrency)} if workload.concurrency > 1 else {}
         return ["specjax", "serve", *(f"--{name}={own}" for name, own in flags.items() if own)]
     if drafter not in ("none", "ngram", "mtp"):

@@ -47,9 +47,14 @@ class Speculation:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    target: str | Object = option(DEFAULT_TARGET, "The model to speed up: a hub id or a folder.")
+    target: str | Object = option(
+        DEFAULT_TARGET, "The model to speed up: a hub id, a folder or a GGUF file."
+    )
     adapter: str | None = option(
         None, "A PEFT LoRA adapter to merge into the target. --target may also be the adapter."
+    )
+    tokenizer: str | None = option(
+        None, "The hub id or folder of a tokenizer to use, as for a GGUF file that has none."
     )
     dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "The arithmetic. auto is float32 on a CPU and bfloat16 on an accelerator."
@@ -68,7 +73,7 @@ class Model:
 
         if isinstance(self.target, ModelCard):
             return self._already_loaded()
-        return open_card(convert("target", self.target, str), self.adapter)
+        return open_card(convert("target", self.target, str), self.adapter, self.tokenizer)
 
     def load(self, every_device: bool = False, layers: bool = True) -> "Target":
         """Unless --mesh says otherwise, on one device or with `every_device` on the data axis."""
@@ -89,6 +94,7 @@ class Model:
             convert("target", self.target, str),
             self.dtype,
             adapter=self.adapter,
+            tokenizer=self.tokenizer,
             kernels=self.kernels,
             mesh=devices.mesh or (jax.device_count() if spread else 1, 1),
             fully_sharded=devices.fully_sharded,
@@ -97,7 +103,7 @@ class Model:
 
     def _already_loaded(self) -> Object:
         usual = Model()
-        for name in ("adapter", "dtype", "kernels", "devices"):
+        for name in ("adapter", "tokenizer", "dtype", "kernels", "devices"):
             require(
                 getattr(self, name) == getattr(usual, name),
                 f"The target is loaded already, so give {name} to load_target instead.",

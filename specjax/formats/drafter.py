@@ -38,14 +38,20 @@ def is_trained(name: str) -> bool:
 
 
 def _tokens(folder: Path) -> object:
+    """Without the added ones, which a fine-tune may rename."""
     path = folder / "tokenizer.json"
-    return (read_json(path).get("model") or {}).get("vocab") if path.exists() else None
+    document = read_json(path) if path.exists() else {}
+    vocabulary = (document.get("model") or {}).get("vocab")
+    if not isinstance(vocabulary, dict):
+        return vocabulary
+    added = {token["id"] for token in document.get("added_tokens") or ()}
+    return {token: number for token, number in vocabulary.items() if number not in added}
 
 
 def _smaller_model(name: str, target: Target) -> ModelDrafter:
     mesh = (target.mesh.devices.size, 1) if target.mesh else (1, 1)  # Its heads may not divide.
     model = load_target(name, str(target.dtype), kernels=bool(target.kernels), mesh=mesh)
-    ours, theirs = _tokens(target.folder), _tokens(model.folder)
+    ours, theirs = _tokens(target.tokenizer_folder), _tokens(model.tokenizer_folder)
     require(
         ours == theirs if ours and theirs else model.config.vocabulary == target.config.vocabulary,
         f"{name} cannot draft for {target.identity.name}: its tokenizer or vocab_size differs.",
@@ -115,5 +121,6 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
 
 def default_drafter(target: Target) -> str:
     """The name of the best drafter that needs no training for this target."""
-    made_for = FORMAT.read(BUNDLED / "config.json")["target"]
-    return "bundled" if made_for["fingerprint"] == target.identity.fingerprint else "ngram"
+    stored = FORMAT.read(BUNDLED / "config.json")
+    is_its = target.is_model_of(stored["target"]["fingerprint"], stored["target_norm"])
+    return "bundled" if is_its else "ngram"

@@ -15,8 +15,9 @@ from specjax.drafters.blueprint import NetworkConfig
 from specjax.formats.gguf_keys import ARCHITECTURE, MASK_TOKEN, read_network, rope_factors
 from specjax.formats.tensor_names import Tensors
 from specjax.io.documents import Json
-from specjax.io.errors import UserError, require
+from specjax.io.errors import require
 from specjax.io.files import replacing
+from specjax.target.gguf_card import refusing_damage
 
 SUFFIX, IN_A_FOLDER = ".gguf", "drafter.gguf"
 _OURS = "specjax"  # Of the keys that start so, those that are records are stored as JSON.
@@ -168,14 +169,9 @@ def _parsed(path: Path, *version: int) -> tuple[Json, list[gguf.ReaderTensor]]:
 
 
 def _open(path: Path) -> tuple[Json, list[gguf.ReaderTensor]]:
-    try:
+    with refusing_damage(path):
         status = path.stat()
         return _parsed(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns)
-    except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
-        raise UserError(
-            f"{path} is no GGUF file, or is truncated or damaged ({error}). "
-            "Check the path, or copy the file again."
-        ) from None
 
 
 def read_metadata(path: Path) -> Json:

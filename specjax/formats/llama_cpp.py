@@ -16,7 +16,7 @@ _MARK = "# Written by specjax export, which replaces this file.\n"
 def served_target(given: str | None, target: ModelCard) -> str:
     """The path of --gguf_target, if that has the target's sizes."""
     if given is None:
-        return UNKNOWN_TARGET
+        return str(target.gguf or UNKNOWN_TARGET)
     path = local_path(given).resolve()
     require(path.is_file(), f"--gguf_target={given} is no file. Give the target's GGUF file.")
     keys, own = read_metadata(path), target.identity

@@ -84,6 +84,7 @@ def save_drafter(
     document = {
         "target": dataclasses.asdict(target.identity),
         "target_origin": target.adapter or target.origin,
+        "target_norm": target.norm_digest,
         **{name: getattr(blueprint, name) for name in _SWITCHES},
         "draft_vocabulary": None if blueprint.ids is None else len(blueprint.ids),
         kind_of(blueprint).name: dataclasses.asdict(blueprint.network),
@@ -272,7 +273,9 @@ class StoredDrafter:
             f"(target_layer_ids, or aux_hidden_state_layer_ids less 1), but {here.name} has "
             f"{here.layers}.",
         )
-        if made_for and here.fingerprint and made_for.fingerprint not in ("", here.fingerprint):
+        is_known = made_for and made_for.fingerprint and here.fingerprint
+        norm = self.document.get("target_norm")
+        if is_known and made_for and not self._target.is_model_of(made_for.fingerprint, norm):
             warnings.warn(
                 f"The drafter {self.name} was trained for other weights ({made_for.name}, "
                 f"{made_for.fingerprint}) than these ({here.name}, {here.fingerprint}). The "

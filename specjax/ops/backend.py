@@ -10,15 +10,15 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from specjax.ops import pages
 from specjax.ops.heads import HIDDEN, Angles, Heads
-from specjax.ops.matrices import EXACT, Dense, Weight
+from specjax.ops.matrices import EXACT, Coded, Dense, Weight
 from specjax.ops.mesh import Mesh
 from specjax.ops.pages import Table
 from specjax.ops.pieces import piecewise
+from specjax.ops.quantized import Stored
 from specjax.ops.sampling import argmax
 from specjax.ops.span import Span
 from specjax.ops.tuning import ACCELERATOR, CPU, Tuning
@@ -32,9 +32,9 @@ class Tensors(Protocol):
     @property
     def mesh(self) -> Mesh | None: ...
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray: ...
+    def stored(self, name: str, *shape: int) -> Stored: ...
 
-    def variable(self, name: str, *shape: int) -> nnx.Variable: ...
+    def matrix(self, name: str, *shape: int) -> nnx.Variable | Coded: ...
 
 
 class Top(NamedTuple):
@@ -64,7 +64,7 @@ class Backend:
 
     def weight(self, source: Tensors, shapes: Mapping[str, tuple[int, int]]) -> Weight:
         """The named matrices, in the form that this back end multiplies."""
-        parts = {name: source.variable(name, *shape) for name, shape in shapes.items()}
+        parts = {name: source.matrix(name, *shape) for name, shape in shapes.items()}
         return Dense(parts, source.mesh)
 
     def attend(

@@ -1,7 +1,8 @@
 """The back end of our C++ kernels, for float32 on one CPU. It has no gradients."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,17 @@ from jax.typing import DTypeLike
 from specjax.ops import native
 from specjax.ops.backend import Backend, KeysValues, Tensors, Top
 from specjax.ops.heads import Angles, Heads
+from specjax.ops.huge_pages import in_huge_pages
 from specjax.ops.matrices import Product, Weight
 from specjax.ops.mesh import Mesh, to_host
-from specjax.ops.packing import pack, unpack
+from specjax.ops.packing import Words, pack, unpack
 from specjax.ops.pages import Table
+from specjax.ops.quantized import Coding, Quantized, Stored, format_of, joined, to_int8
 from specjax.ops.span import Span
 from specjax.ops.tuning import Tuning, with_kernels
 from specjax.ops.weights import Constant
+
+STRIP = 16  # As in kernels/attention.h.
 
 
 def _optional(array: jax.Array | None, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -30,19 +35,25 @@ def _like(*arrays: jax.Array) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
 
 
+def _in_strips(cache: KeysValues) -> bool:
+    """Whether the kernels serve this cache. They then keep its keys in an order of their own."""
+    return all(size % STRIP == 0 for size in cache[0].shape[2:])
+
+
 class Packed(Weight):
-    """Matrices fused and laid out for kernels/linear.h: float32, bf16, or int8 with scales."""
+    """Matrices of one format, fused and laid out for kernels/linear.h."""
 
     def __init__(
         self,
-        matrix: np.ndarray,  # [outputs, inputs], or a stack of them.
+        matrix: Stored,  # [outputs, inputs], or a stack of them.
         sizes: tuple[int, ...],  # The outputs of each matrix that is fused.
         kernels: native.Kernels,
-        scales: np.ndarray | None = None,  # [outputs]
     ) -> None:
         self.sizes, self.inputs, self.kernels = sizes, matrix.shape[-1], kernels
-        self.words = Constant(jax.device_put(pack(matrix, kernels)))
-        self.scales = nnx.data(None if scales is None else Constant(jax.device_put(scales)))
+        self.format = format_of(matrix)
+        codes, scales = pack(matrix, kernels)
+        self.codes = Constant(in_huge_pages(codes))
+        self.scales = nnx.data(Constant(in_huge_pages(scales)) if scales.size else None)
 
     def multiply(self, product: Product) -> jax.Array:
         x, outputs = product.x, sum(self.sizes)
@@ -53,32 +64,45 @@ class Packed(Weight):
         y = jax.ffi.ffi_call(self.kernels.target("Linear"), result)(
             rows,
             jnp.full(batch, tokens, jnp.int32) if product.count is None else product.count,
-            self.words[...],
-            _optional(None if self.scales is None else self.scales[...]),
+            self.codes[...],
+            _optional(None if self.scales is None else self.scales[...], jnp.uint32),
             _optional(product.gain),
             _optional(jnp.concatenate(list(product.biases)) if product.biases else None),
             _optional(product.residual),
             outputs=np.int64(outputs),
+            **{name: np.int32(value) for name, value in self.format._asdict().items()},
             gated=product.gated,
             epsilon=np.float32(product.epsilon),
         )
         return y[..., sum(self.sizes[: product.skip]) :]
 
     def _fused(self) -> np.ndarray:
-        values = unpack(to_host(self.words.get_value()), sum(self.sizes), self.inputs, self.kernels)
-        return values if self.scales is None else values * to_host(self.scales[...])[:, None]
+        scales = np.zeros(0) if self.scales is None else to_host(self.scales.get_value())
+        words = Words(to_host(self.codes.get_value()), scales)
+        return np.asarray(unpack(words, self.format, sum(self.sizes), self.inputs, self.kernels))
 
     def matrix(self) -> np.ndarray:
         return self._fused()[: self.sizes[0]]
 
     def rounded(self) -> Weight:
-        is_stack = self.words.ndim > 4
-        if is_stack or self.scales is not None:
+        is_stack = self.codes.ndim > 4
+        if is_stack or self.format.coding != Coding.FLOATS:
             return self
-        matrix = self._fused().astype(np.float32)
-        scales = np.maximum(np.abs(matrix).max(1) / 127, np.float32(1e-30))
-        values = np.rint(matrix / scales[:, None]).astype(np.int8)
-        return Packed(values, self.sizes, self.kernels, scales)
+        return Packed(to_int8(self._fused()), self.sizes, self.kernels)
+
+
+class Mixed(Weight):
+    """Matrices of several formats, such as Q4_K_M's keys and values. Each has its own product."""
+
+    def __init__(self, parts: Sequence[Weight]) -> None:
+        self.parts = nnx.List(parts)
+
+    def multiply(self, product: Product) -> jax.Array:
+        bare = dataclasses.replace(product, biases=(), gated=False, residual=None, skip=0)
+        return product.finish([part.multiply(bare) for part in self.parts[product.skip :]])
+
+    def matrix(self) -> np.ndarray:
+        return self.parts[0].matrix()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +126,10 @@ class CpuKernels(Backend):
         return super().hardware() | {"kernel_lanes": self.kernels.lanes}
 
     def weight(self, source: Tensors, shapes: Mapping[str, tuple[int, int]]) -> Weight:
-        matrix = np.concatenate([source.tensor(name, *shape) for name, shape in shapes.items()], -2)
+        parts = [source.stored(name, *shape) for name, shape in shapes.items()]
+        if len({part.format if isinstance(part, Quantized) else None for part in parts}) > 1:
+            return Mixed([Packed(part, (part.shape[-2],), self.kernels) for part in parts])
+        matrix = joined(parts, functools.partial(np.concatenate, axis=len(parts[0].shape) - 2))
         return Packed(matrix, tuple(outputs for outputs, _ in shapes.values()), self.kernels)
 
     def attend(
@@ -114,8 +141,7 @@ class CpuKernels(Backend):
         angles: Angles,
         table: Table = None,
     ) -> tuple[jax.Array, KeysValues]:
-        lanes, page_size = self.kernels.lanes, cache[0].shape[2]
-        if heads.dim % lanes or page_size % lanes:
+        if not _in_strips(cache):
             return super().attend(heads, qkv, cache, span, angles, table)
         batch, tokens, width = qkv.shape
         mixed_shape = (batch, tokens, width - 2 * heads.kv_heads * heads.dim)
@@ -147,6 +173,8 @@ class CpuKernels(Backend):
         count: jax.Array,
         table: Table = None,
     ) -> KeysValues:
+        if not _in_strips(cache):
+            return super().compact(cache, start, path, count, table)
         keys, values = jax.ffi.ffi_call(
             self.kernels.target("Compact"), _like(*cache), input_output_aliases={0: 0, 1: 1}
         )(*cache, _optional(table, jnp.int32), start, path, count - 1)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax.ops.matrices import Product, Weight
+from specjax.ops.matrices import Coded, Product, Weight
 from specjax.ops.mesh import DATA, constrain, to_host
 from specjax.ops.norm import Norm
+from specjax.ops.quantized import Quantized
 from specjax.ops.weights import Constant, Modules, Source
 
 
@@ -69,8 +70,12 @@ class Embedding(nnx.Module):
         scale: float = 1.0,
     ) -> None:
         name, self.scale = f"{name}.weight", scale
-        table = source.tensor(name, vocabulary, width)
+        table = source.stored(name, vocabulary, width)
         self.dtype, self.mesh = jnp.dtype(source.dtype), source.mesh
+        self.table: Constant | Coded
+        if isinstance(table, Quantized):
+            self.table = source.coded(name, table)
+            return
         # To gather from a bf16 table, XLA's CPU back end widens all of it. Integers it leaves be.
         bf16 = table.dtype == jnp.bfloat16
         stored = (table.view(np.uint16), jnp.uint16) if bf16 else (table, self.dtype)
@@ -82,7 +87,7 @@ class Embedding(nnx.Module):
         return table.view(jnp.bfloat16) if table.dtype == jnp.uint16 else table
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        rows = jnp.take(self.table[...], tokens, axis=0, mode="clip")
+        rows = self.table[jnp.clip(tokens, 0, len(self.table) - 1)]
         rows = (rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(self.dtype)
         rows = rows if self.scale == 1 else rows * jnp.asarray(self.scale, self.dtype)
         return constrain(self.mesh, rows, DATA, *[None] * tokens.ndim) if tokens.ndim else rows

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from specjax.ops.mesh import DATA, Mesh, constrain, to_host
+from specjax.ops.quantized import widened
 
 # Accelerators otherwise multiply float32 in fewer bits. It changes nothing for bf16.
 EXACT = jax.lax.Precision.HIGHEST
@@ -33,6 +35,13 @@ class Product:
     residual: jax.Array | None  # Is added last.
     skip: int  # Leaves out this many leading matrices.
 
+    def finish(self, outputs: Sequence[jax.Array]) -> jax.Array:
+        """From the bare product with each matrix that is not skipped."""
+        if self.biases:
+            outputs = [y + bias for y, bias in zip(outputs, self.biases[self.skip :], strict=True)]
+        y = jax.nn.silu(outputs[0]) * outputs[1] if self.gated else jnp.concatenate(outputs, -1)
+        return y if self.residual is None else self.residual + y
+
 
 class Weight(nnx.Module):
     """Matrices [outputs, inputs] of the same input, whose outputs follow each other."""
@@ -47,14 +56,31 @@ class Weight(nnx.Module):
         raise NotImplementedError
 
     def rounded(self) -> "Weight":
-        """With int8 values and a scale for each output, where that is quicker to multiply."""
+        """With int8 values, where that is quicker to multiply."""
         return self
+
+
+class Coded(nnx.Module):
+    """A quantised matrix as plain arrays. Indexing it gives those rows in float32."""
+
+    def __init__(self, codes: nnx.Variable, affine: nnx.Variable, group: int) -> None:
+        self.codes, self.affine, self.group = codes, affine, group
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> jax.Array:
+        return widened(self.codes[rows].astype(jnp.float32), self.affine[rows], self.group)
+
+    def get_value(self) -> np.ndarray:
+        codes, affine = (to_host(x.get_value()) for x in (self.codes, self.affine))
+        return widened(codes.astype(np.float32), affine, self.group)
 
 
 class Dense(Weight):
     """Plain arrays. They stay apart, so that each can be trained and sharded by its own name."""
 
-    def __init__(self, parts: Mapping[str, nnx.Variable], mesh: Mesh | None) -> None:
+    def __init__(self, parts: Mapping[str, nnx.Variable | Coded], mesh: Mesh | None) -> None:
         self.parts, self.mesh = nnx.List(parts.values()), mesh
 
     def multiply(self, product: Product) -> jax.Array:
@@ -63,10 +89,9 @@ class Dense(Weight):
             x = unit_rms(x, product.epsilon) * product.gain.astype(x.dtype)
         for index in range(product.skip, len(self.parts)):
             matrix = self.parts[index][...].astype(x.dtype)
-            y = constrain(self.mesh, jnp.einsum("...i,oi->...o", x, matrix, precision=EXACT), DATA)
-            outputs.append(y + product.biases[index] if product.biases else y)
-        y = jax.nn.silu(outputs[0]) * outputs[1] if product.gated else jnp.concatenate(outputs, -1)
-        return y if product.residual is None else product.residual + y
+            y = jnp.einsum("...i,oi->...o", x, matrix, precision=EXACT)
+            outputs.append(constrain(self.mesh, y, DATA))
+        return product.finish(outputs)
 
     def matrix(self) -> np.ndarray:
         return to_host(self.parts[0].get_value())

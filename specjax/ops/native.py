@@ -30,6 +30,7 @@ class Kernels:
 
     lanes: int  # Floats in a vector.
     panel: int  # Pairs of outputs in a panel.
+    planes: int  # Streams in which a matrix is read.
     forced: bool  # Whether `lanes` was asked for. This CPU's own build may have the same.
 
     def target(self, handler: str) -> str:
@@ -100,7 +101,8 @@ def load(lanes: int | None = None) -> Kernels | None:
             stacklevel=2,
         )
         return None
-    kernels = Kernels(library.SpecjaxLanes(), library.SpecjaxPanel(), bool(lanes))
+    sizes = (library.SpecjaxLanes(), library.SpecjaxPanel(), library.SpecjaxPlanes())
+    kernels = Kernels(*sizes, forced=bool(lanes))
     for handler in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, f"Specjax{handler}"))
         jax.ffi.register_ffi_target(kernels.target(handler), capsule)

@@ -15,9 +15,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.ops.backend import XLA, Backend
+from specjax.ops.matrices import Coded
 from specjax.ops.mesh import Mesh, to_devices
+from specjax.ops.quantized import Quantized, Stored
 
-Reader = Callable[[str, tuple[int, ...]], np.ndarray]
+Reader = Callable[[str, tuple[int, ...]], Stored]
 Modules = TypeVar("Modules")  # A module, or any pytree of them.
 
 
@@ -47,9 +49,13 @@ class Source:
     def scope(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
+    def stored(self, name: str, *shape: int) -> Stored:
         """On the host, in its stored type."""
         return self.read(self.prefix + name, shape)
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        """The same, but widened if it is quantised."""
+        return np.asarray(self.stored(name, *shape))
 
     def place(self, name: str, tensor: np.ndarray, dtype: DTypeLike) -> Any:
         sharding = self.mesh.of_weight(self.prefix + name, tensor.shape) if self.mesh else None
@@ -60,8 +66,21 @@ class Source:
     def variable(
         self, name: str, *shape: int, kind: type[nnx.Variable] = nnx.Param
     ) -> nnx.Variable:
-        value = self.place(name, self.tensor(name, *shape), self.dtype)
-        return kind(value, stored_as=self.prefix + name)
+        return self._variable(name, self.tensor(name, *shape), kind)
+
+    def matrix(self, name: str, *shape: int) -> nnx.Variable | Coded:
+        """A variable, unless it is quantised: then it stays so, and frozen."""
+        stored = self.stored(name, *shape)
+        if isinstance(stored, Quantized):
+            return self.coded(name, stored)
+        return self._variable(name, stored, nnx.Param)
+
+    def coded(self, name: str, stored: Quantized) -> Coded:
+        arrays = (Constant(self.place(name, x, x.dtype)) for x in (stored.codes, stored.affine()))
+        return Coded(next(arrays), next(arrays), stored.format.group)
+
+    def _variable(self, name: str, tensor: np.ndarray, kind: type[nnx.Variable]) -> nnx.Variable:
+        return kind(self.place(name, tensor, self.dtype), stored_as=self.prefix + name)
 
 
 def _is_variable(node: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from specjax.io.documents import read_json
 from specjax.io.errors import UserError, require
+from specjax.ops.quantized import Stored
 from specjax.target.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, origin
 
 _PREFIX = "base_model.model."
@@ -34,6 +35,8 @@ class Base(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray: ...
+
+    def read_stored(self, name: str, shape: tuple[int, ...]) -> Stored: ...
 
     def pass_over(self, name: str) -> None: ...
 

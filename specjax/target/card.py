@@ -52,6 +52,12 @@ class ModelCard:
     tokenizer_folder: Path
     lora: Adapter | None = dataclasses.field(repr=False)
     refusal: str  # Why our decoder cannot run the model. Empty if it can.
+    tokenizer_origin: str = dataclasses.field(default="", kw_only=True)  # If it is another model's.
+
+    @property
+    def gguf(self) -> Path | None:
+        """The model's file, if it is one. `folder` then has only what we made of its metadata."""
+        return Path(self.origin) if Path(self.origin).is_file() else None
 
     @property
     def context(self) -> int:
@@ -65,6 +71,11 @@ class ModelCard:
 
     @functools.cached_property
     def chat(self) -> Chat:
+        require(
+            not self.gguf or has_tokenizer(self.tokenizer_folder),
+            f"{self.origin} has no tokenizer that we can rebuild. Give --tokenizer, as the hub id "
+            "or the folder of the model that it was converted from.",
+        )
         return Chat(self.tokenizer_folder)
 
     @functools.cached_property
@@ -80,6 +91,12 @@ class ModelCard:
 
 def _find(name: str, given: str | None) -> tuple[str, Path, Adapter | None]:
     """The base's name and folder, and its adapter: the one `given`, or the target if it is one."""
+    if (file := Path(name).expanduser()).suffix.lower() == ".gguf" and not file.is_dir():
+        from specjax.target.gguf_card import card_folder
+
+        require(file.is_file(), f"The target {name} does not exist. Check the path.")
+        require(given is None, f"An adapter cannot be merged into {name}. Give the original model.")
+        return name, card_folder(file), None
     folder = locate(name, CARD_FILES, "target")
     if given is not None:
         adapter = Adapter(locate(given, CARD_FILES, "adapter"), given)
@@ -117,7 +134,21 @@ def _describe(folder: Path, document: Json, where: str) -> tuple[DecoderConfig, 
     return config, architecture, ""
 
 
-def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
+def _other_tokenizer(name: str, vocabulary: int) -> Path:
+    folder = locate(name, CARD_FILES, "tokenizer")
+    require(has_tokenizer(folder), f"--tokenizer={name} has no tokenizer.json.")
+    config = folder / "config.json"
+    theirs = text_part(read_json(config)).get("vocab_size") if config.exists() else None
+    require(
+        theirs in (None, vocabulary),
+        f"--tokenizer={name} is of a model with {theirs} tokens, and the target has {vocabulary}.",
+    )
+    return folder
+
+
+def open_card(
+    path: PathLike, adapter: PathLike | None = None, tokenizer: PathLike | None = None
+) -> ModelCard:
     """Reads, or fetches, a model's configuration and tokenizer, and none of its weights."""
     given = None if adapter is None else os.fspath(adapter)
     name, folder, lora = _find(os.fspath(path), given)
@@ -147,6 +178,8 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
     label = source.name if source.is_absolute() else source.as_posix()
     identity = Identity(label, "", config.vocabulary, config.width, config.layers)
     tokenizer_folder = next(filter(has_tokenizer, homes), folder)
+    if tokenizer is not None:
+        tokenizer_folder = _other_tokenizer(os.fspath(tokenizer), config.vocabulary)
     if (own := end_token(tokenizer_folder)) not in (None, *end_tokens):  # Engines stop there too.
         end_tokens += (own,)
     return ModelCard(
@@ -159,4 +192,5 @@ def open_card(path: PathLike, adapter: PathLike | None = None) -> ModelCard:
         tokenizer_folder,
         lora,
         refusal,
+        tokenizer_origin="" if tokenizer is None else origin(os.fspath(tokenizer)),
     )

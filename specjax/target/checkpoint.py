@@ -16,6 +16,7 @@ import safetensors
 
 from specjax.io.documents import read_json
 from specjax.io.errors import UserError, require
+from specjax.ops.quantized import Stored
 from specjax.target import fp8
 
 INDEX = "model.safetensors.index.json"
@@ -100,9 +101,9 @@ def fetch(name: str, folder: Path, file: str) -> bool:
 
 
 def origin(name: str) -> str:
-    """The hub id, or the folder's absolute path."""
+    """The hub id, or the absolute path."""
     path = Path(name).expanduser()
-    return str(path.resolve()) if path.is_dir() else name
+    return str(path.resolve()) if path.exists() else name
 
 
 def stem(name: object) -> str:
@@ -138,15 +139,17 @@ def text_name(name: str) -> str:
     return _NESTED.sub(r"\1model.", name).replace("language_model.lm_head.", "lm_head.")
 
 
-class _Stored(NamedTuple):
+class Place(NamedTuple):
+    """Where a tensor lies."""
+
     file: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
 
 
-def _layout(file: Path) -> dict[str, _Stored]:
-    """Where each tensor lies. safetensors checks the file, but gives NumPy no FP8."""
+def _layout(file: Path) -> dict[str, Place]:
+    """safetensors checks the file, but gives NumPy no FP8."""
     require(file.exists(), f"The weight file {file} is missing. Download or copy it again.")
     try:
         with safetensors.safe_open(file, "np") as opened, file.open("rb") as raw:
@@ -158,7 +161,7 @@ def _layout(file: Path) -> dict[str, _Stored]:
             f"The weight file {file} is truncated or damaged ({error}). Download or copy it again."
         ) from None
     return {
-        name: _Stored(
+        name: Place(
             file, entry["dtype"], tuple(entry["shape"]), 8 + size + entry["data_offsets"][0]
         )
         for name, entry in entries.items()
@@ -174,7 +177,7 @@ def stored_bytes(file: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _each_expert(name: str, fused: _Stored) -> dict[str, _Stored]:
+def _each_expert(name: str, fused: Place) -> dict[str, Place]:
     """transformers 5 may save a layer's experts as one tensor. These are its parts' usual names."""
     home, _, leaf = name.removesuffix(".weight").rpartition(".")
     parts = leaf.split("_")[:-1]
@@ -198,7 +201,7 @@ class Checkpoint:
         scale_block: tuple[int, int] | None = None,  # Of FP8 weights.
     ) -> None:
         self._folder, self._scale_block = folder, scale_block
-        self._stored: dict[str, _Stored] = {}
+        self._stored: dict[str, Place] = {}
         self._samples: dict[str, bytes] = {}
         for file in files or weight_files(folder):
             self._stored |= {text_name(name): own for name, own in _layout(file).items()}
@@ -224,7 +227,22 @@ class Checkpoint:
         self.pass_over(name)
         return np.fromfile(file, _TYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
 
+    def _tensor(self, name: str) -> Stored:
+        stored, tensor = self._stored[name], self._load(name)
+        if stored.dtype not in fp8.TYPES:
+            return tensor
+        scales = [name + end for end in fp8.SCALES if name + end in self]
+        require(
+            bool(scales) and tensor.ndim == 2,
+            f"{stored.file}: {name} is FP8, but is no matrix with a {name}{fp8.SCALES[0]}.",
+        )
+        return fp8.scaled(tensor, self._load(scales[0]), self._scale_block, name)
+
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.asarray(self.read_stored(name, shape))
+
+    def read_stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """A quantised matrix stays so."""
         require(name in self, f"{self._folder} lacks the tensor {name}, which its config needs.")
         stored = self._stored[name]
         require(
@@ -232,16 +250,9 @@ class Checkpoint:
             f"{stored.file}: {name} has shape {list(stored.shape)}, but its config implies "
             f"{list(shape)}.",
         )
-        tensor = self._load(name)
-        if stored.dtype in fp8.TYPES:
-            scales = [name + end for end in fp8.SCALES if name + end in self]
-            require(
-                bool(scales) and len(shape) == 2,
-                f"{stored.file}: {name} is FP8, but is no matrix with a {name}{fp8.SCALES[0]}.",
-            )
-            tensor = fp8.dequantize(tensor, self._load(scales[0]), self._scale_block, name)
-        flat = tensor.reshape(-1)
-        self._samples[name] = flat[:: flat.size // 4096 | 1].astype(np.float32).tobytes()
+        tensor, size = self._tensor(name), math.prod(shape)
+        sample = tensor.take(np.arange(0, size, size // 4096 | 1))
+        self._samples[name] = sample.astype(np.float32).tobytes()
         return tensor
 
     def pass_over(self, name: str) -> None:

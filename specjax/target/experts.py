@@ -17,6 +17,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from specjax.ops.mesh import DATA, MODEL
+from specjax.ops.quantized import Stored, joined
 from specjax.ops.weights import Constant, Source
 from specjax.target.architecture import ExpertsSpec
 from specjax.target.mlp import Mlp
@@ -27,16 +28,16 @@ _LARGEST_TILE = 512
 class _Stacked(Source):
     """Gives each tensor of all the experts at once, along a new first axis, and frozen."""
 
-    def variable(self, name: str, *shape: int, kind: type[nnx.Variable] = Constant) -> nnx.Variable:
-        return super().variable(name, *shape, kind=kind)
+    def _variable(self, name: str, tensor: np.ndarray, kind: type[nnx.Variable]) -> nnx.Variable:
+        return super()._variable(name, tensor, Constant)
 
 
 def _stacked(source: Source, count: int) -> Source:
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def read(name: str, shape: tuple[int, ...]) -> Stored:
         if source.abstract:
             return source.read(name, (count, *shape))
         leaf = name.removeprefix(source.prefix)
-        return np.stack([source.tensor(f"{index}.{leaf}", *shape) for index in range(count)])
+        return joined([source.stored(f"{n}.{leaf}", *shape) for n in range(count)], np.stack)
 
     return _Stacked(**vars(dataclasses.replace(source, read=read)))
 

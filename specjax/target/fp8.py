@@ -1,4 +1,4 @@
-"""FP8 weights, which are widened at load. Activations and the cache are never quantised here."""
+"""FP8 weights. Activations and the KV cache are never quantised here."""
 
 import dataclasses
 import math
@@ -8,8 +8,9 @@ import numpy as np
 
 from specjax.io.documents import Json, validated
 from specjax.io.errors import require
+from specjax.ops.quantized import FP8, Coding, Format, Quantized, Stored
 
-TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
+TYPES = {"F8_E4M3": FP8, "F8_E5M2": ml_dtypes.float8_e5m2}
 SCALES = ("_scale_inv", "_scale")  # After a weight's name. Both multiply, despite the first's name.
 ACTIVATION_SCALES = (
     *(f".{part}_scale" for part in ("input", "output", "activation", "q", "k", "v", "kv", "prob")),
@@ -67,20 +68,21 @@ def scale_block(document: Json) -> tuple[int, int] | None:
     return next((block for block in blocks if isinstance(block, tuple)), None)
 
 
-def dequantize(
+def scaled(
     values: np.ndarray, scales: np.ndarray, block: tuple[int, int] | None, name: str
-) -> np.ndarray:
-    """`values` [outputs, inputs] in float32, given one scale, or one for each row or block."""
+) -> Stored:
+    """`values` [outputs, inputs] with one scale, or one for each row or block."""
     scales = scales.astype(np.float32).reshape(len(scales) if scales.ndim else 1, -1)
-    for axis, (size, count) in enumerate(zip(values.shape[-2:], scales.shape, strict=True)):
-        if 1 < count != size:
-            step = block[axis] if block else size // count  # The last block may be short.
-            require(
-                step > 0 and count == math.ceil(size / step),
-                f"{name} has shape {list(values.shape)}, which its scales and the config's "
-                f"weight_block_size, {block}, do not cover.",
-            )
-            scales = np.repeat(scales, step, axis).take(range(size), axis)
-    # Looking bytes up is several times quicker than converting them.
-    table = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
-    return table[values.view(np.uint8)] * scales
+    steps = []
+    for axis, (size, count) in enumerate(zip(values.shape, scales.shape, strict=True)):
+        step = block[axis] if block and 1 < count != size else size // count
+        require(
+            step > 0 and count == math.ceil(size / step),  # The last block may be short.
+            f"{name} has shape {list(values.shape)}, which its scales and the config's "
+            f"weight_block_size, {block}, do not cover.",
+        )
+        steps.append(step)
+    by_row = np.repeat(scales, steps[0], 0)[: len(values)]
+    matrix = Quantized(Format(Coding.FLOATS, 8, steps[1]), values, by_row)
+    suits_kernels = values.dtype == FP8 and (scales.shape[1] == 1 or steps[1] % 16 == 0)
+    return matrix if suits_kernels else np.asarray(matrix)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
 from specjax.io.documents import Json, provenance, read_json
@@ -13,7 +15,7 @@ from specjax.io.files import PathLike
 from specjax.io.keywords import convert, spelled
 from specjax.ops import platform
 from specjax.ops.backend import XLA, Backend
-from specjax.ops.mesh import MODEL, Mesh, make_mesh
+from specjax.ops.mesh import MODEL, Mesh, make_mesh, to_host
 from specjax.ops.weights import Reader, Source, shapes_only
 from specjax.target import fp8
 from specjax.target.adapter import Base
@@ -25,7 +27,7 @@ from specjax.target.decoder import Decoder
 from specjax.target.ends import Ends
 from specjax.target.keys import text_part
 from specjax.target.mtp import HEAD_LAYOUTS
-from specjax.target.partial import EndsCheckpoint
+from specjax.target.partial import EndsCheckpoint, open_gguf
 
 _OTHER_ROUTES = (
     "Your engine can run it for us: with --hidden_states=vllm, `data`, `train`, `eval`, `check` "
@@ -60,6 +62,17 @@ class Target(ModelCard):
     @property
     def mesh(self) -> Mesh | None:
         return self.ends.mesh
+
+    @property
+    def norm_digest(self) -> str:
+        """Of the final norm. Quantising leaves it be, so it tells what model a file came from."""
+        gains = (to_host(x).astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(self.ends.norm))
+        return hashlib.sha256(b"".join(gains)).hexdigest()[:16]
+
+    def is_model_of(self, fingerprint: str, norm_digest: str | None) -> bool:
+        """Whether it has the weights that those name, or is a GGUF file of them."""
+        is_file_of = bool(self.gguf) and norm_digest == self.norm_digest
+        return is_file_of or fingerprint == self.identity.fingerprint
 
     def provenance(self) -> Json:
         """The model, its arithmetic and the machine, to store beside a result."""
@@ -108,7 +121,7 @@ def _reader(card: ModelCard, checkpoint: Base) -> tuple[Reader, DecoderConfig]:
     tied, lora = card.config.tied_head and "lm_head.weight" not in checkpoint, card.lora
     config = dataclasses.replace(card.config, tied_head=tied and not (lora and lora.unties))
     if lora is None:
-        return checkpoint.read, config
+        return checkpoint.read_stored, config
     return functools.partial(lora.read, checkpoint, tied, config.experts), config
 
 
@@ -120,7 +133,7 @@ def _with_ends(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | No
 
 def _with_layers(card: ModelCard, dtype: jnp.dtype, kernels: bool, mesh: Mesh | None) -> Target:
     block = fp8.scale_block(text_part(read_json(card.folder / "config.json")))
-    checkpoint = Checkpoint(card.folder, scale_block=block)
+    checkpoint = open_gguf(card) or Checkpoint(card.folder, scale_block=block)
     read, config = _reader(card, checkpoint)
     decoder = Decoder(_source(read, config, dtype, kernels, mesh), config, card.architecture)
     for index, layer in enumerate(card.architecture.layers):
@@ -147,6 +160,7 @@ def load_target(
     dtype: str = "auto",
     *,
     adapter: PathLike | None = None,
+    tokenizer: PathLike | None = None,
     kernels: bool = True,
     mesh: Sequence[int] = (1, 1),
     fully_sharded: bool = False,
@@ -155,9 +169,10 @@ def load_target(
     """Loads a language model. Its tokenizer is loaded when text is first used.
 
     Args:
-        path: A folder or a hub id. A PEFT adapter's will do, and then names its base.
+        path: A folder, a hub id or a GGUF file. A PEFT adapter's will do, and then names its base.
         dtype: The arithmetic. "auto" is float32 on a CPU and bfloat16 on an accelerator.
         adapter: A PEFT LoRA adapter to merge.
+        tokenizer: The folder or hub id of one to use, as for a GGUF file that has none.
         kernels: False leaves everything to plain XLA.
         mesh: (data, model): the devices for data parallelism, and for tensor parallelism.
         fully_sharded: Whether the weights are split over the data axis too.
@@ -167,11 +182,15 @@ def load_target(
         convert("mesh", mesh, tuple[int, ...]), convert("fully_sharded", fully_sharded, bool)
     )
     precision = platform.choose_dtype(dtype)
-    names = (convert("path", path, str), convert("adapter", adapter, str | None))
+    names = (
+        convert("path", path, str),
+        convert("adapter", adapter, str | None),
+        convert("tokenizer", tokenizer, str | None),
+    )
     card, kernels = open_card(*names), convert("kernels", kernels, bool)
     if not layers:
         return _with_ends(card, precision, kernels, devices)
     require(not card.refusal, f"{card.refusal} {_OTHER_ROUTES}")  # Before gigabytes are fetched.
-    if locate(card.origin, (*CARD_FILES, *WEIGHT_FILES), "target") != card.folder:
+    if not card.gguf and locate(card.origin, (*CARD_FILES, *WEIGHT_FILES), "target") != card.folder:
         card = open_card(*names)  # The hub had a newer revision than the cache.
     return _with_layers(card, precision, kernels, devices)

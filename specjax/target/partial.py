@@ -26,6 +26,14 @@ def end_name(name: str) -> str | None:
     return None
 
 
+def open_gguf(card: ModelCard) -> Checkpoint | None:
+    if not card.gguf:
+        return None
+    from specjax.target.gguf_checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(card.gguf, card.folder)
+
+
 def open_tensors(
     card: ModelCard, wanted: Callable[[str], object], block: tuple[int, int] | None = None
 ) -> Checkpoint | None:
@@ -50,7 +58,7 @@ class EndsCheckpoint:
     """Gives the embedding, the final norm and the head by Llama's names."""
 
     def __init__(self, card: ModelCard) -> None:
-        checkpoint = open_tensors(card, end_name)
+        checkpoint = open_gguf(card) or open_tensors(card, end_name)
         names = checkpoint.names if checkpoint else []
         self._names = {ours: name for name in names if (ours := end_name(name))}
         missing = [end for end in (EMBEDDING, NORM) if f"{end}.weight" not in self._names]
@@ -71,6 +79,8 @@ class EndsCheckpoint:
         if name == f"{NORM}.bias" and name not in self:
             return np.zeros(shape, np.float32)
         return self._checkpoint.read(self._names.get(name, name), shape)
+
+    read_stored = read  # The ends alone are small enough to widen.
 
     def pass_over(self, name: str) -> None:
         """Nothing here has to be used."""

@@ -27,12 +27,12 @@ int main() {
   for (bool gated : {false, true}) {
     const int64_t inputs = 77, outputs = gated ? 106 : 105;
     Linear op = {2, 19, inputs, outputs};
-    op.bytes = 2, op.gated = gated, op.count = count, op.epsilon = 1e-5;
+    op.bits = 16, op.gated = gated, op.count = count, op.epsilon = 1e-5;
     std::vector<uint16_t> weights(kPlanes * op.plane_bytes() / 2);
     for (int64_t row = 0; row < outputs; ++row) {
       for (int64_t i = 0, pair = row % op.half(); i < inputs; ++i) {
         const Words bits = (Words)Splat(Value((row * inputs + i) * (i + 3)));
-        const int64_t visit = (i / 2 % kPlanes * op.panels() + pair / kPanel) * op.blocks() + i / kBlock;
+        const int64_t visit = (i / 2 % kPlanes * op.panels() + pair / kPanel) * op.blocks() + i / op.block();
         const int64_t vector = (visit * kPairs + pair % kPanel / kLanes) * 2 + i % 2;
         weights[(vector * kLanes + pair % kLanes) * 2 + row / op.half()] = bits[0] >> 16;
       }
@@ -41,6 +41,17 @@ int main() {
     auto y = Values(38 * op.width(), 4), residual = y;
     op.x = x.data(), op.weights = (const char*)weights.data(), op.gain = gain.data();
     op.bias = bias.data(), op.residual = residual.data(), op.y = y.data();
+    Run(op, pool);
+    Print(y);
+  }
+  for (int bits : {4, 8}) {  // Codes and scales are all alike, so that any layout gives the same.
+    Linear op = {2, 19, 77, 105};
+    op.coding = kSymmetric, op.bits = bits, op.group = 32, op.count = count;
+    const std::vector<char> codes(kPlanes * op.plane_bytes(), 0xdd);
+    const std::vector<Floats> scales(op.panels() * op.scale_vectors(), Splat(1.f / 512));
+    const auto x = Values(38 * 77, 1);
+    std::vector<float> y(38 * op.width());
+    op.x = x.data(), op.weights = codes.data(), op.scales = scales.data(), op.y = y.data();
     Run(op, pool);
     Print(y);
   }

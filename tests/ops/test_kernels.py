@@ -17,10 +17,13 @@ from specjax.ops.cpu import CpuKernels
 from specjax.ops.linear import Linear, quantized
 from specjax.ops.norm import Norm
 from specjax.ops.packing import pack, unpack
+from specjax.ops.quantized import FP8, Q8_0, Quantized, format_of
 from specjax.ops.rotary import Rotary
 from specjax.ops.span import Kept, Span, chain
 from specjax.ops.state import KVCache
 from specjax.ops.weights import Source
+from specjax.target import fp8, gguf_blocks
+from tests.gguf_files import random_blocks
 from tests.tiny import random_reader
 
 
@@ -29,6 +32,15 @@ def kernels(request):
     own = native.load()
     assert own, "the tests need a C++ compiler"
     return CpuKernels(own if own.lanes == request.param else native.load(request.param))
+
+
+def keys_in(backend, cache, back=False):
+    """The kernels keep each strip of 16 keys transposed."""
+    if backend in (None, XLA):
+        return cache
+    strips = (-1, cache.keys.shape[-1], 16) if back else (-1, 16, cache.keys.shape[-1])
+    keys = cache.keys.reshape(strips).swapaxes(1, 2).reshape(cache.keys.shape)
+    return KVCache(keys, cache.values, cache.table)
 
 
 def normal(seed, *shape):
@@ -40,7 +52,8 @@ def normal(seed, *shape):
 )
 def test_packing_rounds_nothing(kernels, outputs, inputs, dtype):
     matrix = normal(0, outputs, inputs).astype(dtype)
-    restored = unpack(pack(matrix, kernels.kernels), outputs, inputs, kernels.kernels)
+    words = pack(matrix, kernels.kernels)
+    restored = unpack(words, format_of(matrix), outputs, inputs, kernels.kernels)
     np.testing.assert_array_equal(np.float32(restored), np.float32(matrix))
 
 
@@ -71,13 +84,63 @@ def test_products_equal_xla(kernels, outputs, inputs, counts, dtype, options):
     assert not results[0][~live].any()
 
 
-def test_int8_products_are_those_of_the_rounded_matrix(kernels):
+def test_a_drafter_rounds_its_weights_to_int8(kernels):
     linear = Linear(Source(random_reader(0), kernels=kernels), {"a": 77}, 45)
-    matrix, x = linear.matrix(), normal(0, 1, 15, 45)
-    step = np.abs(matrix).max(1, keepdims=True) / 127
-    expected = x @ (np.rint(matrix / step) * step).T
-    np.testing.assert_allclose(quantized(linear)(x), expected, atol=1e-5)
-    assert np.abs(linear(x) - expected).max() > 1e-3, "the original must stay as it was"
+    matrix, rounded = linear.matrix(), quantized(linear).matrix()
+    assert 0 < np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 254 * 1.0001
+    x = normal(0, 1, 15, 45)
+    np.testing.assert_allclose(quantized(linear)(x), in_int8(x) @ rounded.T, atol=1e-5)
+    np.testing.assert_allclose(linear(x), x @ matrix.T, atol=1e-5)
+
+
+def in_int8(x):
+    blocks = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[-1] % 32)]).reshape(*x.shape[:2], -1, 32)
+    peak = np.abs(blocks).max(-1, keepdims=True)
+    rounded = np.rint(np.float64(blocks) * (np.float32(127) / peak)) * peak / 127
+    return rounded.reshape(*x.shape[:2], -1)[..., : x.shape[-1]]
+
+
+def any_matrix(kind, outputs, inputs, seed=0):
+    if kind != "FP8":
+        return gguf_blocks.decode(random_blocks(kind, outputs, inputs, seed), kind)
+    codes = np.random.default_rng(seed).integers(256, size=(outputs, inputs), dtype=np.uint8)
+    codes = np.where(codes & 127 == 127, 0, codes).view(FP8)  # Those are NaN.
+    return fp8.scaled(codes, normal(seed, -(-outputs // 5), 3) / 2000, (5, 208), kind)
+
+
+@pytest.mark.parametrize("kind", [*gguf_blocks.KEPT, "FP8"])
+def test_quantised_products_are_those_of_the_widened_matrix(kernels, kind):
+    matrix, x = any_matrix(kind, 77, 512), normal(1, 1, 29, 512)
+    linear = Linear(Source(lambda *_: matrix, kernels=kernels), {"a": 77}, 512)
+    np.testing.assert_array_equal(linear.matrix(), matrix)
+    expected = (x if kind == "FP8" else in_int8(x)) @ np.float64(matrix).T
+    apply = jax.jit(Linear.__call__)
+    together = np.array(apply(linear, x, np.int32([29])))
+    np.testing.assert_allclose(together, expected, atol=2e-5 * np.abs(expected).max())
+    for count in range(1, 14):
+        some = np.array(apply(linear, x, np.int32([count])))
+        np.testing.assert_array_equal(some[0, :count], together[0, :count])
+
+
+def test_the_largest_codes_and_inputs_do_not_overflow(kernels):
+    matrix = Quantized(Q8_0, np.full((2, 64), 255, np.uint8), np.ones((2, 2), np.float32))
+    linear = Linear(Source(lambda *_: matrix, kernels=kernels), {"a": 2}, 64)
+    x = np.float32([1, -1, 0])[None, :, None].repeat(64, -1)
+    np.testing.assert_allclose(linear(x)[0, :, 0], [127 * 64, -127 * 64, 0], rtol=1e-6)
+
+
+def test_matrices_of_several_formats_make_one_product(kernels):
+    parts = {"a.weight": any_matrix("Q4_K", 9, 256), "b.weight": any_matrix("Q6_K", 9, 256)}
+
+    def read(name, shape):
+        return parts[name] if name in parts else normal(len(name), *shape)
+
+    x, residual = np.float32(in_int8(normal(1, 1, 3, 256))), normal(2, 1, 3, 9)
+    fast, slow = (
+        Linear(Source(read, kernels=k), {"a": 9, "b": 9}, 256, True) for k in (kernels, None)
+    )
+    for options in ({}, {"skip": 1}, {"gated": True, "residual": residual}):
+        np.testing.assert_allclose(fast(x, **options), slow(x, **options), rtol=1e-3, atol=1e-3)
 
 
 def test_a_row_does_not_depend_on_how_many_there_are(kernels):
@@ -100,10 +163,10 @@ def test_gating_is_exact_far_from_zero(kernels):
 
 @pytest.mark.parametrize(
     ("group", "dim", "window", "normed"),
-    [(3, 64, 0, False), (1, 16, 5, True), (2, 208, 40, True), (0, 32, 0, True)],
+    [(3, 64, 0, False), (1, 16, 5, True), (2, 208, 140, True), (0, 32, 0, True), (8, 16, 0, False)],
 )
 def test_attention_equals_xla(kernels, group, dim, window, normed):
-    batch, tokens, slots, kv_heads = 3, 9, 96, 2
+    batch, tokens, slots, kv_heads = 3, 9, 400, 2
     modules = [
         Attention(
             Source(random_reader(0), kernels=choice),
@@ -125,9 +188,10 @@ def test_attention_equals_xla(kernels, group, dim, window, normed):
         mask = (rng.random((batch, tokens, tokens)) < 0.6) | np.eye(tokens, dtype=bool)
         qkv = normal(seed, batch, tokens, (group + 2) * kv_heads * dim)
         cache = KVCache(*normal(seed + 99, 2, batch, kv_heads, slots, dim))
-        (fast, fast_cache), (slow, slow_cache) = jax.device_get(
-            [apply(module, qkv, cache, Span(start, count, positions, mask)) for module in modules]
-        )
+        span = Span(start, count, positions, mask)
+        fast, fast_cache = jax.device_get(apply(modules[0], qkv, keys_in(kernels, cache), span))
+        slow, slow_cache = jax.device_get(apply(modules[1], qkv, cache, span))
+        fast_cache = keys_in(kernels, fast_cache, back=True)
         live = np.arange(tokens) < count[:, None]
         np.testing.assert_allclose(fast[live], slow[live], atol=2e-5)
         np.testing.assert_allclose(
@@ -135,18 +199,20 @@ def test_attention_equals_xla(kernels, group, dim, window, normed):
         )
 
 
-def test_a_query_does_not_depend_on_those_beside_it(kernels):
-    attention = Attention(Source(random_reader(0), kernels=kernels), 2, 32, None, window=30)
-    qkv, cache = normal(0, 1, 9, 10 * 32), KVCache(*normal(1, 2, 1, 2, 64, 32))
+@pytest.mark.parametrize("window", [0, 30, 125])
+def test_a_query_does_not_depend_on_those_beside_it(kernels, window):
+    """The new tokens straddle two chunks, and so do the starts of the longer windows."""
+    attention = Attention(Source(random_reader(0), kernels=kernels), 2, 32, None, window=window)
+    qkv, cache = normal(0, 1, 9, 10 * 32), KVCache(*normal(1, 2, 1, 2, 272, 32))
 
     @jax.jit
     def apply(qkv, cache, start, count):
         span = chain(start[None], count[None], 9)
         return attention(qkv, cache, span, Rotary(1e4)(span.positions, 32))
 
-    together, cache = apply(qkv, cache, 42, 9)
+    together, cache = apply(qkv, cache, 250, 9)
     for t in range(9):
-        alone, _ = apply(np.roll(qkv, -t, axis=1), cache, 42 + t, 1)
+        alone, _ = apply(np.roll(qkv, -t, axis=1), cache, 250 + t, 1)
         np.testing.assert_array_equal(alone[0, 0], together[0, t])
 
 
@@ -185,15 +251,21 @@ def test_the_best_columns_equal_xlas(kernels, width, keep):
 
 
 def test_compacting_equals_xla(kernels):
-    cache, start, depth = (
-        tuple(jnp.array(normal(0, 2, 2, 3, 16, 5))),
-        np.int32([9, 0]),
-        np.int32([3, 1]),
-    )
+    cache = KVCache(*jnp.array(normal(0, 2, 2, 3, 32, 48)))
     path = np.int32([[0, 2, 3, 6, 0], [0, 4, 0, 0, 0]])
-    fast, slow = (np.array(own.compact(cache, start, path, depth + 1)) for own in (kernels, XLA))
-    for row, end in enumerate(start + depth + 1):
-        np.testing.assert_array_equal(fast[:, row, :, :end], slow[:, row, :, :end])
+    kept = Kept(np.int32([13, 0]), np.int32([4, 2]), path)
+    fast = keys_in(kernels, keys_in(kernels, cache).commit(kept, kernels), back=True)
+    jax.tree.map(np.testing.assert_array_equal, fast, cache.commit(kept, XLA))
+
+
+def test_a_long_prompt_goes_through_attention_in_waves(kernels):
+    qkv, results = normal(0, 1, 1536, 6 * 32), []
+    span = chain(np.int32([0]), np.int32([1536]), 1536)
+    for backend in (kernels, None):
+        attention = Attention(Source(random_reader(0), kernels=backend), 1, 32, None)
+        cache, angles = attention.new_cache(1, 1536, np.float32), Rotary(1e4)(span.positions, 32)
+        results.append(jax.jit(Attention.__call__)(attention, qkv, cache, span, angles)[0])
+    np.testing.assert_allclose(*results, atol=2e-5)
 
 
 def test_a_write_past_the_cache_is_refused(kernels):

@@ -1,7 +1,9 @@
 // Head norms, rotary positions, the cache write and attention, reading only filled slots.
 //
-// Slots are summed in order and in lanes fixed by their index, so a token's result does not
-// depend on how many tokens came in the same call. The head width is a multiple of kLanes.
+// Slots are taken in chunks, each with a softmax of its own, and the chunks are then merged
+// (arXiv 2205.14135). So threads can share one long row, and a chunk is read from memory once for
+// all its queries. Chunks begin at fixed slots and every sum runs in order, so a token's result does
+// not depend on how many tokens came in the same call.
 #pragma once
 
 #include <limits>
@@ -12,17 +14,24 @@
 
 namespace specjax {
 
-// Where a cache [pages, kv_heads, size, dim] keeps each slot. The size is a multiple of kLanes.
+// Heads and pages are whole strips long. Keys are kept transposed, as [strip of slots][dim][kStrip].
+constexpr int kStrip = 16, kChunk = 8 * kStrip;
+constexpr int64_t kMostReaders = 4 * kRows;
+
+// Where a cache [pages, kv_heads, size, dim] keeps each slot.
 struct Pages {
   const int32_t* table;  // [batch, per_row], or null if page b is all of row b.
   int64_t per_row, kv_heads, size, dim;
 
-  int64_t offset(int64_t b, int64_t g, int64_t slot) const {
+  int64_t value(int64_t b, int64_t g, int64_t slot) const {
     if (!table) return ((b * kv_heads + g) * size + slot) * dim;
     const uint32_t page = uint32_t(slot) / uint32_t(size);
     return ((table[b * per_row + page] * kv_heads + g) * size + slot - page * size) * dim;
   }
-  int64_t end_of_page(int64_t slot) const { return slot - uint32_t(slot) % uint32_t(size) + size; }
+  // Its first channel. The others follow, kStrip apart.
+  int64_t key(int64_t b, int64_t g, int64_t slot) const {
+    return value(b, g, slot - slot % kStrip) + slot % kStrip;
+  }
 };
 
 struct Attention {
@@ -57,63 +66,6 @@ inline void NormAndRotate(const Attention& op, int64_t token, const float* x, co
   }
 }
 
-// The query's products with kLanes consecutive keys.
-SPECJAX_INLINE Floats Scores(const float* query, const float* keys, int64_t dim) {
-  Floats sums[kLanes] = {};
-  for (int64_t i = 0; i < dim; i += kLanes) {
-    const Floats q = Load(query + i);
-    SPECJAX_UNROLL
-    for (int s = 0; s < kLanes; ++s) sums[s] += q * Load(keys + s * dim + i);
-  }
-  return SumEach(sums);
-}
-
-// Queries of one cache share its keys and values while those are in the first-level cache.
-constexpr int kQueries = kLanes == 16 ? 6 : 3;
-
-struct Query {
-  int64_t token, head;
-  int64_t first, end;  // It sees no slot outside these.
-  float* weights;      // By slot: scores, and then their exponentials.
-  float scale;         // What makes those sum to 1.
-};
-
-// Up to kQueries readers of cache `g` in row `b`, numbered token by token and then head by head.
-struct Readers {
-  int64_t b, g, from, to;
-};
-
-// Each query's output, from `column` on: its weights times the values, kWidth vectors at a time.
-template <int kCount = kQueries, int kWidth = 4>
-void MixValues(const Attention& op, const Query* queries, int count, const Readers& readers,
-               int64_t first, int64_t end, int64_t column = 0) {
-  if constexpr (kCount > 1) {
-    if (count < kCount) return MixValues<kCount - 1>(op, queries, count, readers, first, end);
-  }
-  for (; column + kWidth * kLanes <= op.dim; column += kWidth * kLanes) {
-    Floats sums[kCount][kWidth] = {};
-    for (int64_t s = first; s < end;) {
-      const float* values = op.values + op.pages.offset(readers.b, readers.g, s) + column;
-      const int64_t stop = std::min(end, op.pages.end_of_page(s));
-      for (; s < stop; ++s, values += op.dim) {
-        SPECJAX_UNROLL
-        for (int v = 0; v < kWidth; ++v) {
-          const Floats value = Load(values + v * kLanes);
-          SPECJAX_UNROLL
-          for (int q = 0; q < kCount; ++q) sums[q][v] += queries[q].weights[s] * value;
-        }
-      }
-    }
-    SPECJAX_UNROLL
-    for (int q = 0; q < kCount; ++q) {
-      float* out = op.out + (queries[q].token * op.heads + queries[q].head) * op.dim + column;
-      SPECJAX_UNROLL
-      for (int v = 0; v < kWidth; ++v) Store(out + v * kLanes, sums[q][v] * queries[q].scale);
-    }
-  }
-  if constexpr (kWidth > 1) MixValues<kCount, 1>(op, queries, count, readers, first, end, column);
-}
-
 inline int64_t Oldest(const Attention& op, int64_t token) {
   return op.window ? op.positions[token] - op.window + 1 : 0;
 }
@@ -124,84 +76,230 @@ inline bool Sees(const Attention& op, int64_t token, int64_t t) {
          op.positions[token / op.tokens * op.tokens + t] >= Oldest(op, token);
 }
 
-// Turns the scores from `begin` to `end`, whole vectors, into weights. Hidden slots get exactly 0.
-inline void Softmax(const Attention& op, Query& query, int64_t begin, int64_t end) {
-  constexpr float kHidden = -std::numeric_limits<float>::infinity();
-  const int64_t start = op.start[query.token / op.tokens];
-  float* scores = query.weights;
-  std::fill(scores + begin, scores + query.first, kHidden);
-  for (int64_t s = start; s < query.end; ++s)
-    if (!Sees(op, query.token, s - start)) scores[s] = kHidden;
-  std::fill(scores + query.end, scores + end, kHidden);
+using Strip = float[kStrip];
 
-  Floats peaks = Splat(std::numeric_limits<float>::lowest()), totals = {};
-  for (int64_t s = begin; s < end; s += kLanes) peaks = Max(peaks, Load(scores + s));
-  float peak = peaks[0];
-  for (int i = 1; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
-  for (int64_t s = begin; s < end; s += kLanes) {
-    const Floats weights = Exp(Load(scores + s) - peak);
-    Store(scores + s, weights);
-    totals += weights;
+// Both of attention's products: out[r] = Σ_k a[k / kStrip][r][k % kStrip] · (row k of b).
+struct Strips {
+  const Strip* a;
+  int64_t rows;           // Of `a` and `out`.
+  const float* const* b;  // Where each kStrip of its rows begin...
+  int64_t offset, pitch;  // ...less this, and how far apart they are.
+  int64_t length;         // Of the sum.
+  Strip* out;
+};
+
+template <int kCount = kRows>
+void MultiplyStrips(const Strips& op, int64_t first, int count) {
+  if constexpr (kCount > 1) {
+    if (count < kCount) return MultiplyStrips<kCount - 1>(op, first, count);
   }
-  query.scale = query.first < query.end ? 1 / Sum(totals) : 0;
+  constexpr int kVectors = kStrip / kLanes;
+  Floats sums[kCount][kVectors] = {};
+  for (int64_t step = 0; step * kStrip < op.length; ++step) {
+    const float *a = op.a[step * op.rows + first], *b = op.b[step] + op.offset;
+    const float* const end = a + std::min<int64_t>(kStrip, op.length - step * kStrip);
+#pragma GCC unroll 1
+    do {
+      SPECJAX_UNROLL
+      for (int r = 0; r < kCount; ++r) {
+        SPECJAX_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += a[r * kStrip] * Load(b + v * kLanes);
+      }
+      b += op.pitch;
+    } while (++a < end);
+  }
+  SPECJAX_UNROLL
+  for (int r = 0; r < kCount; ++r) {
+    SPECJAX_UNROLL
+    for (int v = 0; v < kVectors; ++v) Store(op.out[first + r] + v * kLanes, sums[r][v]);
+  }
 }
 
-inline void Attend(const Attention& op, const Readers& readers) {
-  const int64_t group = op.heads / op.kv_heads, start = op.start[readers.b];
-  const int count = readers.to - readers.from;
-  thread_local std::vector<float> scratch;
-  scratch.resize(kQueries * (op.dim + op.slots));
-  float* const rotated = scratch.data();
-  Query queries[kQueries];
-  int64_t first = op.slots, end = 0;
-  for (int q = 0; q < count; ++q) {
-    const int64_t token = readers.b * op.tokens + (readers.from + q) / group;
-    const int64_t head = readers.g * group + (readers.from + q) % group;
-    int64_t seen = op.count[readers.b];
-    while (seen > 0 && !Sees(op, token, seen - 1)) --seen;
-    queries[q] = {token, head, std::clamp<int64_t>(Oldest(op, token), 0, start), start + seen,
-                  rotated + kQueries * op.dim + q * op.slots};
-    first = std::min(first, queries[q].first), end = std::max(end, queries[q].end);
-    NormAndRotate(op, token, op.projection(token, head), op.query_gain, rotated + q * op.dim);
+inline void Multiply(const Strips& op) {
+  const int tiles = (op.rows + kRows - 1) / kRows;
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int end = int(op.rows) * (tile + 1) / tiles;
+    MultiplyStrips(op, first, end - first);
+    first = end;
   }
-  const int64_t begin = first / kLanes * kLanes, padded = (end + kLanes - 1) / kLanes * kLanes;
-  const float scale = 1 / std::sqrt(float(op.dim));
-  for (int64_t s = begin; s < end; s += kLanes) {
-    const int64_t here = op.pages.offset(readers.b, readers.g, s);
-    const int64_t next = op.pages.offset(readers.b, readers.g, std::min(s + kLanes, end - 1));
-    const float *keys = op.keys + here, *values = op.values + here;
-    for (int q = 0; q < count; ++q) {
-      for (int64_t i = 16 * q; readers.from == 0 && i < kLanes * op.dim; i += 16 * count) {
-        __builtin_prefetch(op.keys + next + i);
-        __builtin_prefetch(values + i, 0, 2);
-      }
-      Store(queries[q].weights + s, Scores(rotated + q * op.dim, keys, op.dim) * scale);
+}
+
+// Some queries of cache `g` in row `b`, numbered token by token and then head by head.
+class Readers {
+ public:
+  Readers(const Attention& op, int64_t b, int64_t g, int64_t from, int64_t count)
+      : op_(op), b_(b), g_(g), from_(from), count_(count), first_(op.slots) {
+    for (int64_t q = 0; q < count; ++q) {
+      int64_t seen = op.count[b];
+      while (seen > 0 && !Sees(op, token(q), seen - 1)) --seen;
+      first_ = std::min(first_, oldest(q)), end_ = std::max(end_, op.start[b] + seen);
+    }
+    first_ -= first_ % kChunk;
+  }
+
+  int64_t chunks() const { return (end_ - first_ + kChunk - 1) / kChunk; }
+  int64_t products() const { return 2 * count_ * (end_ - first_) * op_.dim; }
+  int64_t scratch_strips() const { return (1 + chunks()) * part_strips(); }
+  void Give(Strip* scratch) { scratch_ = scratch; }
+
+  void Rotate() const {
+    thread_local std::vector<float> query;
+    query.resize(op_.dim);
+    const float scale = 1 / std::sqrt(float(op_.dim));
+    for (int64_t q = 0; q < count_; ++q) {
+      NormAndRotate(op_, token(q), op_.projection(token(q), head(q)), op_.query_gain, query.data());
+      for (int64_t i = 0; i < op_.dim; i += kLanes)
+        Store(scratch_[i / kStrip * count_ + q] + i % kStrip, Load(&query[i]) * scale);
     }
   }
-  for (int q = 0; q < count; ++q) Softmax(op, queries[q], begin, padded);
-  MixValues(op, queries, count, readers, first, end);
+
+  void Attend(int64_t chunk) const {
+    const int64_t begin = first_ + chunk * kChunk, slots = std::min<int64_t>(kChunk, end_ - begin);
+    const int64_t strips = (slots + kStrip - 1) / kStrip, dim = op_.dim;
+    alignas(64) Strip weights[kChunk / kStrip * kMostReaders];
+    const float* values[kChunk / kStrip];
+    thread_local std::vector<const float*> keys;
+    keys.resize(dim / kStrip);
+    for (int64_t s = 0; s < strips; ++s) {
+      const int64_t here = op_.pages.value(b_, g_, begin + s * kStrip);
+      const int64_t next = op_.pages.key(b_, g_, std::min(begin + (s + 1) * kStrip, end_ - 1));
+      values[s] = op_.values + here;
+      for (int64_t i = 0; from_ == 0 && i < kStrip * dim; i += kStrip)
+        __builtin_prefetch(op_.keys + next + i), __builtin_prefetch(values[s] + i, 0, 2);
+      for (int64_t i = 0; i < dim / kStrip; ++i) keys[i] = op_.keys + here + i * kStrip * kStrip;
+      Multiply(Strips{scratch_, count_, keys.data(), 0, kStrip, dim, weights + s * count_});
+    }
+    for (int64_t q = 0; q < count_; ++q) {
+      Hide(q, begin, begin + strips * kStrip, weights + q);
+      Exponentiate(weights + q, strips, statistics(chunk, q));
+    }
+    for (int64_t i = 0; i < dim; i += kStrip)
+      Multiply(Strips{weights, count_, values, i, dim, slots, part(chunk) + i / kStrip * count_});
+  }
+
+  void Merge() const {
+    for (int64_t q = 0; q < count_; ++q) {
+      float peak = kLowest, total = 0;
+      for (int64_t c = 0; c < chunks(); ++c) peak = std::max(peak, statistics(c, q)[0]);
+      float* const out = op_.out + (token(q) * op_.heads + head(q)) * op_.dim;
+      std::fill_n(out, op_.dim, 0.f);
+      for (int64_t c = 0; c < chunks(); ++c) {
+        const Floats share = Exp(Splat(statistics(c, q)[0] - peak));
+        total += share[0] * statistics(c, q)[1];
+        for (int64_t i = 0; i < op_.dim; i += kLanes)
+          Store(out + i, Load(out + i) + share * Load(part(c)[i / kStrip * count_ + q] + i % kStrip));
+      }
+      const float scale = total == 0 ? 0 : 1 / total;
+      for (int64_t i = 0; i < op_.dim; i += kLanes) Store(out + i, Load(out + i) * scale);
+    }
+  }
+
+ private:
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+  int group() const { return op_.heads / op_.kv_heads; }
+  int64_t token(int64_t q) const { return b_ * op_.tokens + int(from_ + q) / group(); }
+  int64_t head(int64_t q) const { return g_ * group() + int(from_ + q) % group(); }
+  int64_t oldest(int64_t q) const {
+    return op_.window ? std::clamp<int64_t>(Oldest(op_, token(q)), 0, op_.start[b_]) : 0;
+  }
+
+  // The scratch holds the queries [dim / kStrip][count], and then each chunk's part: its mixed
+  // values in that shape, and for each query the highest score and the sum of the weights.
+  int64_t part_strips() const { return op_.dim / kStrip * count_ + (2 * count_ - 1) / kStrip + 1; }
+  Strip* part(int64_t chunk) const { return scratch_ + (1 + chunk) * part_strips(); }
+  float* statistics(int64_t chunk, int64_t q) const {
+    return reinterpret_cast<float*>(part(chunk) + op_.dim / kStrip * count_) + 2 * q;
+  }
+
+  // Of the scores from slot `begin` to `end`, those that query `q` does not see become −∞.
+  void Hide(int64_t q, int64_t begin, int64_t end, Strip* scores) const {
+    const auto hide = [&](uint64_t slot) {
+      scores[(slot - begin) / kStrip * count_][slot % kStrip] = -INFINITY;
+    };
+    for (int64_t s = begin, stop = std::min(end, oldest(q)); s < stop; ++s) hide(s);
+    const int64_t start = op_.start[b_];
+    if (end <= start) return;
+    for (int64_t s = std::max(begin, start), own = token(q); s < end; ++s)
+      if (s >= end_ || !Sees(op_, own, s - start)) hide(s);
+  }
+
+  void Exponentiate(Strip* scores, int64_t strips, float* statistics) const {
+    Floats peaks = Splat(kLowest), totals = {};
+    for (int64_t s = 0; s < strips; ++s)
+      for (int i = 0; i < kStrip; i += kLanes) peaks = Max(peaks, Load(scores[s * count_] + i));
+    const float peak = Highest(peaks);
+    for (int64_t s = 0; s < strips; ++s) {
+      for (int i = 0; i < kStrip; i += kLanes) {
+        const Floats weights = Exp(Load(scores[s * count_] + i) - peak);
+        Store(scores[s * count_] + i, weights);
+        totals += weights;
+      }
+    }
+    statistics[0] = peak, statistics[1] = Sum(totals);
+  }
+
+  const Attention& op_;
+  int64_t b_, g_, from_, count_;
+  int64_t first_, end_ = 0;  // None of them sees a slot outside these.
+  Strip* scratch_ = nullptr;
+};
+
+inline void WriteCache(const Attention& op, int64_t b, int64_t g) {
+  thread_local std::vector<float> key;
+  key.resize(op.dim);
+  for (int64_t t = 0; t < op.count[b]; ++t) {
+    const int64_t token = b * op.tokens + t, slot = op.start[b] + t;
+    NormAndRotate(op, token, op.projection(token, op.heads + g), op.key_gain, key.data());
+    float* const column = op.keys + op.pages.key(b, g, slot);
+    for (int64_t i = 0; i < op.dim; ++i) column[i * kStrip] = key[i];
+    std::copy_n(op.projection(token, op.heads + op.kv_heads + g), op.dim,
+                op.values + op.pages.value(b, g, slot));
+  }
+}
+
+// Readers whose parts are in memory together.
+inline void RunWave(std::vector<Readers>& wave, const Pool& pool) {
+  std::vector<std::pair<const Readers*, int64_t>> chunks;
+  int64_t strips = 0, products = 0;
+  for (const Readers& own : wave) strips += own.scratch_strips(), products += own.products();
+  Strip* scratch = reinterpret_cast<Strip*>(Scratch(strips * sizeof(Strip)));
+  for (Readers& own : wave) {
+    own.Give(scratch), scratch += own.scratch_strips();
+    for (int64_t chunk = 0; chunk < own.chunks(); ++chunk) chunks.push_back({&own, chunk});
+  }
+  const int64_t values = strips * kStrip;
+  ParallelFor(pool, wave.size(), values, [&](int64_t i) { wave[i].Rotate(); });
+  ParallelFor(pool, chunks.size(), products,
+              [&](int64_t i) { chunks[i].first->Attend(chunks[i].second); });
+  ParallelFor(pool, wave.size(), 4 * values, [&](int64_t i) { wave[i].Merge(); });
+  wave.clear();
 }
 
 inline void Run(const Attention& op, const Pool& pool) {
-  std::fill_n(op.out, op.batch * op.tokens * op.heads * op.dim, 0.f);
-  std::vector<Readers> tiles;
-  int64_t products = 0;
+  const int64_t width = op.heads * op.dim;
+  int64_t tokens = 0, strips = 0;
+  for (int64_t b = 0; b < op.batch; ++b) {
+    const int64_t count = std::max(op.count[b], 0);
+    std::fill_n(op.out + (b * op.tokens + count) * width, (op.tokens - count) * width, 0.f);
+    tokens += count;
+  }
+  ParallelFor(pool, op.kv_heads * op.batch, 32 * tokens * op.kv_heads * op.dim,
+              [&](int64_t i) { WriteCache(op, i % op.batch, i / op.batch); });
+  constexpr int64_t kStripsPerThread = 4096;  // 256 KiB, which a second-level cache holds.
+  std::vector<Readers> wave;
   // Head by head, so that rows which share a prefix find it in the second-level cache.
   for (int64_t g = 0; g < op.kv_heads; ++g) {
     for (int64_t b = 0; b < op.batch; ++b) {
-      for (int64_t t = 0; t < op.count[b]; ++t) {
-        const int64_t token = b * op.tokens + t, slot = op.start[b] + t;
-        const int64_t offset = op.pages.offset(b, g, slot);
-        NormAndRotate(op, token, op.projection(token, op.heads + g), op.key_gain, op.keys + offset);
-        std::copy_n(op.projection(token, op.heads + op.kv_heads + g), op.dim, op.values + offset);
-      }
       const int64_t readers = op.count[b] * (op.heads / op.kv_heads);
-      for (int64_t from = 0; from < readers; from += kQueries)
-        tiles.push_back({b, g, from, std::min(readers, from + kQueries)});
-      products += 2 * readers * (op.start[b] + op.count[b]) * op.dim;
+      for (int64_t from = 0; from < readers; from += kMostReaders) {
+        wave.emplace_back(op, b, g, from, std::min(kMostReaders, readers - from));
+        strips += wave.back().scratch_strips();
+        if (strips > kStripsPerThread * pool.threads) RunWave(wave, pool), strips = 0;
+      }
     }
   }
-  ParallelFor(pool, tiles.size(), products, [&](int64_t i) { Attend(op, tiles[i]); });
+  RunWave(wave, pool);
 }
 
 }  // namespace specjax

@@ -22,15 +22,16 @@ Pool Borrow(ffi::ThreadPool& pool) {
   return {int(pool.num_threads()), [&pool](void (*task)()) { pool.Schedule([task] { task(); }); }};
 }
 
-ffi::Error LinearHandler(ffi::ThreadPool pool, F32 x, S32 count, U32 weights, F32 scales, F32 gain,
-                         F32 bias, F32 residual, ffi::Result<F32> y, int64_t outputs, bool gated,
-                         float epsilon) {
+ffi::Error LinearHandler(ffi::ThreadPool pool, F32 x, S32 count, U32 weights, U32 scales, F32 gain,
+                         F32 bias, F32 residual, ffi::Result<F32> y, int64_t outputs,
+                         int32_t coding, int32_t bits, int32_t group, bool gated, float epsilon) {
   const auto shape = x.dimensions();
   const Linear op = {shape[0], shape[1], shape[2], outputs, x.typed_data(), count.typed_data(),
-                     static_cast<const char*>(weights.untyped_data()),
-                     int(weights.dimensions().back() / kPanel), gated, Optional(scales),
-                     Optional(gain), epsilon, Optional(bias), Optional(residual), y->typed_data()};
-  if (int64_t(weights.size_bytes()) != kPlanes * op.plane_bytes())
+                     static_cast<const char*>(weights.untyped_data()), Coding(coding), bits, group,
+                     static_cast<const Floats*>(scales.untyped_data()), gated, Optional(gain),
+                     epsilon, Optional(bias), Optional(residual), y->typed_data()};
+  if (int64_t(weights.size_bytes()) != kPlanes * op.plane_bytes() ||
+      scales.size_bytes() != op.panels() * op.scale_vectors() * sizeof(Floats))
     return ffi::Error::InvalidArgument("the weights were packed for another shape or CPU");
   Run(op, Borrow(pool));
   return ffi::Error::Success();
@@ -55,8 +56,8 @@ ffi::Error AttentionHandler(ffi::ThreadPool pool, F32, F32, S32 table, F32 qkv, 
                         cos.typed_data(), sin.typed_data(), Optional(query_gain),
                         Optional(key_gain), epsilon, pages, keys->typed_data(),
                         values->typed_data(), out->typed_data()};
-  if (op.dim % kLanes || pages.size % kLanes)
-    return ffi::Error::InvalidArgument("heads and pages must be whole vectors long");
+  if (op.dim % kStrip || pages.size % kStrip)
+    return ffi::Error::InvalidArgument("heads and pages must be whole strips long");
   for (int64_t b = 0; b < op.batch; ++b) {
     const int64_t first = op.start[b], n = op.count[b];
     if (n > 0 && (first < 0 || n > op.tokens || first + n > op.slots))
@@ -78,9 +79,11 @@ ffi::Error CompactHandler(F32, F32, S32 table, S32 start, S32 path, S32 depth,
       if (first < 0 || from < first + t || from >= pages.per_row * pages.size)
         return ffi::Error::InvalidArgument("the path is not one of a tree in the cache");
       for (int64_t g = 0; g < pages.kv_heads; ++g) {
-        for (float* array : {keys->typed_data(), values->typed_data()})
-          std::copy_n(array + pages.offset(b, g, from), pages.dim,
-                      array + pages.offset(b, g, first + t));
+        const float* key = keys->typed_data() + pages.key(b, g, from);
+        float* column = keys->typed_data() + pages.key(b, g, first + t);
+        for (int64_t i = 0; i < pages.dim * kStrip; i += kStrip) column[i] = key[i];
+        std::copy_n(values->typed_data() + pages.value(b, g, from), pages.dim,
+                    values->typed_data() + pages.value(b, g, first + t));
       }
     }
   }
@@ -103,16 +106,18 @@ ffi::Error TopHandler(ffi::ThreadPool pool, F32 x, S32 count, ffi::Result<F32> v
 }  // namespace specjax
 
 extern "C" int SpecjaxLanes() { return specjax::kLanes; }
+extern "C" int SpecjaxPlanes() { return specjax::kPlanes; }
 extern "C" int SpecjaxPanel() { return specjax::kPanel; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxLinear, specjax::LinearHandler,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<specjax::F32>().Arg<specjax::S32>().Arg<specjax::U32>()  // x, count, weights
-        .Arg<specjax::F32>().Arg<specjax::F32>()                      // scales, gain
+        .Arg<specjax::U32>().Arg<specjax::F32>()                      // scales, gain
         .Arg<specjax::F32>().Arg<specjax::F32>()                      // bias, residual
         .Ret<specjax::F32>()
-        .Attr<int64_t>("outputs").Attr<bool>("gated").Attr<float>("epsilon"));
+        .Attr<int64_t>("outputs").Attr<int32_t>("coding").Attr<int32_t>("bits")
+        .Attr<int32_t>("group").Attr<bool>("gated").Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttention, specjax::AttentionHandler,

@@ -56,35 +56,31 @@ SPECJAX_INLINE void Store(float* to, Floats v, int64_t n = kLanes) {
 SPECJAX_INLINE Floats Splat(float x) { return x - Floats{}; }
 SPECJAX_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
-SPECJAX_INLINE float Sum(Floats v) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += v[i];
-  return sum;
-}
-
-// Lane i of a where bit kBit of i is clear, else of b, each added to its neighbour across that bit.
+// Each lane changes places with its neighbour across bit kBit.
 template <int kBit, int... kLane>
-SPECJAX_INLINE Floats Fold(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+SPECJAX_INLINE Floats Swap(Floats v, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-#define SPECJAX_SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
+  return __builtin_shufflevector(v, v, (kLane ^ kBit)...);
 #else
-#define SPECJAX_SHUFFLE(...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+  return __builtin_shuffle(v, Ints{(kLane ^ kBit)...});
 #endif
-  return SPECJAX_SHUFFLE((kLane & kBit ? kLanes + kLane : kLane)...) +
-         SPECJAX_SHUFFLE((kLane & kBit ? kLanes + (kLane ^ kBit) : kLane ^ kBit)...);
 }
 
-// Lane i of the result is the sum of v[i]'s lanes, for kLanes vectors. Overwrites v.
-template <int kBit = 1>
-SPECJAX_INLINE Floats SumEach(Floats* v) {
+template <int kBit = 1, typename Join>
+SPECJAX_INLINE float Reduce(Floats v, Join join) {
   if constexpr (kBit == kLanes) {
     return v[0];
   } else {
-    SPECJAX_UNROLL
-    for (int i = 0; i < kLanes / kBit / 2; ++i)
-      v[i] = Fold<kBit>(v[2 * i], v[2 * i + 1], std::make_integer_sequence<int, kLanes>());
-    return SumEach<2 * kBit>(v);
+    return Reduce<2 * kBit>(join(v, Swap<kBit>(v, std::make_integer_sequence<int, kLanes>())), join);
   }
+}
+
+SPECJAX_INLINE float Sum(Floats v) {
+  return Reduce(v, [](Floats a, Floats b) { return a + b; });
+}
+
+SPECJAX_INLINE float Highest(Floats v) {
+  return Reduce(v, [](Floats a, Floats b) { return Max(a, b); });
 }
 
 // e^x = 2^n · e^r with |r| ≤ ln(2)/2, where the Taylor series to r^7 is as exact as a float.

@@ -28,6 +28,16 @@ inline void Pause() {
 #endif
 }
 
+// Memory that the calling thread keeps from one kernel to the next. It begins on a cache line.
+inline char* Scratch(size_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) <= bytes) lines.resize(bytes / sizeof(Line) + 1);
+  return reinterpret_cast<char*>(lines.data());
+}
+
 // Each worker starts on a range of its own, so that it reads memory in one long stream, and then
 // takes what is left of the others'.
 class Job {
