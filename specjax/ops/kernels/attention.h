@@ -86,26 +86,30 @@ struct Strips {
   int64_t offset, pitch;  // ...less this, and how far apart they are.
   int64_t length;         // Of the sum.
   Strip* out;
+  const float* const* ahead;  // For each of `b`, kStrip lines to ask for meanwhile...
+  int64_t ahead_offset;       // ...less this.
 };
 
 template <int kCount = kRows>
-void MultiplyStrips(const Strips& op, int64_t first, int count) {
+void MultiplyStrips(const Strips& op, int64_t first, int count, int ahead_from, int pace) {
   if constexpr (kCount > 1) {
-    if (count < kCount) return MultiplyStrips<kCount - 1>(op, first, count);
+    if (count < kCount) return MultiplyStrips<kCount - 1>(op, first, count, ahead_from, pace);
   }
   constexpr int kVectors = kStrip / kLanes;
   Floats sums[kCount][kVectors] = {};
   for (int64_t step = 0; step * kStrip < op.length; ++step) {
     const float *a = op.a[step * op.rows + first], *b = op.b[step] + op.offset;
     const float* const end = a + std::min<int64_t>(kStrip, op.length - step * kStrip);
+    const float* ahead = op.ahead[step] + op.ahead_offset + ahead_from;
 #pragma GCC unroll 1
     do {
+      __builtin_prefetch(ahead, 0, 2);
       SPECJAX_UNROLL
       for (int r = 0; r < kCount; ++r) {
         SPECJAX_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] += a[r * kStrip] * Load(b + v * kLanes);
       }
-      b += op.pitch;
+      b += op.pitch, ahead += pace;
     } while (++a < end);
   }
   SPECJAX_UNROLL
@@ -119,7 +123,7 @@ inline void Multiply(const Strips& op) {
   const int tiles = (op.rows + kRows - 1) / kRows;
   for (int tile = 0, first = 0; tile < tiles; ++tile) {
     const int end = int(op.rows) * (tile + 1) / tiles;
-    MultiplyStrips(op, first, end - first);
+    MultiplyStrips(op, first, end - first, kStrip * kStrip * tile / tiles, kStrip / tiles);
     first = end;
   }
 }
@@ -157,24 +161,27 @@ class Readers {
     const int64_t begin = first_ + chunk * kChunk, slots = std::min<int64_t>(kChunk, end_ - begin);
     const int64_t strips = (slots + kStrip - 1) / kStrip, dim = op_.dim;
     alignas(64) Strip weights[kChunk / kStrip * kMostReaders];
-    const float* values[kChunk / kStrip];
-    thread_local std::vector<const float*> keys;
-    keys.resize(dim / kStrip);
+    // Keys are multiplied while the values arrive, and values while the next chunk's keys do.
+    const float *values[kChunk / kStrip], *next_keys[kChunk / kStrip];
+    thread_local std::vector<const float*> pointers;
+    pointers.resize(2 * dim / kStrip);
+    const float **keys = pointers.data(), **coming = keys + dim / kStrip;
     for (int64_t s = 0; s < strips; ++s) {
       const int64_t here = op_.pages.value(b_, g_, begin + s * kStrip);
-      const int64_t next = op_.pages.key(b_, g_, std::min(begin + (s + 1) * kStrip, end_ - 1));
-      values[s] = op_.values + here;
-      for (int64_t i = 0; from_ == 0 && i < kStrip * dim; i += kStrip)
-        __builtin_prefetch(op_.keys + next + i), __builtin_prefetch(values[s] + i, 0, 2);
-      for (int64_t i = 0; i < dim / kStrip; ++i) keys[i] = op_.keys + here + i * kStrip * kStrip;
-      Multiply(Strips{scratch_, count_, keys.data(), 0, kStrip, dim, weights + s * count_});
+      const int64_t next = std::min(begin + kChunk + s * kStrip, end_ - 1);
+      values[s] = op_.values + here, next_keys[s] = op_.keys + op_.pages.key(b_, g_, next);
+      for (int64_t i = 0; i < dim / kStrip; ++i)
+        keys[i] = op_.keys + here + i * kStrip * kStrip, coming[i] = values[s] + i * kStrip * kStrip;
+      Multiply(Strips{scratch_, count_, keys, 0, kStrip, dim, weights + s * count_, coming, 0});
     }
     for (int64_t q = 0; q < count_; ++q) {
       Hide(q, begin, begin + strips * kStrip, weights + q);
       Exponentiate(weights + q, strips, statistics(chunk, q));
     }
-    for (int64_t i = 0; i < dim; i += kStrip)
-      Multiply(Strips{weights, count_, values, i, dim, slots, part(chunk) + i / kStrip * count_});
+    for (int64_t i = 0; i < dim; i += kStrip) {
+      Strip* const out = part(chunk) + i / kStrip * count_;
+      Multiply(Strips{weights, count_, values, i, dim, slots, out, next_keys, i * kStrip});
+    }
   }
 
   void Merge() const {
