@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU := .venv/gpu-compiler
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: install demo test test-slow lint oracle
+.PHONY: install demo test test-slow lint oracle gpu-compiler h100 accelerator-check
 
 install: .venv/installed
 
@@ -16,6 +17,23 @@ install: .venv/installed
 # PyTorch, for the tests and benchmarks that compare us with transformers.
 oracle: install
 	$(PIP) --editable '.[oracle]'
+
+# XLA's compiler for NVIDIA's cards, which runs without one. It stays out of the environment.
+gpu-compiler: $(GPU)/installed
+
+$(GPU)/installed: .venv/installed
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(PIP) --no-deps --upgrade --target $(GPU) jax-cuda13-pjrt==$$version \
+	  jax-cuda13-plugin==$$version 'nvidia-cuda-nvcc<14' 'nvidia-nvvm<14'
+	touch $@
+
+h100: gpu-compiler
+	PYTHONPATH=$(GPU) XLA_FLAGS=--xla_gpu_cuda_data_dir=$(GPU)/nvidia/cu13 JAX_PLATFORMS=cpu \
+	  $(BIN)/python benchmarks/h100.py $(FLAGS)
+
+# For a machine with a card, and with JAX for it in $(PYTHON). It installs nothing.
+accelerator-check:
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/accelerator.py $(FLAGS)
 
 demo: install
 	$(BIN)/specjax generate --prompt='Write a Python function that checks whether a number is prime.'

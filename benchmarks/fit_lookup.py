@@ -72,8 +72,8 @@ def main(corpus_folder: str, drafter_folder: str) -> None:
     cached = FeatureCache(corpus.folder, target, drafter.taps).index(corpus)
     batcher = Batcher(examples, target, FromCache(cached, drafter.taps))
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
-    most = max(map(len, anchors.values()))
-    batches = (batcher.gather([index], [positions], most) for index, positions in anchors.items())
+    layout = batcher.unpacked(examples.held_out)
+    batches = (batcher.gather([index], [positions], layout) for index, positions in anchors.items())
     seen = [row for batch in batches for row in observations(drafter, batch) if row[0]]
     matched, q, right = map(np.array, zip(*seen, strict=True))
     boost, *odds = fit(matched, q.astype(float), right)

@@ -10,8 +10,8 @@ from specjax.autotune.prediction import Predictor
 from specjax.autotune.results import TrainingForecast
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.settings import Training
-from specjax.study.estimates import head_parameters, layer_parameters, model_parameters
 from specjax.target.loading import Target
+from specjax.train.flops import head_parameters, layer_parameters, model_parameters
 
 # For the default recipe on SmolLM2-135M, with lookup and trees.
 INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 362_524, 0.15

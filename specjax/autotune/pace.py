@@ -15,9 +15,10 @@ from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
 from specjax.perf.comparison import fewest_prompts
 from specjax.settings import Decoding
-from specjax.study.estimates import Estimator, TextSize, model_parameters
+from specjax.study.estimates import Estimator, TextSize
 from specjax.target.loading import Target
 from specjax.train.design import Outline, outline
+from specjax.train.flops import model_parameters
 
 FEWEST_ANSWERS, FEWEST_STEPS, FEWEST_TEST_PROMPTS = 32, 16, 5
 MEASUREMENTS, MEASURED_ANSWERS = 6, 16  # Of held-out acceptance, in a run.

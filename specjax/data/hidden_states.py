@@ -20,8 +20,8 @@ from specjax.ops.pieces import bucket
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
 
-# A pytree that a compiled step can call: tokens [B,T] and their lengths [B] to [B,T,F+1,D].
-Forward = Callable[[jax.Array, jax.Array], jax.Array]
+# A pytree that a compiled step can call: from the arguments of `Decoder.read` to [B,T,F+1,D].
+Forward = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class Passage(NamedTuple):
@@ -56,10 +56,16 @@ class HiddenStateSource(abc.ABC):
 
 @functools.partial(jax.jit, static_argnames="taps")
 def compute(
-    decoder: Decoder, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]
+    decoder: Decoder,
+    tokens: jax.Array,
+    length: jax.Array,
+    taps: tuple[int, ...],
+    positions: jax.Array | None = None,
 ) -> jax.Array:
     """Rounded to bfloat16, so that they are the same from any source."""
-    return decoder.read(tokens, length, (*taps, decoder.config.layers)).astype(jnp.bfloat16)
+    return decoder.read(tokens, length, (*taps, decoder.config.layers), positions).astype(
+        jnp.bfloat16
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -68,8 +74,8 @@ class DecoderForward:
     decoder: Decoder
     taps: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, tokens: jax.Array, length: jax.Array) -> jax.Array:
-        return compute(self.decoder, tokens, length, self.taps)
+    def __call__(self, tokens: jax.Array, length: jax.Array, positions: jax.Array) -> jax.Array:
+        return compute(self.decoder, tokens, length, self.taps, positions)
 
 
 class FromDecoder(HiddenStateSource):
@@ -82,8 +88,9 @@ class FromDecoder(HiddenStateSource):
         return DecoderForward(self._target.decoder, self.taps)
 
     def read(self, passages: Sequence[Passage]) -> Iterable[np.ndarray]:
+        unit = self._target.backend.tuning.capacity_step
         for _, tokens in passages:
             length = len(tokens)
-            padded = np.pad(tokens, (0, bucket(length, 64) - length))[None]
+            padded = np.pad(tokens, (0, bucket(length, unit) - length))[None]
             states = compute(self._target.decoder, padded, np.array([length], np.int32), self.taps)
             yield to_host(states)[0, :length]

@@ -15,6 +15,7 @@ from specjax.ops import sampling as sample
 from specjax.ops.mesh import replicate
 from specjax.ops.span import Kept, chain
 from specjax.ops.state import LayerState, shard_rows
+from specjax.ops.trees import take
 from specjax.settings import Sampling
 from specjax.target.decoder import Decoder
 
@@ -61,15 +62,17 @@ class Batch(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A row's next prompt tokens."""
+    """Each row's next prompt tokens."""
 
-    count: Any  # []
-    is_last: Any  # []: the row decodes after it.
-    chooses: Any  # []: it picks the anchor, which the text does not have already.
+    count: Any  # [B]
+    is_last: Any  # [B]: the row decodes after it.
+    chooses: Any  # [B]: it picks the anchor, which the text does not have already.
 
     @classmethod
-    def of(cls, count: int, is_last: bool, anchored: bool) -> "Chunk":
-        return cls(np.int32(count), np.bool_(is_last), np.bool_(is_last and not anchored))
+    def of(cls, rows: Iterable[tuple[int, bool, bool]]) -> "Chunk":
+        """From each row's count, whether it is the last, and whether the text has its anchor."""
+        count, is_last, anchored = np.array(list(rows), np.int32).T
+        return cls(count, is_last > 0, is_last > anchored)
 
 
 def sharded(models: Models, batch: Batch) -> Batch:
@@ -96,14 +99,14 @@ def empty(models: Models, one: Controls, rows: int, capacity: int) -> Batch:
 
 
 def reset(models: Models, row: Batch, tokens: jax.Array, controls: Controls) -> Batch:
-    """Gives a batch of one row a new request, whose prompt leads `tokens` [S]."""
+    """Gives every row a new request, whose prompt leads `tokens` [B,S]."""
     row = Batch(
-        history=History(tokens[None], jnp.ones(1, jnp.int32), jnp.ones(1, bool)),
+        history=History(tokens, jnp.ones(len(tokens), jnp.int32), jnp.ones(len(tokens), bool)),
         controls=controls,
         round_lengths=jnp.zeros_like(row.round_lengths),
         round_widths=jnp.zeros_like(row.round_widths),
         layers=[state.reset() for state in row.layers],
-        drafter=models.drafter.start(1, len(tokens)),
+        drafter=models.drafter.start(*tokens.shape),
         logprobs=row.logprobs,
     )
     return sharded(models, row)
@@ -116,27 +119,32 @@ def _first_token(
     controls, keys = row.controls, row.controls.keys(0)
     if program.walks:
         assert row.logprobs
-        token = choose(logits, controls, row.history.tokens, length, keys, controls.openings)
-        given = (jnp.zeros(1, jnp.int32), length, logits, token, controls.has_logprobs)
+        token = choose(
+            logits, controls, row.history.tokens, length, keys, controls.openings, decoder.backend
+        )
+        given = (jnp.arange(len(length)), length, logits, token, controls.has_logprobs)
         return token, row._replace(logprobs=row.logprobs.record(*given, decoder.backend))
     if program.samples:
-        return sample.draw(keys, sample.distribution(logits, controls.sampler)), row
+        return sample.draw(keys, decoder.backend.distribution(logits, controls.sampler)), row
     return sample.argmax(logits), row
 
 
+@jax.named_scope("prefill")
 def prefill(models: Models, row: Batch, chunk: Chunk, program: Program, size: int) -> Batch:
-    """Runs a chunk of at most `size` tokens, in a batch of one row."""
+    """Runs a chunk of at most `size` tokens in each row."""
     decoder, drafter = models
     tokens, length = row.history.tokens, row.history.length
-    span = chain(length - 1, chunk.count[None], size)
+    span = chain(length - 1, chunk.count, size)
     new = jnp.take_along_axis(tokens, span.positions, axis=1, mode="clip")
     decoded = decoder(new, span, row.layers, drafter.taps)
-    last = decoded.final[:, chunk.count - 1][:, None]
-    logits = decoder.head(last, chunk.chooses[None].astype(jnp.int32))[:, 0]
+    last = take(decoded.final, chunk.count[:, None] - 1)
+    logits = decoder.head(last, chunk.chooses.astype(jnp.int32))[:, 0]
     length += chunk.count
     token, row = _first_token(decoder, row, logits, length - 1, program)
 
-    tokens = jnp.where(chunk.chooses, tokens.at[0, length - 1].set(token), tokens)
+    tokens = jnp.where(
+        chunk.chooses[:, None], tokens.at[jnp.arange(len(token)), length - 1].set(token), tokens
+    )
     has_ended = chunk.chooses & row.controls.ends(token[:, None])[:, 0]
     text = jnp.take_along_axis(tokens, span.start[:, None] + jnp.arange(size + 1), 1, mode="clip")
     row = row._replace(
@@ -149,12 +157,14 @@ def prefill(models: Models, row: Batch, chunk: Chunk, program: Program, size: in
     return sharded(models, row)
 
 
-def place(models: Models, batch: Batch, row: Batch, index: jax.Array) -> Batch:
-    """Copies a batch of one row into the batch."""
-    placed = jax.tree.map(
-        lambda many, one: jax.lax.dynamic_update_slice_in_dim(many, one, index, 0), batch, row
-    )
-    return sharded(models, placed)
+def place(models: Models, batch: Batch, other: Batch, index: jax.Array, source: jax.Array) -> Batch:
+    """Copies row `source` of the other batch to row `index`."""
+
+    def copy(many: jax.Array, few: jax.Array) -> jax.Array:
+        one = jax.lax.dynamic_slice_in_dim(few, source, 1)
+        return jax.lax.dynamic_update_slice_in_dim(many, one, index, 0)
+
+    return sharded(models, jax.tree.map(copy, batch, other))
 
 
 def halt(models: Models, batch: Batch, index: jax.Array) -> Batch:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from specjax.decode.controls import Controls
 from specjax.decode.grammar import masked
 from specjax.ops import sampling as sample
-from specjax.ops.backend import Backend
+from specjax.ops.backend import XLA, Backend
 from specjax.ops.penalties import penalized
 from specjax.settings import GREEDY_BELOW, MAX_LOGPROBS
 
@@ -51,6 +51,7 @@ def choose(
     length: jax.Array,  # [B]
     keys: jax.Array,  # [B]
     allowed: jax.Array | None,  # [B,V/8]: by a grammar.
+    backend: Backend = XLA,
 ) -> jax.Array:
     """[B]: the token after the first `length` of `text`."""
     logits = logits.astype(jnp.float32)
@@ -59,5 +60,5 @@ def choose(
     return jax.lax.cond(
         (controls.sampler.temperature < GREEDY_BELOW).all(),
         lambda: sample.argmax(logits),
-        lambda: sample.draw(keys, sample.distribution(logits, controls.sampler)),
+        lambda: sample.draw(keys, backend.distribution(logits, controls.sampler)),
     )

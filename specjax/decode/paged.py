@@ -29,15 +29,17 @@ def with_caches(tree: Any, other: Any) -> Any:
 
 
 def _row(batch: Batch, index: jax.Array) -> Batch:
+    """`index` is [] or [R]. A row past the last is only padding, and `_with_row` drops it."""
+
     def take(x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(x, index, 1)
+        return jnp.take(x, index.reshape(-1), axis=0, mode="clip")
 
     return _map(lambda cache: cache.with_table(take(cache.table)), take, batch)
 
 
 def _with_row(models: Models, batch: Batch, row: Batch, index: jax.Array) -> Batch:
     def put(many: jax.Array, one: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(many, one, index, 0)
+        return many.at[index.reshape(-1)].set(one, mode="drop")
 
     return sharded(models, _map(lambda old, new: new.with_table(old.table), put, batch, row))
 
@@ -64,7 +66,7 @@ def begin(
 ) -> Batch:
     """Gives a row a new request. It stays idle until its prefill is done."""
     old = _row(batch, index)
-    row = with_caches(batches.reset(models, old, tokens, controls), old)
+    row = with_caches(batches.reset(models, old, tokens[None], controls), old)
     history = row.history._replace(length=cached[None] + 1, active=jnp.zeros(1, bool))
     return _with_row(models, batch, row._replace(history=history), index)
 

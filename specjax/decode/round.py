@@ -23,6 +23,7 @@ from specjax.drafters.interface import (
 from specjax.drafters.suffixes import Earlier
 from specjax.ops import sampling as sample
 from specjax.ops import trees
+from specjax.ops.backend import XLA, Backend
 from specjax.ops.mesh import replicate
 from specjax.ops.span import Kept, Span, chain, tree
 from specjax.target.decoder import Decoded, Decoder
@@ -60,6 +61,7 @@ def draft(
     program: Program,
     hints: Hints = Hints(),
     forced: jax.Array | None = None,  # [B,K]: for replay, the tokens that a chain goes on from.
+    backend: Backend = XLA,
 ) -> tuple[Proposal, State]:
     """The drafter's proposal, less the drafts that are too unlikely or would pass the limit."""
     history, controls, (prices, earlier, guide) = batch.history, batch.controls, hints
@@ -71,6 +73,7 @@ def draft(
         controls.draft_sampler(history.active) if program.samples_drafts else None,
         floor if prices is None else jnp.maximum(floor, prices[0]),
         earlier,
+        backend,
     )
     keys = round_keys(batch, Stream.DRAFTS)
     shown = history._replace(active=history.active & ~guide.rows) if guide else history
@@ -104,7 +107,7 @@ def accept(
         return Accepted(*verify_greedy(best, proposal))
     controls = batch.controls
     verdict = verify(
-        sample.distribution(passed.logits, controls.target_sampler(batch.history.active)),
+        decoder.backend.distribution(passed.logits, controls.target_sampler(batch.history.active)),
         proposal,
         sample.uniforms(round_keys(batch, Stream.ACCEPTANCE), program.drafts),
         controls.block_verification if program.verifies_blocks else None,
@@ -113,6 +116,7 @@ def accept(
     return Accepted(verdict.accepted, token)
 
 
+@jax.named_scope("commit")
 def commit(models: Models, batch: Batch, passed: Forward, accepted: Accepted) -> Batch:
     """Adds the accepted drafts and the next token to each row, as far as its first end token."""
     (tokens, length, active), span = batch.history, passed.span
@@ -162,12 +166,16 @@ def one_round(
     models: Models, batch: Batch, hints: Hints, program: Program
 ) -> tuple[Batch, RoundCounts]:
     """Every active row gains between 1 and K + 1 tokens."""
-    proposal, drafter_state = draft(models.drafter, batch, program, hints)
-    passed = forward(models, batch, proposal)
-    accepted = accept(models.decoder, batch, proposal, passed, program)
+    backend = models.decoder.backend
+    with jax.named_scope("draft"):
+        proposal, drafter_state = draft(models.drafter, batch, program, hints, backend=backend)
+    with jax.named_scope("target"):
+        passed = forward(models, batch, proposal)
+    with jax.named_scope("verify"):
+        accepted = accept(models.decoder, batch, proposal, passed, program)
     if program.walks:
         walks, allowed = batch.controls.walks, hints.guide.allowed if hints.guide else None
-        walked = walk(batch, proposal, passed.logits, allowed, models.decoder.backend)
+        walked = walk(batch, proposal, passed.logits, allowed, backend)
         accepted = Accepted(
             jnp.where(walks, walked.node, accepted.node),
             jnp.where(walks, walked.token, accepted.next_token),

@@ -1,7 +1,7 @@
 """The batch, as the host holds it: how a request comes into a row, finds room, and leaves."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -34,7 +34,7 @@ class Rows:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._batch: Batch | None = None
-        self._prefill_row: Batch | None = None
+        self._apart: dict[int, Batch] = {}  # For prefill, by their size.
 
     @property
     def batch(self) -> Batch:
@@ -61,14 +61,17 @@ class Rows:
     def reserve(self, row: int, positions: int) -> bool:
         return True
 
-    def prefill(self, row: int, own: Ongoing) -> bool:
-        """Runs some of the prompt, and says whether that was the last of it."""
-        if self.runner.concurrency == 1:
-            self.batch = self.runner.prefill(own.request, self._batch)
-        else:  # In a row of its own, prefill compiles once for any concurrency.
-            self._prefill_row = self.runner.prefill(own.request, self._prefill_row)
-            self.batch = self.runner.place(self.batch, self._prefill_row, row)
-        return True
+    def prefill(self, starting: Mapping[int, Ongoing], size: int) -> list[int]:
+        """Runs some of each prompt, in a forward pass of `size` rows. Gives those that are done."""
+        runner, requests = self.runner, [own.request for own in starting.values()]
+        if runner.concurrency == 1:
+            self.batch = runner.prefill(requests[0], self._batch)
+        else:  # In rows of its own, prefill compiles once for any concurrency.
+            apart = self._apart.pop(size, None) or runner.new_batch(size)
+            self._apart[size] = apart = runner.prefill_many(requests, apart)
+            for source, row in enumerate(starting):
+                self.batch = runner.place(self.batch, apart, row, source)
+        return list(starting)
 
     def release(self, row: int, own: Ongoing, finish_reason: str | None) -> None:
         """Of a row that is idle."""
@@ -143,14 +146,25 @@ class PagedRows(Rows):
         self._show_pages(row)
         return has_room
 
-    def prefill(self, row: int, own: Ongoing) -> bool:
+    def prefill(self, starting: Mapping[int, Ongoing], size: int) -> list[int]:
+        runner, chunks, idle = self.runner, [], size - len(starting)
+        for row, own in starting.items():
+            tenancy, end = self._tenancies[row], len(own.to_prefill)
+            reach = min(tenancy.computed + runner.chunk, end, *tenancy.stops)
+            chunks.append((reach - tenancy.computed, reach == end, bool(own.token_ids)))
+            tenancy.computed, tenancy.is_decoding = reach, reach == end
+        program = runner.program_for(0, [own.request for own in starting.values()])
+        rows = np.array([*starting, *[runner.concurrency] * idle], np.int32)
+        run = runner.bind(paged.prefill, program, runner.chunk)
+        self.batch = run(self.batch, rows, Chunk.of([*chunks, *[(0, False, False)] * idle]))
+        for row, own in starting.items():
+            self._publish(row, own)
+        return [row for row in starting if self._tenancies[row].is_decoding]
+
+    def _publish(self, row: int, own: Ongoing) -> None:
+        """What prefill has computed so far."""
         tenancy, runner, index = self._tenancies[row], self.runner, np.int32(row)
-        end = len(own.to_prefill)
-        reach = min(tenancy.computed + runner.chunk, end, *tenancy.stops)
-        chunk = Chunk.of(reach - tenancy.computed, reach == end, anchored=bool(own.token_ids))
-        run = runner.bind(paged.prefill, runner.program_for(0, [own.request]), runner.chunk)
-        self.batch = run(self.batch, index, chunk)
-        tenancy.computed, tenancy.is_decoding = reach, reach == end
+        reach = tenancy.computed
         self.pool.publish(tenancy.lease, own.tokens, min(reach, own.length - 1))
         self._show_pages(row)
         if reach in tenancy.stops:
@@ -158,7 +172,6 @@ class PagedRows(Rows):
             snapshot = runner.bind(paged.snapshot, donate=False)(self.batch, index)
             # Until it has been taken, the batch could not be donated, and would be copied.
             self.pool.keep_snapshot(tenancy.lease, jax.block_until_ready(snapshot))
-        return tenancy.is_decoding
 
     def release(self, row: int, own: Ongoing, finish_reason: str | None) -> None:
         tenancy = self._tenancies.pop(row)

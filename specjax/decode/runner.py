@@ -59,7 +59,7 @@ def state_shapes(target: Target, drafter: Drafter) -> Any:
 
 
 def _proposal(models: Models, batch: Batch, hints: Hints, program: Program) -> Proposal:
-    return draft(models.drafter, batch, program, hints)[0]
+    return draft(models.drafter, batch, program, hints, backend=models.decoder.backend)[0]
 
 
 class Runner:
@@ -96,7 +96,7 @@ class Runner:
         self.scratch = scratch_of(drafter, self.budget)
         self.capacity = bucket(self.longest + self.scratch, tuning.capacity_step)  # Of a row.
         self.max_length = self.capacity - self.scratch  # Of a prompt with its answer.
-        self.chunk = tuning.prefill_chunk
+        self.chunk, self.prefill_rows = tuning.prefill_chunk, min(tuning.prefill_rows, concurrency)
         if not tuning.skips_padding:
             self.chunk = min(self.chunk, bucket(longest_prompt, 32))
         self._weights, self._structure = jax.tree.flatten(Models(target.decoder, drafter))
@@ -153,17 +153,28 @@ class Runner:
 
         If `anchored`, the prompt's last token stands for that choice.
         """
-        given = (self.padded(request.prompt), self.controls(request))
-        row = self.bind(batches.reset)(row or self.new_batch(1), *given)
-        run_chunk = self.bind(batches.prefill, self.program_for(0, [request]), self.chunk)
-        end = len(request.prompt) - anchored
-        for start in range(0, end, self.chunk):
-            count = min(self.chunk, end - start)
-            row = run_chunk(row, Chunk.of(count, start + count == end, anchored))
-        return row
+        return self.prefill_many([request], row or self.new_batch(1), anchored)
 
-    def place(self, batch: Batch, row: Batch, index: int) -> Batch:
-        return self.bind(batches.place)(batch, row, np.int32(index))
+    def prefill_many(
+        self, requests: Sequence[Request], rows: Batch, anchored: bool = False
+    ) -> Batch:
+        """The same in the first of some `rows`. Short prompts begin late, so all end together."""
+        idle = [Request(0, [0])] * (len(rows.history.length) - len(requests))
+        tokens = np.stack([self.padded(own.prompt) for own in (*requests, *idle)])
+        controls = [self.controls(own) for own in (*requests, *idle)]
+        rows = self.bind(batches.reset)(
+            rows, tokens, jax.tree.map(lambda *x: np.concatenate(x), *controls)
+        )
+        run_chunk = self.bind(batches.prefill, self.program_for(0, requests), self.chunk)
+        ends = np.array([len(own.prompt) - anchored for own in requests] + [0] * len(idle))
+        chunks = -(-ends // self.chunk)
+        for left in range(chunks.max(), 0, -1):
+            counts = np.clip(ends - (chunks - left) * self.chunk, 0, self.chunk) * (left <= chunks)
+            rows = run_chunk(rows, Chunk.of((n, left == 1 and n > 0, anchored) for n in counts))
+        return rows
+
+    def place(self, batch: Batch, rows: Batch, index: int, source: int = 0) -> Batch:
+        return self.bind(batches.place)(batch, rows, np.int32(index), np.int32(source))
 
     def halt(self, batch: Batch, index: int) -> Batch:
         return self.bind(batches.halt)(batch, np.int32(index))

@@ -84,7 +84,7 @@ class Scheduler:
         self._paging = paging
         self._waiting: collections.deque[Ongoing] = collections.deque()
         self._running: dict[int, Ongoing] = {}  # By row, the oldest first.
-        self._starting: int | None = None  # The row whose prefill has begun.
+        self._starting: dict[int, Ongoing] = {}  # Those whose prefill has not ended.
         self.rows = self._new_rows()
         self._driver = Driver(self.runner, self.controller)
 
@@ -162,7 +162,7 @@ class Scheduler:
         """Drops every request, and frees the KV cache."""
         self._waiting.clear()
         self._running.clear()
-        self._starting, self.rows = None, self._new_rows()
+        self._starting, self.rows = {}, self._new_rows()
 
     def take_over(self, other: "Scheduler") -> None:
         """Takes the memory of an idle scheduler of the same sizes, and none of its prefixes."""
@@ -172,13 +172,14 @@ class Scheduler:
     def warm_up(self) -> None:
         """Compiles what requests with the default settings need, so that they can be timed."""
         rows, own = self.rows, Ongoing(Request(0, [0]), self.decoding, self.target)
-        rows.admit(0, own, self.runner.longest + self.runner.scratch)
-        rows.prefill(0, own)
-        rows.batch = self._driver.warm_up(rows.batch, own)
-        if self._paging:
-            self._halt(0)
-            rows.release(0, own, None)
-        else:
+        for size in sorted({1, self.runner.prefill_rows}):
+            rows.admit(0, own, self.runner.longest + self.runner.scratch)
+            rows.prefill({0: own}, size)
+            rows.batch = self._driver.warm_up(rows.batch, own)
+            if self._paging:
+                self._halt(0)
+                rows.release(0, own, None)
+        if not self._paging:
             self.clear()
 
     def _new_rows(self) -> Rows:
@@ -188,7 +189,7 @@ class Scheduler:
 
     @property
     def _decoding(self) -> dict[int, Ongoing]:
-        return {row: own for row, own in self._running.items() if row != self._starting}
+        return {row: own for row, own in self._running.items() if row not in self._starting}
 
     def _reach(self, own: Ongoing, rounds: int) -> int:
         """The positions that a request can need by the end of so many rounds."""
@@ -207,11 +208,15 @@ class Scheduler:
     def _prefill(self, rounds: int) -> bool:
         """Whether a request got to the end of its prompt."""
         has_started = False
-        while (
-            row := self._admit(rounds) if self._starting is None else self._starting
-        ) is not None:
-            is_done = self.rows.prefill(row, self._running[row])
-            self._starting, has_started = None if is_done else row, has_started or is_done
+        while True:
+            most = self.runner.prefill_rows
+            while len(self._starting) < most and (row := self._admit(rounds)) is not None:
+                self._starting[row] = self._running[row]
+            if not self._starting:
+                break
+            for done in self.rows.prefill(self._starting, most if len(self._starting) > 1 else 1):
+                has_started = True
+                del self._starting[done]
             if self._interactive:
                 break
         return has_started
@@ -249,7 +254,7 @@ class Scheduler:
         own, batch = self._running.pop(row), self.rows.batch
         lengths, widths = np.array(batch.round_lengths)[row], np.array(batch.round_widths)[row]
         own.add_rounds(lengths[lengths > 0].tolist(), widths[lengths > 0].tolist())
-        self._starting = None if row == self._starting else self._starting
+        self._starting.pop(row, None)
         return own
 
     def _finish(self, row: int, aborted: bool = False) -> Answer:

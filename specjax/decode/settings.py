@@ -59,9 +59,7 @@ class Model:
     dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "The arithmetic. auto is float32 on a CPU and bfloat16 on an accelerator."
     )
-    kernels: bool = option(
-        True, "Use the C++ kernels on a CPU, or cuDNN on a GPU, and not XLA alone."
-    )
+    kernels: bool = option(True, "Use our kernels for CPUs and GPUs, and not XLA alone.")
     devices: Devices = Devices()
     recipe: str | None = option(
         None, "Your own recipe, as package.module:name, if a drafter needs its code."

@@ -51,7 +51,7 @@ def walk(
         node, length, raw = state.node[rows], state.length[rows], logits[rows, state.node[rows]]
         keys = sample.fold(own.keys(length), Stream.NEXT_TOKEN)
         mask = None if allowed is None else allowed[rows, node]
-        token = choose(raw, own, state.text[rows], length, keys, mask)
+        token = choose(raw, own, state.text[rows], length, keys, mask, backend)
         is_next = (parents[rows] == node[:, None]) & (proposal.tokens[rows] == token[:, None])
         child = (is_next * (draft + 1)).max(1, initial=0)
         return Walk(

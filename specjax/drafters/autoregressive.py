@@ -115,23 +115,31 @@ class Autoregressive(Learned):
         return scores, Cursor(cursor.state._replace(cache=cache), shared, features)
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
+        self,
+        tokens: jax.Array,
+        taps: jax.Array,
+        anchors: jax.Array,
+        positions: jax.Array,
+        rematerialize: bool = False,
     ) -> jax.Array:
         network, mixer, steps = self.network, self.network.layer.mixer, self.trained_drafts
         features = network.read(taps.astype(self.embedding.dtype))
-        positions, following = jnp.arange(tokens.shape[1]), jnp.roll(tokens, -1, axis=1)
+        start, following = anchors - take(positions, anchors), jnp.roll(tokens, -1, axis=1)
         kv = network.keys_and_values(features, self.embedding(following), positions)
         context = mixer.heads.split(kv, mixer.angles(positions))[1:]
 
         def advance(carry: tuple, given: tuple[jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
             (feature, own), (step, token) = carry, given
-            position, embedded = anchors[..., None] - 1 + step, self.embedding(token[..., None])
+            place, embedded = anchors[..., None] - 1 + step, self.embedding(token[..., None])
+            position = place - start[..., None]
             qkv, carried = network.project(feature, embedded, position)
             query, *new = mixer.heads.split(qkv, mixer.angles(position))
             own = tuple(x.at[:, :, step].set(y[:, :, 0]) for x, y in zip(own, new, strict=True))
             behind = step - jnp.arange(steps)[None]
             sees = (behind >= 0) & (behind < (mixer.spec.window or steps))
-            mixed = mixer.attention.over_blocks(query, own, sees, context, anchors - 1, position)
+            mixed = mixer.attention.over_blocks(
+                query, own, sees, context, start, anchors - 1, place
+            )
             feature, state = network.finish(carried, mixed)
             return (feature, own), state[:, :, 0]
 

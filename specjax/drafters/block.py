@@ -125,18 +125,23 @@ class BlockDrafter(Learned):
             return super().propose(state, history, drafting, keys, forced)
         cursor = self.begin(state, history, drafting.drafts, 1)  # The drafts are independent.
         scores = Scores(cursor.shared[1], self.ids[...])
-        index, q = choose(scores.logits, drafting.sampling, keys)
+        index, q = choose(scores.logits, drafting, keys)
         length = history.active * drafting.drafts
         proposal = Proposal(scores.ids[index], length, scores.trust, scores.logits, scores.ids, q)
         return proposal, cursor.state
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
+        self,
+        tokens: jax.Array,
+        taps: jax.Array,
+        anchors: jax.Array,
+        positions: jax.Array,
+        rematerialize: bool = False,
     ) -> Unrolled:
         network, before = self.network, fed(tokens, anchors, self.trained_drafts)
         taps = taps.astype(self.embedding.dtype)
         states = network.unroll(
-            taps, anchors, self.embedding(before[..., 0]), self._mask(), rematerialize
+            taps, anchors, positions, self.embedding(before[..., 0]), self._mask(), rematerialize
         )
 
         def correct(memory: jax.Array, draft: tuple) -> tuple[jax.Array, jax.Array]:

@@ -146,6 +146,7 @@ class Backbone(nnx.Module):
         self,
         taps: jax.Array,
         anchors: jax.Array,
+        positions: jax.Array,
         embedded: jax.Array,
         mask: jax.Array,
         rematerialize: bool,
@@ -157,17 +158,18 @@ class Backbone(nnx.Module):
         keep = jax.checkpoint if rematerialize else lambda function: function
         context, keys_and_values = keep(Backbone.read)(self, taps)
         x = self.enter(embedded, mask, take(context, anchors - 1))
-        angles = self.angles(anchors[..., None] + jnp.arange(self.config.slots))
+        first = anchors - take(positions, anchors)  # Of each anchor's sequence.
+        angles = self.angles((anchors - first)[..., None] + jnp.arange(self.config.slots))
 
         def run(index: int, network: Backbone, x: jax.Array, kv: jax.Array) -> jax.Array:
             attention = network.layers[index].attention
-            _, keys, values = attention.split(kv, self.angles(jnp.arange(taps.shape[1])))
-            sees, positions = self.reach(network.layers[index], anchors)
+            _, keys, values = attention.split(kv, self.angles(positions))
+            sees, places = self.reach(network.layers[index], anchors)
 
             def attend(qkv: jax.Array) -> jax.Array:
                 queries, own_keys, own_values = attention.split(qkv, angles)
                 return attention.over_blocks(
-                    queries, (own_keys, own_values), sees, (keys, values), anchors, positions
+                    queries, (own_keys, own_values), sees, (keys, values), first, anchors, places
                 )
 
             return network.run(index, x, attend)

@@ -9,6 +9,7 @@ from flax import nnx
 
 from specjax.drafters.suffixes import Earlier
 from specjax.ops import sampling as sample
+from specjax.ops.backend import XLA, Backend
 from specjax.ops.sampling import Sampler
 from specjax.ops.trees import ancestry
 
@@ -74,15 +75,16 @@ class Drafting:
     sampling: Sampler | None  # None if no row samples its drafts.
     floor: jax.Array  # [B]: less likely drafts will be void, so need not be made.
     earlier: Earlier | None = None  # Only for a drafter that `remembers`.
+    backend: Backend = XLA
 
 
 def choose(
-    logits: jax.Array, sampling: Sampler | None, keys: jax.Array
+    logits: jax.Array, drafting: Drafting, keys: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """Indices into the last axis and, if they were sampled, what they were sampled from."""
-    if sampling is None:
+    if drafting.sampling is None:
         return sample.argmax(logits), None
-    probabilities = sample.distribution(logits, sampling)
+    probabilities = drafting.backend.distribution(logits, drafting.sampling)
     return sample.draw(keys, probabilities), probabilities
 
 

@@ -12,6 +12,7 @@ from specjax.drafters.blueprint import BlockConfig, Blueprint, EagleConfig
 from specjax.drafters.stepwise import Level, Scores, Stepwise
 from specjax.ops import weights
 from specjax.ops.linear import Embedding, Linear
+from specjax.ops.matrices import Dense
 from specjax.ops.weights import Constant, Reader, Source
 from specjax.target.architecture import Conventions
 from specjax.target.loading import Target
@@ -94,8 +95,8 @@ class Learned(Stepwise):
             Linear(source, {"lm_head": len(rows)}, shape.width) if blueprint.own_head else None
         )
         head: Any = None if blueprint.own_head and not trainable else target.ends.head
-        # Only plain XLA has gradients, so training may need the target's head in another form.
-        if head and (ids is not None or head.backend != source.backend):
+        # The CPU kernels have no gradients, so training may need the target's head in another form.
+        if head and (ids is not None or (trainable and not isinstance(head.weight, Dense))):
             head = head.over(rows, dataclasses.replace(source, dtype=target.dtype))
         self.target_head = head  # Over the drafter's vocabulary. In training it is the teacher.
 
@@ -119,10 +120,16 @@ class Learned(Stepwise):
         return copy
 
     def unroll(
-        self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array, rematerialize: bool = False
+        self,
+        tokens: jax.Array,
+        taps: jax.Array,
+        anchors: jax.Array,
+        positions: jax.Array,
+        rematerialize: bool = False,
     ) -> Any:
         """Teacher-forces drafts after `anchors` [B,A] in `tokens` [B,T], with `taps` [B,T,F,D].
 
+        A row may hold several sequences: `positions` [B,T] begin again at 0 in each.
         Returns narrow arrays [B,A,K,...] for `forecast`. With `rematerialize`, the backward pass
         recomputes each layer.
         """
@@ -138,7 +145,9 @@ class Learned(Stepwise):
         return forecast.logits
 
     def teacher_forced(self, tokens: jax.Array, taps: jax.Array, anchors: jax.Array) -> Forecast:
-        return self.forecast(self.unroll(tokens, taps, anchors))
+        """Of one sequence in each row."""
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        return self.forecast(self.unroll(tokens, taps, anchors, positions))
 
 
 def fed(tokens: jax.Array, anchors: jax.Array, drafts: int) -> jax.Array:

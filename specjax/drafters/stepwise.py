@@ -86,7 +86,7 @@ class Stepwise(Drafter):
                 scores.logits[:, 0],
                 jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0],
             )
-            index, q = choose(logits, drafting.sampling, sample.fold(keys, depth))
+            index, q = choose(logits, drafting, sample.fold(keys, depth))
             draft, confidence = ids[jnp.arange(len(ids)), index], scores.trust[:, 0] * live
             token = draft if forced is None else forced[:, depth]
             return (cursor, token, survival * confidence), (draft, confidence, logits, ids, q)

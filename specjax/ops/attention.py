@@ -1,16 +1,12 @@
 """Grouped-query attention: of new tokens over a KV cache, and of training's blocks."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from specjax.ops.heads import HIDDEN, Angles, Heads
-from specjax.ops.matrices import EXACT
+from specjax.ops.heads import Angles, Heads, attended
 from specjax.ops.norm import Norm
-from specjax.ops.pieces import piecewise
 from specjax.ops.span import Span
 from specjax.ops.state import KVCache
 from specjax.ops.weights import Source
@@ -69,27 +65,19 @@ class Attention(nnx.Module):
         queries: jax.Array,  # [B,A,s,G,H/G,E]
         own: tuple[jax.Array, jax.Array],  # Each block's keys and values [B,A,n,G,E]...
         mask: jax.Array,  # ...of which each query sees these [s,n].
-        context: tuple[jax.Array, jax.Array],  # Each sequence's [B,T,G,E]...
-        end: jax.Array,  # ...of which a block sees those before this position [B,A]...
-        positions: jax.Array,  # ...that are in the window of the query at this one [B,A,s].
+        context: tuple[jax.Array, jax.Array],  # Each row's [B,T,G,E]...
+        first: jax.Array,  # ...of which a block sees those from this one [B,A]...
+        end: jax.Array,  # ...to just before this [B,A]...
+        places: jax.Array,  # ...that are in the window of the query at this index [B,A,s].
     ) -> jax.Array:
         """Training's attention [B,A,s,H·E]. A block never meets another block's keys."""
-        place = jnp.arange(context[0].shape[1])
-
-        def attend(blocks: tuple) -> jax.Array:
-            queries, (keys, values), end, positions = blocks
-            visible = place < end[..., None, None]
-            if self.window:
-                visible &= positions[..., None] - place < self.window
-            old = jnp.einsum("basghe,btge->bgasht", queries, context[0], precision=EXACT)
-            new = jnp.einsum("basghe,bange->bgashn", queries, keys, precision=EXACT)
-            old = jnp.where(visible[:, None, :, :, None], old, HIDDEN)
-            scores = jnp.concatenate([old, jnp.where(mask[:, None], new, HIDDEN)], axis=-1)
-            weights = jax.nn.softmax(scores.astype(jnp.float32) * self.dim**-0.5)
-            old, new = jnp.split(weights.astype(queries.dtype), [len(place)], axis=-1)
-            mixed = jnp.einsum("bgasht,btge->basghe", old, context[1], precision=EXACT)
-            return mixed + jnp.einsum("bgashn,bange->basghe", new, values, precision=EXACT)
-
-        scores = math.prod(queries.shape[2:5]) * len(place)
-        mixed = piecewise(attend, (queries, own, end, positions), scores)
-        return mixed.reshape(*queries.shape[:3], -1)
+        batch, blocks, slots = queries.shape[:3]
+        first = jnp.maximum(first[..., None], places - self.window + 1 if self.window else 0)
+        ranges = (jnp.broadcast_to(x, (batch, blocks, slots)) for x in (first, end[..., None]))
+        old = self.backend.attend_ranges(
+            jax.lax.collapse(queries, 1, 3), *context, *(x.reshape(batch, -1) for x in ranges)
+        )
+        keys, values = (jax.lax.collapse(x, 0, 2).swapaxes(1, 2) for x in own)
+        new = attended(jax.lax.collapse(queries, 0, 2), keys, values, mask[None])
+        new = jax.tree.map(lambda x, like: x.reshape(like.shape), new, old)
+        return old.and_also(new).mixed.astype(queries.dtype).reshape(batch, blocks, slots, -1)

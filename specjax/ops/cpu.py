@@ -11,13 +11,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.ops import native
-from specjax.ops.backend import Backend, KeysValues, Tensors, Top
+from specjax.ops.backend import Backend, Tensors, Top
 from specjax.ops.heads import Angles, Heads
 from specjax.ops.huge_pages import in_huge_pages
 from specjax.ops.matrices import Product, Weight
 from specjax.ops.mesh import Mesh, to_host
 from specjax.ops.packing import Words, pack, unpack
-from specjax.ops.pages import Table
+from specjax.ops.pages import KeysValues, Table
 from specjax.ops.quantized import Coding, Quantized, Stored, format_of, joined, to_int8
 from specjax.ops.span import Span
 from specjax.ops.tuning import Tuning, with_kernels
@@ -147,6 +147,8 @@ class CpuKernels(Backend):
         mixed_shape = (batch, tokens, width - 2 * heads.kv_heads * heads.dim)
         results = [*_like(*cache), jax.ShapeDtypeStruct(mixed_shape, qkv.dtype)]
         causal = jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens))
+        if span.whole:
+            causal &= jnp.arange(tokens) >= span.beginnings[..., None]
         keys, values, mixed = jax.ffi.ffi_call(
             self.kernels.target("Attention"), results, input_output_aliases={0: 0, 1: 1}
         )(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.ops.matrices import unit_rms
+from specjax.ops.matrices import EXACT, unit_rms
 from specjax.ops.mesh import DATA, MODEL, Mesh, constrain
 from specjax.ops.rotary import rotate
 from specjax.ops.span import Span
@@ -13,6 +13,38 @@ from specjax.ops.trees import take
 
 HIDDEN = -1e30  # A masked score. It is finite, so that a row which sees nothing gives no NaN.
 Angles = tuple[jax.Array, jax.Array]  # Cosines and sines [...,E/2].
+
+
+class Attended(NamedTuple):
+    """Attention over some of the keys."""
+
+    mixed: jax.Array  # [...,E]
+    total: jax.Array  # [...]: log Σ exp over their scores, in float32.
+
+    def merged(self) -> "Attended":
+        """Over all the keys, from parts that lie along the last axis of `total`."""
+        total = jax.nn.logsumexp(self.total, -1)
+        shares = jnp.exp(self.total - total[..., None])
+        return Attended((self.mixed * shares[..., None]).sum(-2), total)
+
+    def and_also(self, other: "Attended") -> "Attended":
+        share = jax.nn.sigmoid(other.total - self.total)[..., None]
+        mixed = self.mixed + share * (other.mixed - self.mixed.astype(jnp.float32))
+        return Attended(mixed, jnp.logaddexp(self.total, other.total))
+
+
+def attended(queries: jax.Array, keys: jax.Array, values: jax.Array, sees: jax.Array) -> Attended:
+    """Of `queries` [B,N,G,H/G,E] over those of `keys` [B,G,S,E] that each `sees` [B,N,S]."""
+    scores = jnp.einsum(
+        "bnghe,bgse->bgnhs", queries, keys, precision=EXACT, preferred_element_type=jnp.float32
+    )
+    scores = jnp.where(sees[:, None, :, None], scores * keys.shape[-1] ** -0.5, HIDDEN)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    mixed = jnp.einsum("bgnhs,bgse->bgnhe", weights.astype(values.dtype), values, precision=EXACT)
+    mixed, total = (mixed / total).astype(values.dtype), (peak + jnp.log(total))[..., 0]
+    return Attended(mixed.swapaxes(1, 2), total.swapaxes(1, 2))
 
 
 class Heads(NamedTuple):
@@ -43,9 +75,8 @@ class Heads(NamedTuple):
         grouped = (*lead, self.kv_heads, query_heads // self.kv_heads, self.dim)
         return queries.reshape(grouped), keys, by_head(values)
 
-    def visible(self, span: Span, readers: jax.Array, capacity: int) -> jax.Array:
-        """[B,n,S]: what the new tokens numbered `readers` [B,n] see of the KV cache."""
-        place = jnp.arange(capacity)
+    def visible(self, span: Span, readers: jax.Array, place: jax.Array) -> jax.Array:
+        """[B,n,S]: what the new tokens numbered `readers` [B,n] see of the cache's `place`s [S]."""
         index = (place - span.start[:, None])[:, None]  # [B,1,S]: among the new tokens.
         cached, written = index < 0, index < span.count[:, None, None]
         index = jnp.clip(index, 0, span.positions.shape[-1] - 1)

@@ -1,6 +1,7 @@
 """A weight: matrices in the form that a back end multiplies, dense or quantised."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ class Product:
     gated: bool  # SwiGLU: the first of two matrices gates the second.
     residual: jax.Array | None  # Is added last.
     skip: int  # Leaves out this many leading matrices.
+
+    def normalized(self) -> jax.Array:
+        x = self.x
+        return x if self.gain is None else unit_rms(x, self.epsilon) * self.gain.astype(x.dtype)
 
     def finish(self, outputs: Sequence[jax.Array]) -> jax.Array:
         """From the bare product with each matrix that is not skipped."""
@@ -83,10 +88,12 @@ class Dense(Weight):
     def __init__(self, parts: Mapping[str, nnx.Variable | Coded], mesh: Mesh | None) -> None:
         self.parts, self.mesh = nnx.List(parts.values()), mesh
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(part, Coded) for part in self.parts)
+
     def multiply(self, product: Product) -> jax.Array:
-        x, outputs = product.x, []
-        if product.gain is not None:
-            x = unit_rms(x, product.epsilon) * product.gain.astype(x.dtype)
+        x, outputs = product.normalized(), []
         for index in range(product.skip, len(self.parts)):
             matrix = self.parts[index][...].astype(x.dtype)
             y = jnp.einsum("...i,oi->...o", x, matrix, precision=EXACT)
@@ -95,3 +102,40 @@ class Dense(Weight):
 
     def matrix(self) -> np.ndarray:
         return to_host(self.parts[0].get_value())
+
+
+class Fused(Weight):
+    """Plain matrices as one, so that they make one product."""
+
+    def __init__(self, dense: Dense) -> None:
+        parts = [part.get_value() for part in dense.parts]
+        self.edges = (0, *itertools.accumulate(part.shape[-2] for part in parts))
+        if isinstance(first := parts[0], jax.ShapeDtypeStruct):
+            shape = (*first.shape[:-2], self.edges[-1], first.shape[-1])
+            self.whole = nnx.Variable(first.update(shape=shape))
+        else:
+            self.whole = nnx.Variable(jnp.concatenate(parts, -2))
+
+    def _product(self, x: jax.Array, matrix: jax.Array, count: jax.Array | None) -> jax.Array:
+        return jnp.einsum("...i,oi->...o", x, matrix, precision=EXACT)
+
+    def multiply(self, product: Product) -> jax.Array:
+        x, (first, *later, _) = product.normalized(), self.edges[product.skip :]
+        y = self._product(x, self.whole[...][..., first:, :].astype(x.dtype), product.count)
+        return product.finish(jnp.split(y, [edge - first for edge in later], axis=-1))
+
+    def matrix(self) -> np.ndarray:
+        return to_host(self.whole.get_value())[: self.edges[1]]
+
+
+class Grouped(Fused):
+    """A stack of experts' matrices. A product has one row of tokens, sorted by expert, and its
+    `count` is how many each expert has.
+    """
+
+    def __init__(self, dense: Dense, backend: Any) -> None:
+        super().__init__(dense)
+        self.backend = backend
+
+    def _product(self, x: jax.Array, matrix: jax.Array, count: jax.Array | None) -> jax.Array:
+        return self.backend.multiply_groups(x[0], matrix, count)[None]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 Table = jax.Array | None
+KeysValues = tuple[jax.Array, jax.Array]  # [B,G,S,E] each, or pools of pages.
 
 
 def _places(cache: jax.Array, table: Table, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -32,6 +33,19 @@ def write(
     page, offset = _places(cache, table, start[:, None] + new)
     offset = jnp.where(new < count[:, None], offset, cache.shape[2])
     return cache.at[page, :, offset].set(values, mode="drop")
+
+
+def capacity(cache: jax.Array, table: Table) -> int:
+    """Of a row."""
+    return cache.shape[2] * (1 if table is None else table.shape[1])
+
+
+def stretch(cache: jax.Array, table: Table, first: jax.Array | int, size: int) -> jax.Array:
+    """[B,G,size,E]: each row's positions from `first` on. Both are whole pages."""
+    if table is None:
+        return jax.lax.dynamic_slice_in_dim(cache, first, size, axis=2)
+    page = cache.shape[2]
+    return dense(cache, jax.lax.dynamic_slice_in_dim(table, first // page, size // page, axis=1))
 
 
 def dense(cache: jax.Array, table: Table) -> jax.Array:

@@ -9,11 +9,17 @@ from specjax.io.errors import require
 from specjax.io.files import cache_folder
 from specjax.ops.backend import Backend
 from specjax.ops.cpu import CpuKernels
-from specjax.ops.gpu import FusedAttention
 from specjax.ops.mesh import Mesh
 
+
+def _gpu_kernels(dtype: jnp.dtype, head_dim: int, mesh: Mesh | None) -> Backend | None:
+    from specjax.ops.gpu import GpuKernels  # Pallas takes a second to import.
+
+    return GpuKernels.open(dtype, head_dim, mesh)
+
+
 # By JAX's name for the hardware. Each gives None where it cannot serve, and XLA then does.
-BACKENDS = {"cpu": CpuKernels.open, "gpu": FusedAttention.open}
+BACKENDS = {"cpu": CpuKernels.open, "gpu": _gpu_kernels}
 
 
 def _on_cpu() -> bool:

@@ -34,61 +34,64 @@ def argmax(x: jax.Array) -> jax.Array:
     return jnp.where(x == x.max(-1, keepdims=True), jnp.arange(size), size - 1).min(-1)
 
 
-def _largest(holds: Callable[[jax.Array], jax.Array], like: jax.Array, bits: Any) -> jax.Array:
-    """The largest number of so many `bits` for which `holds`, found bit by bit.
+def ranks(x: jax.Array) -> jax.Array:
+    """Integers in the order of the float32 `x`."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(bits < 0, -(bits & (2**31 - 1)), bits)
 
-    That takes the place of a sort, since floats can be ordered by their bits.
+
+def leading(values: jax.Array, need: jax.Array, by_mass: bool) -> jax.Array:
+    """Marks each row's fewest largest `values` whose number, or sum, is its `need`, and their ties.
+
+    The cut is found bit by bit, which takes the place of a sort.
     """
 
-    def try_bit(index: jax.Array, found: jax.Array) -> jax.Array:
-        raised = found | (jnp.uint32(1) << (bits - 1 - index).astype(jnp.uint32))
-        return jnp.where(holds(raised), raised, found)
+    def by_bits() -> jax.Array:
+        rank, weight = ranks(values), values if by_mass else 1
 
-    zero = jnp.zeros((*like.shape[:-1], 1), jnp.uint32)
-    return jax.lax.fori_loop(0, bits, try_bit, zero)
+        def try_bit(index: jax.Array, floor: jax.Array) -> jax.Array:
+            raised = floor + (jnp.int32(1) << 31 - index)
+            holds = jnp.where(rank >= raised, weight, 0).sum(-1, keepdims=True) >= need
+            return jnp.where(holds, raised, floor)
 
-
-def _top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
-    """The logits, with −inf below each row's k-th largest."""
-    width = logits.shape[-1]
-    top_k = jnp.where(top_k < width, top_k, 0)
+        # A probability's two highest bits are clear.
+        first, lowest = (2, 0) if by_mass else (0, -(2**31))
+        return rank >= jax.lax.fori_loop(first, 32, try_bit, jnp.full_like(rank[..., :1], lowest))
 
     def by_partial_sort() -> jax.Array:
-        best = jax.lax.top_k(logits, min(_USUAL_TOP_K, width))[0]
-        among = jnp.arange(best.shape[-1]) < top_k
-        return logits >= jnp.where(among, best, jnp.inf).min(-1, keepdims=True)
+        best = jax.lax.top_k(values, min(_USUAL_TOP_K, values.shape[-1]))[0]
+        among = jnp.arange(best.shape[-1]) < need
+        return values >= jnp.where(among, best, jnp.inf).min(-1, keepdims=True)
 
-    def by_counting() -> jax.Array:
-        bits = (logits + 0.0).view(jnp.uint32)
-        ranks = jnp.where(logits < 0, ~bits, bits | jnp.uint32(1 << 31))  # Ordered as the logits.
-        return ranks >= _largest(
-            lambda floor: (ranks >= floor).sum(-1, keepdims=True) >= top_k, logits, jnp.int32(32)
-        )
-
-    def masked(kept: Callable[[], jax.Array]) -> Callable[[], jax.Array]:
-        return lambda: jnp.where(kept() | (top_k == 0), logits, -jnp.inf)
-
-    way = (top_k.max() > 0).astype(jnp.int32) + (top_k.max() > _USUAL_TOP_K)
-    return jax.lax.switch(way, [lambda: logits, masked(by_partial_sort), masked(by_counting)])
+    if by_mass:
+        return by_bits()
+    return jax.lax.cond(need.max() > _USUAL_TOP_K, by_bits, by_partial_sort)
 
 
-def _top_p(probabilities: jax.Array, top_p: jax.Array) -> jax.Array:
+Leading = Callable[[jax.Array, jax.Array, bool], jax.Array]
+
+
+def _top_k(logits: jax.Array, top_k: jax.Array, find: Leading) -> jax.Array:
+    """The logits, with −inf below each row's k-th largest."""
+    top_k = jnp.where(top_k < logits.shape[-1], top_k, 0)
+
+    def masked() -> jax.Array:
+        return jnp.where(find(logits, top_k, False) | (top_k == 0), logits, -jnp.inf)
+
+    return jax.lax.cond(top_k.max() > 0, masked, lambda: logits)
+
+
+def _top_p(probabilities: jax.Array, top_p: jax.Array, find: Leading) -> jax.Array:
     """The fewest of the likeliest tokens that hold `top_p`, renormalised."""
 
-    def above(floor: jax.Array) -> jax.Array:
-        return jnp.where(probabilities >= floor.view(jnp.float32), probabilities, 0)
-
     def truncated() -> jax.Array:
-        floor = _largest(
-            lambda floor: above(floor).sum(-1, keepdims=True) >= top_p, probabilities, jnp.int32(30)
-        )
-        kept = above(floor)
+        kept = jnp.where(find(probabilities, top_p, True), probabilities, 0)
         return jnp.where(top_p < 1, kept / kept.sum(-1, keepdims=True), probabilities)
 
     return jax.lax.cond((top_p < 1).any(), truncated, lambda: probabilities)
 
 
-def distribution(logits: jax.Array, sampler: Sampler) -> jax.Array:
+def distribution(logits: jax.Array, sampler: Sampler, find: Leading = leading) -> jax.Array:
     """Float32 probabilities [B,...,V] after temperature, top-k, min-p and top-p, in vLLM's order.
 
     Ties are kept together. A row's result does not depend on the other rows' settings.
@@ -104,11 +107,11 @@ def distribution(logits: jax.Array, sampler: Sampler) -> jax.Array:
         return jnp.where(greedy & ~is_best, -jnp.inf, logits)
 
     kept = jax.lax.cond(greedy.any(), first_maximum, lambda: logits)
-    kept = _top_k(kept, jnp.where(greedy, 0, top_k))
+    kept = _top_k(kept, jnp.where(greedy, 0, top_k), find)
     scaled = (kept - kept.max(-1, keepdims=True)) * (1 / jnp.where(greedy, 1, temperature))
     scaled = jnp.where(kept == -jnp.inf, -jnp.inf, scaled)  # 1 / temperature may round to 0.
     scaled = jnp.where(scaled < jnp.log(min_p), -jnp.inf, scaled)
-    return _top_p(jax.nn.softmax(scaled), jnp.where(greedy, 1, top_p))
+    return _top_p(jax.nn.softmax(scaled), jnp.where(greedy, 1, top_p), find)
 
 
 def draw(keys: jax.Array, weights: jax.Array) -> jax.Array:

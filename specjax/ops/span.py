@@ -15,8 +15,13 @@ class Span:
     count: jax.Array  # [B]: ...if t < count. The others are padding, and free in the kernels.
     positions: jax.Array  # [B,T]: in the text. A cached token's position is its index.
     mask: jax.Array | None = None  # [B,T,T]: which new tokens each one sees. None is causal.
-    # They are whole sequences, in order from position 0.
+    # A row is whole sequences, one after another. Positions begin again at 0 in each.
     whole: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def beginnings(self) -> jax.Array:
+        """[B,T]: of whole sequences, the index at which each token's begins."""
+        return jnp.arange(self.positions.shape[1]) - self.positions
 
 
 def chain(start: jax.Array, count: jax.Array, tokens: int, causal: bool = True) -> Span:

@@ -11,7 +11,9 @@ class Tuning:
     # forward pass, over the mean time a token. Where padding is computed, that cost is nothing.
     min_confidence: float = 0.0
     capacity_step: int = 64  # KV caches come in multiples of this many positions.
-    prefill_chunk: int = 256  # Tokens. XLA's attention scores take chunk × capacity of memory.
+    prefill_chunk: int = 256  # Tokens.
+    prefill_rows: int = 1  # Prompts that share a forward pass.
+    attention_chunk: int  # Positions of the KV cache that plain XLA reads at a time.
     walkers: int = 0  # Rows that choose a token at a time in decode/walk.py; 0 is all.
 
     # Work on many prompts: requests at a time, and the bytes that they may hold.
@@ -27,7 +29,8 @@ class Tuning:
     drafter_vocabulary: int  # Tokens that a drafter's head keeps; 0 leaves it to the recipe.
     batch_size: int
     anchors: int
-    saves_memory: bool  # One sequence for each device in a microbatch, and rematerialised layers.
+    row_tokens: int  # Sequences are not packed into rows longer than this.
+    saves_memory: bool  # One row for each device in a microbatch, and rematerialised layers.
     caches_hidden_states: bool  # The target's forward pass costs more than reading them.
 
     # Timing.
@@ -38,6 +41,7 @@ class Tuning:
 
 CPU = Tuning(
     walkers=1,  # Then the work is that of the tokens chosen, and idle rows cost nothing.
+    attention_chunk=256,
     corpus_concurrency=24,
     corpus_memory=4 * 2**30,
     corpus_shard=32,
@@ -48,6 +52,7 @@ CPU = Tuning(
     drafter_vocabulary=8192,
     batch_size=4,
     anchors=96,
+    row_tokens=2048,
     saves_memory=False,
     caches_hidden_states=True,
     drifts=True,
@@ -55,6 +60,8 @@ CPU = Tuning(
     rounds_to_time=1,
 )
 ACCELERATOR = Tuning(
+    prefill_rows=4,
+    attention_chunk=1024,
     corpus_concurrency=128,
     corpus_memory=16 * 2**30,
     corpus_shard=1024,
@@ -65,12 +72,15 @@ ACCELERATOR = Tuning(
     drafter_vocabulary=0,
     batch_size=32,
     anchors=512,
+    row_tokens=8192,
     saves_memory=True,
     caches_hidden_states=False,
     drifts=False,
     tokens_to_time=8,
     rounds_to_time=8,
 )
+# Flash attention skips the other sequences of a row, and a large KV cache costs only memory.
+GPU = dataclasses.replace(ACCELERATOR, row_tokens=16384, capacity_step=512)
 
 
 def with_kernels(lanes: int) -> Tuning:

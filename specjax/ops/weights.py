@@ -36,7 +36,7 @@ def shapes_only(name: str, shape: tuple[int, ...]) -> np.ndarray:
 class Source:
     read: Reader  # Gives the tensor of that name, which must have that shape.
     dtype: DTypeLike = jnp.float32
-    kernels: Backend | None = None  # A faster back end than plain XLA. It is for inference only.
+    kernels: Backend | None = None  # A faster back end than plain XLA.
     mesh: Mesh | None = None
     abstract: bool = False  # Variables hold a shape, a type and a sharding, and no values.
     prefix: str = ""

@@ -19,9 +19,9 @@ from specjax.plan.deployment import served_method
 from specjax.plan.study_results import DrafterDescription
 from specjax.plan.study_settings import Study
 from specjax.study.contenders import Contender
-from specjax.study.estimates import head_parameters, model_parameters, sequence_flops
 from specjax.target.card import open_card
 from specjax.target.loading import Target
+from specjax.train.flops import head_parameters, model_parameters, sequence_flops
 
 # These run once for each token of a sequence, not for each draft; those are looked up.
 _READING, _TABLES = ("fc.", "_proj_target."), ("markov_w1.",)

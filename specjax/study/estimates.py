@@ -8,13 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specjax.decode.settings import Model
-from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.kinds import recipe_taps
 from specjax.drafters.settings import Training
 from specjax.ops.rotary import Rotary
 from specjax.ops.tuning import Tuning
 from specjax.target.config import DecoderConfig
 from specjax.train.design import Outline, outline
+from specjax.train.flops import (
+    head_parameters,
+    layer_parameters,
+    model_parameters,
+    trained_parameters,
+    training_flops,
+)
 
 # Decoding waits for memory, and reaches about this share of what training does.
 _DECODING_EFFICIENCY = 0.2
@@ -37,34 +43,6 @@ def find_config(model: Model) -> DecoderConfig:
     name = model.target
     is_known = isinstance(name, str) and name in _KNOWN and not Path(name).is_dir()
     return _KNOWN[name] if is_known else model.card().config
-
-
-def layer_parameters(shape: DecoderConfig) -> int:
-    """In the matrices of all its layers."""
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return shape.layers * shape.width * (3 * shape.mlp_width + attention)
-
-
-def model_parameters(shape: DecoderConfig) -> int:
-    return layer_parameters(shape) + shape.vocabulary * shape.width
-
-
-def head_parameters(blueprint: Blueprint) -> int:
-    shape = blueprint.network.decoder
-    return (shape.vocabulary if blueprint.ids is None else len(blueprint.ids)) * shape.width
-
-
-def sequence_flops(
-    blueprint: Blueprint, per_position: float, per_token: float, anchors: float, tokens: float
-) -> float:
-    """Of training on one sequence: 6 for each use of a trained weight, and 4 of a frozen one.
-
-    `per_position` parameters run at each position that an anchor drafts, and `per_token` at each
-    token of the sequence.
-    """
-    positions = anchors * getattr(blueprint.network, "slots", blueprint.network.drafts)
-    frozen = 0 if blueprint.own_head else head_parameters(blueprint)
-    return (6 * per_position + 4 * frozen) * positions + 6 * per_token * tokens
 
 
 class TextSize(NamedTuple):
@@ -113,15 +91,13 @@ class Estimator:
 
     def train(self, training: Training, text: TextSize) -> CellCost:
         _, blueprint, sizes = self._outline(training, text)
-        network, tokens = blueprint.network, min(text.length, training.max_length)
-        drafting = layer_parameters(network.decoder) + blueprint.own_head * head_parameters(
-            blueprint
+        tokens, is_online = (
+            min(text.length, training.max_length),
+            not self._tuning.caches_hidden_states,
         )
-        reading = len(network.taps) * self._target.width**2
-        flops = sequence_flops(blueprint, drafting, reading, sizes.anchors, tokens)
-        flops += 0 if self._tuning.caches_hidden_states else self._forward * tokens
+        flops = training_flops(blueprint, self._target, sizes.anchors, tokens, is_online)
         # Two checkpoints of float32 weights and two moments, and two drafters in bf16.
-        disk = (2 * 12 + 2 * 2) * (drafting + reading)
+        disk = (2 * 12 + 2 * 2) * sum(trained_parameters(blueprint))
         return CellCost(sizes.steps * sizes.batch_size * flops, disk)
 
     def record(self, text: TextSize) -> CellCost:

@@ -39,7 +39,8 @@ from specjax.study.acceptance import ReplayedAnswers
 from specjax.study.backends import TargetBackend, require_measured
 from specjax.study.cells import Cell, CellStore
 from specjax.target.loading import Target
-from specjax.train.run import Diverged, train
+from specjax.train.loop import Diverged
+from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
 
 TIMED = "drafter"  # A cell does not know its drafter's name, so that renaming recomputes nothing.

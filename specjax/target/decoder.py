@@ -78,10 +78,17 @@ class Decoder(Ends):
         tapped = jnp.stack([streams[t + 1] for t in taps], 2) if taps else x[:, :, None][:, :, :0]
         return Decoded(streams[-1], tapped, states)
 
-    def read(self, tokens: jax.Array, length: jax.Array, taps: tuple[int, ...]) -> jax.Array:
-        """The hidden states [B,T,F,D] of whole sequences [B,T]."""
+    def read(
+        self,
+        tokens: jax.Array,  # [B,T]
+        length: jax.Array,  # [B]
+        taps: tuple[int, ...],
+        positions: jax.Array | None = None,  # [B,T], if rows are packed. Recurrent layers' are not.
+    ) -> jax.Array:
+        """The hidden states [B,T,F,D] of whole sequences."""
         batch, size = tokens.shape
         span = dataclasses.replace(chain(jnp.zeros(batch, jnp.int32), length, size), whole=True)
+        span = span if positions is None else dataclasses.replace(span, positions=positions)
         independent = not self.layer_embeddings and len(set(self.owners)) == len(self.layers)
         if not (self.mesh and self.mesh.fully_sharded and independent):
             return self(tokens, span, self.new_states(batch, size), taps).hidden_states

@@ -1,8 +1,9 @@
 """A layer's experts, run on the tokens that chose them.
 
-Tokens are sorted by the experts that they chose, and a loop takes one tile of one expert's tokens
-at a time. Work therefore follows the choices and no token is dropped. On a mesh each device along
-the model axis holds some of the experts, and their results are summed.
+Tokens are sorted by the experts that they chose. A GPU then takes them in two grouped products, and
+elsewhere a loop takes one tile of one expert's tokens at a time. Work therefore follows the choices
+and no token is dropped. On a mesh each device along the model axis holds some of the experts, and
+their results are summed.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+from specjax.ops.matrices import Grouped
 from specjax.ops.mesh import DATA, MODEL
 from specjax.ops.quantized import Stored, joined
 from specjax.ops.weights import Constant, Source
@@ -77,8 +79,24 @@ def _inputs(tile: _Tile, x: jax.Array, shares: jax.Array) -> tuple[jax.Array, ja
     return x.take(tile.tokens, 0, mode="clip"), shares.take(tile.pairs, mode="clip")
 
 
+def _mix_grouped(stack: Mlp, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+    experts = len(jax.tree.leaves(stack)[0])
+    is_held = (chosen >= 0) & (chosen < experts)
+    flat = jnp.where(is_held, chosen, experts).reshape(-1)
+    order, sizes = jnp.argsort(flat), (flat == jnp.arange(experts)[:, None]).sum(1)
+    results = stack(x[order // chosen.shape[1]][None], sizes)[0]
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    weighted = results[places.reshape(chosen.shape)] * shares[..., None].astype(jnp.float32)
+    return jnp.where(is_held[..., None], weighted, 0).sum(1)
+
+
+def _mix(stack: Mlp, *tokens: jax.Array) -> jax.Array:
+    is_grouped = isinstance(stack.down.weight, Grouped)
+    return (_mix_grouped if is_grouped else _mix_in_tiles)(stack, *tokens)
+
+
 @jax.custom_vjp
-def _mix(
+def _mix_in_tiles(
     stack: Mlp,
     x: jax.Array,  # [N,D]
     chosen: jax.Array,  # [N,A]: experts. Those that we do not hold are left out.
@@ -106,7 +124,7 @@ def _mix_backward(given: tuple, cotangent: jax.Array) -> tuple:
     return None, of_x, None, of_shares.reshape(shares.shape)
 
 
-_mix.defvjp(lambda *given: (_mix(*given), given), _mix_backward)
+_mix_in_tiles.defvjp(lambda *given: (_mix_in_tiles(*given), given), _mix_backward)
 
 
 class Experts(nnx.Module):

@@ -92,8 +92,10 @@ class DecoderLayer(nnx.Module):
         self, x: jax.Array, state: Any, forward: ForwardPass, embedded: jax.Array | None = None
     ) -> tuple[jax.Array, LayerState]:
         """`embedded` [B,T,width] is the layer's own embedding, if it has one."""
-        mixed, state = self.mixer(x, self.attention_norm, state, forward)
-        x = self.finish(x, mixed, forward.span.count)
+        with jax.named_scope("attention"):
+            mixed, state = self.mixer(x, self.attention_norm, state, forward)
+        with jax.named_scope("feed_forward"):
+            x = self.finish(x, mixed, forward.span.count)
         if embedded is not None:
             x = self.embedding_sublayer(x, embedded, forward.span.count)
         return x * self.scale[...] if self.spec.scaled else x, state

@@ -83,8 +83,9 @@ class Target(ModelCard):
 
     def source(self, read: Reader, trainable: bool = False) -> Source:
         """For building a drafter beside this target. Master weights are float32, and unpacked."""
-        dtype, kernels = (jnp.float32, None) if trainable else (self.dtype, self.kernels)
-        return Source(read, dtype, kernels, self.mesh, self.abstract)
+        if trainable:
+            return Source(read, jnp.float32, self.backend.for_training(), self.mesh, self.abstract)
+        return Source(read, self.dtype, self.kernels, self.mesh, self.abstract)
 
 
 def _source(
@@ -104,12 +105,17 @@ def _source(
 
 
 def synthetic_target(
-    config: DecoderConfig, read: Reader = shapes_only, dtype: str = "auto", mesh: Mesh | None = None
+    config: DecoderConfig,
+    read: Reader = shapes_only,
+    dtype: str = "auto",
+    mesh: Mesh | None = None,
+    backend: Backend | None = None,  # In place of this machine's.
 ) -> Target:
     """A target with no files, for tests and benchmarks. By default it has only shapes."""
     abstract, precision = read is shapes_only, platform.choose_dtype(dtype)
-    source = _source(read, config, precision, not abstract, mesh)
-    decoder = Decoder(dataclasses.replace(source, abstract=abstract), config)
+    source = _source(read, config, precision, not (abstract or backend), mesh)
+    source = dataclasses.replace(source, abstract=abstract, kernels=backend or source.kernels)
+    decoder = Decoder(source, config)
     identity = Identity("synthetic", "", config.vocabulary, config.width, config.layers)
     folder = Path("synthetic")
     card = ModelCard(identity, config, plain_architecture(config), (), folder, "", folder, None, "")

@@ -1,6 +1,7 @@
 """Batches as a pure function of the seed and the step, so that resuming needs no iterator."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,36 @@ from specjax.data.hidden_states import Forward, HiddenStateSource, Passage
 from specjax.io.errors import require
 from specjax.ops.mesh import DATA, Mesh, to_devices
 from specjax.ops.pieces import bucket
+from specjax.ops.tuning import Tuning
+from specjax.target.architecture import DeltaNetSpec
 from specjax.target.loading import Target
+from specjax.train.packing import Layout, layout, updates
+
+_ANCHORS_WEIGH = 0.25  # Beside tokens, when sequences are dealt out.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    steps: int
+    batch_size: int
+    anchors: int
+    learning_rate: float
 
 
 class TrainingBatch(NamedTuple):
+    """Each row is some sequences, one after another."""
+
     tokens: Any  # [B,T]
+    positions: Any  # [B,T]: within each token's own sequence.
     length: Any  # [B]
     hidden_states: Any  # [B,T,F+1,D], as hidden_states.py has them. None: the step computes them.
-    anchors: Any  # [B,A]. An unused one stands on the last token, where nothing is left to predict.
+    anchors: Any  # [B,A]: indices into the row, in rising order.
+    ends: Any  # [B,A]: the last token of each anchor's sequence. An unused anchor stands there.
+
+    @property
+    def sequences(self) -> jax.Array:
+        is_live = jnp.arange(self.tokens.shape[-1]) < self.length[..., None]
+        return (is_live & (self.positions == 0)).sum()
 
     @property
     def taps(self) -> Any:
@@ -33,13 +56,14 @@ class TrainingBatch(NamedTuple):
 def with_hidden_states(batch: TrainingBatch, forward: Forward | None) -> TrainingBatch:
     if forward is None:
         return batch
-    return batch._replace(hidden_states=forward(batch.tokens, batch.length - 1))
+    with jax.named_scope("target"):
+        return batch._replace(hidden_states=forward(batch.tokens, batch.length, batch.positions))
 
 
 def targets(batch: TrainingBatch, drafts: int) -> tuple[jax.Array, jax.Array]:
-    """The positions [B,A,K] that each block predicts, and which of them are in the answer."""
+    """The indices [B,A,K] that each block predicts, and which of them are in the answer."""
     positions = batch.anchors[..., None] + 1 + jnp.arange(drafts)
-    last = batch.length[:, None, None] - 1
+    last = batch.ends[..., None]
     return jnp.minimum(positions, last), positions <= last
 
 
@@ -87,44 +111,88 @@ class Batcher:
     def __init__(self, examples: Examples, target: Target, source: HiddenStateSource) -> None:
         self.examples, self.mesh, self.forward = examples, target.mesh, source.forward()
         self._source, self._row = source, (len(source.taps) + 1, target.config.width)
+        # Recurrent layers would carry their state from one sequence into the next.
+        is_recurrent = any(
+            isinstance(own.mixer, DeltaNetSpec) for own in target.architecture.layers
+        )
+        self.can_pack = not (is_recurrent and self.forward)
 
-    def _passages(self, indices: Sequence[int]) -> list[Passage]:
+    def _passages(self, indices: Iterable[int]) -> list[Passage]:
         return [Passage(index, self.examples.samples[index].tokens[:-1]) for index in indices]
 
-    def gather(
-        self, indices: Sequence[int], anchors: Sequence[np.ndarray], count: int, size: int = 0
-    ) -> TrainingBatch:
-        """The samples at `indices`, each with its given anchors, padded to `count` of them."""
-        samples = [self.examples.samples[index] for index in indices]
-        length = np.array([len(sample.tokens) for sample in samples], np.int32)
-        size = bucket(max(size, int(length.max())), 64)
-        tokens = np.stack([np.pad(s.tokens, (0, size - len(s.tokens))) for s in samples])
-        padded = np.repeat(length[:, None] - 1, count, axis=1)
-        for row, chosen in zip(padded, anchors, strict=True):
-            row[: len(chosen)] = chosen
-        if self.forward is not None:
-            return TrainingBatch(tokens, length, None, padded)
-        passages = self._passages(indices)
-        states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
-        for row, n, own in zip(states, length, self._source.read(passages), strict=True):
-            row[: n - 1] = own
-        return TrainingBatch(tokens, length, states, padded)
-
-    def _indices(self, seed: int, step: int, size: int) -> list[int]:
-        pool = self.examples.training
-        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(pool))
-        orders = {e: np.random.default_rng([seed, 0, e]).permutation(pool) for e in set(epochs)}
-        return [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]
-
-    def prefetch(self, seed: int, step: int, size: int) -> None:
+    def expect(self, indices: Iterable[int]) -> None:
         if self.forward is None:
-            self._source.expect(self._passages(self._indices(seed, step, size)))
+            self._source.expect(self._passages(indices))
 
-    def draw(self, seed: int, step: int, size: int, anchors: int) -> TrainingBatch:
-        """Each epoch takes the training samples in a new order, and new anchors in them."""
-        indices = self._indices(seed, step, size)
-        rng = np.random.default_rng([seed, 1, step])
-        chosen = [
-            rng.permutation(anchor_positions(self.examples.samples[i]))[:anchors] for i in indices
-        ]
-        return self.gather(indices, chosen, anchors)
+    def gather(
+        self,
+        indices: Sequence[int],
+        anchors: Sequence[np.ndarray],  # For each sample, positions within it.
+        layout: Layout,
+    ) -> TrainingBatch:
+        """The samples at `indices`, which fill the rows in order."""
+        rows = len(indices) // layout.sequences
+        tokens, positions = np.zeros((2, rows, layout.tokens), np.int32)
+        places, ends = np.zeros((2, rows, layout.anchors), np.int32)
+        length, used = np.zeros((2, rows), np.int32)
+        states, read = (
+            None,
+            iter(() if self.forward else self._source.read(self._passages(indices))),
+        )
+        if self.forward is None:
+            states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
+        for number, (index, chosen) in enumerate(zip(indices, anchors, strict=True)):
+            row, own = number // layout.sequences, self.examples.samples[index].tokens
+            start, end = length[row], length[row] + len(own)
+            tokens[row, start:end], positions[row, start:end] = own, np.arange(len(own))
+            places[row, used[row] :] = ends[row, used[row] :] = end - 1
+            places[row, used[row] : used[row] + len(chosen)] = start + np.sort(chosen)
+            length[row], used[row] = end, used[row] + len(chosen)
+            if states is not None:
+                states[row, start : end - 1] = next(read)
+        return TrainingBatch(tokens, positions, length, states, places, ends)
+
+    def unpacked(self, indices: Sequence[int]) -> Layout:
+        """One shape for any of those samples, with an anchor at every token of its answer."""
+        samples = [self.examples.samples[index] for index in indices]
+        longest = bucket(max(len(sample.tokens) for sample in samples), 64)
+        return Layout(1, longest, max(len(anchor_positions(sample)) for sample in samples), 0)
+
+
+class Batches:
+    """A run's. They all have one shape, so its step compiles once."""
+
+    def __init__(
+        self, batcher: Batcher, sizes: Sizes, seed: int, accumulate: int | None, tuning: Tuning
+    ) -> None:
+        samples, devices = batcher.examples.samples, batcher.mesh.size(DATA) if batcher.mesh else 1
+        lengths = np.array([len(sample.tokens) for sample in samples])
+        anchors = np.minimum([len(anchor_positions(sample)) for sample in samples], sizes.anchors)
+        loads = lengths / lengths.mean() + _ANCHORS_WEIGH * anchors / anchors.mean()
+        pool = np.array(batcher.examples.training)
+        self.batcher, self._seed, self._anchors = batcher, seed, sizes.anchors
+        self._updates = updates(pool, loads, sizes.batch_size, sizes.steps, seed)
+        most = sizes.batch_size // devices // (accumulate or 1) if batcher.can_pack else 1
+        self.layout = layout(
+            lengths[self._updates], anchors[self._updates], most, tuning.row_tokens
+        )
+        rows = sizes.batch_size // self.layout.sequences
+        self.microbatches = accumulate or (rows // devices if tuning.saves_memory else 1)
+        # In the mean update, without padding.
+        self.tokens, self.anchors = (x[self._updates].sum(1).mean() for x in (lengths, anchors))
+
+    def _indices(self, step: int) -> list[int]:
+        return self._updates[step % len(self._updates)].tolist()
+
+    def prefetch(self, step: int) -> None:
+        self.batcher.expect(self._indices(step))
+
+    def draw(self, step: int) -> TrainingBatch:
+        """Steps count from 0. Each has new anchors."""
+        indices, rng = self._indices(step), np.random.default_rng([self._seed, 1, step])
+        samples = (self.batcher.examples.samples[index] for index in indices)
+        chosen = [rng.permutation(anchor_positions(sample))[: self._anchors] for sample in samples]
+        return self.batcher.gather(indices, chosen, self.layout)
+
+    def on_devices(self, step: int) -> TrainingBatch:
+        return in_microbatches(self.draw(step), self.microbatches, self.batcher.mesh)

@@ -1,8 +1,11 @@
-"""What `train` says as it begins: the run's sizes, where its result is served, and its time."""
+"""What `train` says of a run: its sizes, where its result is served, and its speed."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
+
+import jax
 
 from specjax.drafters.blueprint import Blueprint
 from specjax.formats.engines import ENGINES
@@ -10,7 +13,8 @@ from specjax.formats.serving import require_servable
 from specjax.io.errors import UserError
 from specjax.io.progress import duration
 from specjax.target.loading import Target
-from specjax.train.batches import Examples
+from specjax.train.batches import Batches, Examples
+from specjax.train.flops import peak_flops, training_flops
 from specjax.train.folder import RunSettings
 
 _TIMED_STEPS = 5
@@ -42,19 +46,51 @@ def servers(blueprint: Blueprint, target: Target) -> str:
     return f"Serving: by `specjax serve` and, after `specjax export`, by {', '.join(engines)}."
 
 
-class Countdown:
-    """Times the first steps, without the two slowest, which compile."""
+def packing(batches: Batches) -> str:
+    own = batches.layout
+    return (
+        f"Packing: {own.sequences} in each row of {own.tokens:,} tokens, of which "
+        f"{own.padding:.1%} are padding."
+    )
 
+
+@dataclasses.dataclass(frozen=True)
+class Throughput:
+    """In the median step, over all devices, and without padding."""
+
+    tokens_per_second: float
+    flops_per_second: float  # As train/flops.py counts them.
+    share_of_peak: float | None  # None where we do not know the device's peak.
+
+    def __str__(self) -> str:
+        share = "" if self.share_of_peak is None else f", {self.share_of_peak:.0%} of the peak"
+        return (
+            f"Speed: {self.tokens_per_second:,.0f} tokens a second, "
+            f"{self.flops_per_second / 1e12:.3g} TFLOP/s{share}."
+        )
+
+
+class Stopwatch:
     def __init__(self) -> None:
         self._last, self._seconds = time.monotonic(), list[float]()
 
     def after_step(self, steps_left: int) -> str | None:
         """Once, as soon as it can tell, how long the rest will take."""
-        if len(self._seconds) == _TIMED_STEPS:
-            return None
         began, self._last = self._last, time.monotonic()
         self._seconds.append(self._last - began)
-        if len(self._seconds) < _TIMED_STEPS or not steps_left:
+        if len(self._seconds) != _TIMED_STEPS or not steps_left:
             return None
-        step = statistics.mean(sorted(self._seconds)[:-2])
+        step = statistics.median(self._seconds[1:])  # The first compiles.
         return f"Time: about {duration(steps_left * step)} more, at {step:.2g} s a step."
+
+    def throughput(
+        self, batches: Batches, blueprint: Blueprint, target: Target
+    ) -> Throughput | None:
+        if len(self._seconds) < _TIMED_STEPS:
+            return None
+        seconds, is_online = statistics.median(self._seconds[1:]), bool(batches.batcher.forward)
+        flops = training_flops(blueprint, target.config, batches.anchors, batches.tokens, is_online)
+        devices = target.mesh.devices.size if target.mesh else 1
+        peak = peak_flops(jax.devices()[0].device_kind)
+        share = peak and flops / seconds / peak / devices
+        return Throughput(batches.tokens / seconds, flops / seconds, share)

@@ -15,18 +15,10 @@ from specjax.ops.mesh import DATA
 from specjax.ops.tuning import Tuning
 from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
-from specjax.train.batches import Examples, anchor_positions, held_out_count
+from specjax.train.batches import Examples, Sizes, anchor_positions, held_out_count
 from specjax.train.settings import Bookkeeping
 
 _BUDGET, _EPOCHS = 8, 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    steps: int
-    batch_size: int
-    anchors: int
-    learning_rate: float
 
 
 class Outline(NamedTuple):
@@ -97,16 +89,13 @@ def outline(
     return Outline(recipe, new_blueprint(training, recipe, config, tuning), sizes)
 
 
-def choose_microbatches(batch_size: int, bookkeeping: Bookkeeping, target: Target) -> int:
-    devices = _replicas(target)
-    usual = max(1, batch_size // devices) if target.backend.tuning.saves_memory else 1
-    count = bookkeeping.accumulate or usual
+def require_divisible(batch_size: int, bookkeeping: Bookkeeping, target: Target) -> None:
+    devices, count = _replicas(target), bookkeeping.accumulate or 1
     require(
         batch_size % (devices * count) == 0,
         f"--batch_size is {batch_size}, which {devices} devices on the data axis of --mesh, times "
         f"--accumulate={count}, do not divide.",
     )
-    return count
 
 
 def rematerializes(bookkeeping: Bookkeeping, target: Target) -> bool:

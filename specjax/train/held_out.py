@@ -57,7 +57,7 @@ def _blocks(
         forecast = drafter.forecast(unrolled)
         return ids[argmax(drafter.draftable(forecast))], forecast.confidence
 
-    unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors)
+    unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, batch.positions)
     drafts, confidence = piecewise(best, unrolled, mask.shape[-1] * len(ids))
     right = mask & (drafts == take(batch.tokens, positions))
     return replicate(drafter.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence))
@@ -66,13 +66,12 @@ def _blocks(
 def walk(drafter: Learned, batcher: Batcher) -> Rounds:
     examples, mesh = batcher.examples, batcher.mesh
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
-    most = max(map(len, anchors.values()))
-    longest = max(len(examples.samples[index].tokens) for index in anchors)
+    layout = batcher.unpacked(examples.held_out)
     size, rounds = mesh.size(DATA) if mesh else 1, []
     for first in range(0, len(anchors), size):
         some = examples.held_out[first : first + size]
         padded = list(itertools.islice(itertools.cycle(some), size))
-        batch = batcher.gather(padded, [anchors[index] for index in padded], most, longest)
+        batch = batcher.gather(padded, [anchors[index] for index in padded], layout)
         accepted, confidence = jax.device_get(
             _blocks(drafter, batcher.forward, in_microbatches(batch, 1, mesh))
         )

@@ -29,10 +29,11 @@ _SPREADS = {
 
 def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
     """Over answers alone: a sequence's first token has activations a thousand times the rest."""
-    rows = []
-    for index in batcher.examples.training[:32]:
+    rows, some = [], batcher.examples.training[:32]
+    layout = batcher.unpacked(some)
+    for index in some:
         positions = anchor_positions(batcher.examples.samples[index])
-        batch = batcher.gather([index], [positions[:1]], 1)
+        batch = batcher.gather([index], [positions], layout)
         states = with_hidden_states(batch, batcher.forward).hidden_states
         rows.append(to_host(states)[0, positions, :-1].astype(np.float32))
     taps = np.concatenate(rows)

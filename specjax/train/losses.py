@@ -147,7 +147,7 @@ def objective(
     return (weights * total).sum(-1), weights.sum(-1)
 
 
-def divisor(recipe: Recipe, weights: jax.Array, sequences: int) -> jax.Array | int:
+def divisor(recipe: Recipe, weights: jax.Array, sequences: jax.Array) -> jax.Array:
     """The sum of the weights or, as D-PACE has it for cross-entropy, the number of sequences."""
     return (
         sequences

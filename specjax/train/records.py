@@ -103,8 +103,8 @@ class Checkpoints:
             folders = self._step_folders()
         self._latest = max((own.step for own in folders if own.is_finished), default=0)
         self._require_room(folders)
-        # It saves synchronously, because the next step donates the arrays.
-        self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._is_saving = False
 
     def _step_folders(self) -> list[_StepFolder]:
         folders = []
@@ -123,18 +123,29 @@ class Checkpoints:
                     "it, or give --checkpoints a folder of its own."
                 )
 
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return explained(f"{self._root} cannot be written", "Earlier steps are intact.")
+
     def save(self, state: TrainState, notes: Notes) -> None:
+        """Returns once the arrays are on the host. They are written while training goes on."""
+        self.finish()
         contents = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)), notes=ocp.args.JsonSave(as_json(notes))
         )
-        remedy = "Earlier steps are intact."
-        with explained(f"{self._root} cannot be written", remedy):
+        with self._writing():
             if is_chief():
                 self._require_room([f for f in self._step_folders() if f.step == notes.step])
             self._orbax.save(self._root / str(notes.step), args=contents, force=True)
-            self._latest = notes.step
-            if is_chief():
-                self._tidy()
+            self._latest, self._is_saving = notes.step, True
+
+    def finish(self) -> None:
+        """Waits for the last save, and then deletes the old ones."""
+        if self._is_saving:
+            self._is_saving = False
+            with self._writing():
+                self._orbax.wait_until_finished()
+                if is_chief():
+                    self._tidy()
 
     def _tidy(self) -> None:
         folders = self._step_folders()
@@ -161,4 +172,5 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(shapes), [restored[name] for name in names])
 
     def close(self) -> None:
+        self.finish()
         self._orbax.close()

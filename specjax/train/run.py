@@ -3,15 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import math
-import signal
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-
-import jax
-import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, as_corpus, digest
@@ -24,16 +18,17 @@ from specjax.drafters.settings import Recipe, Training
 from specjax.formats.serving import require_servable
 from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import Json, as_json
-from specjax.io.errors import Terminated, UserError, UserNotice, require
+from specjax.io.errors import UserNotice, require
 from specjax.io.files import exclusive, local_path
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.target.loading import Target
 from specjax.train import briefing, design, hosts
-from specjax.train.batches import Batcher, Examples, TrainingBatch, in_microbatches
+from specjax.train.batches import Batcher, Batches, Examples
 from specjax.train.curve import LearningCurve, fit_curve
 from specjax.train.folder import Keeper, RunSettings, open_run
 from specjax.train.initial import initial_weights
+from specjax.train.loop import Loop
 from specjax.train.metrics import MetricsLog, TrainingMetrics
 from specjax.train.records import Checkpoints, Notes, Score
 from specjax.train.settings import Bookkeeping, TrainOptions
@@ -42,10 +37,6 @@ from specjax.train.trackers import Tracker, require_library
 
 Announce = Callable[[str], None]
 OnMetrics = Callable[[TrainingMetrics], None]
-
-
-class Diverged(UserError):
-    """The loss stopped being a number."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +49,8 @@ class TrainedDrafter:
     settings: RunSettings
     provenance: Json  # The target, the versions and the hardware.
     learning_curve: LearningCurve | None = None  # None if the run was measured too seldom.
+    # None if this call took too few steps.
+    throughput: briefing.Throughput | None = dataclasses.field(default=None, compare=False)
 
     def __fspath__(self) -> str:
         return self.output
@@ -67,7 +60,8 @@ class TrainedDrafter:
     def as_json(self) -> Json:
         """What `specjax train --json` prints."""
         best = as_json(Score(self.step, self.acceptance_length))
-        curve = {"learning_curve": self.learning_curve and as_json(self.learning_curve)}
+        fitted = {"learning_curve": self.learning_curve, "throughput": self.throughput}
+        curve = {name: own and as_json(own) for name, own in fitted.items()}
         return {"output": self.output, **as_json(self.settings), **self.provenance, **best, **curve}
 
 
@@ -121,74 +115,6 @@ def _settings(
     )
 
 
-@dataclasses.dataclass
-class _Run:
-    """The steps of a run whose folder and checkpoints are open."""
-
-    settings: RunSettings
-    bookkeeping: Bookkeeping
-    microbatches: int
-    batcher: Batcher
-    trainer: Trainer
-    keeper: Keeper
-    checkpoints: Checkpoints
-    log: MetricsLog
-    announce: Announce
-    on_metrics: OnMetrics
-
-    def measure(self, step: int) -> float:
-        length = self.keeper.measure(step, self.trainer.drafter())
-        self.announce(f"Step {step}: held-out acceptance length {length:.3f}")
-        return length
-
-    def report(self, metrics: TrainingMetrics) -> None:
-        self.log.write(metrics)
-        self.on_metrics(metrics)
-
-    def _batches(self, done: int) -> Iterator[TrainingBatch]:
-        own = self.settings
-        for number in range(done, own.steps):
-            batch = self.batcher.draw(own.seed, number, own.batch_size, own.anchors)
-            if number + 1 < own.steps:
-                self.batcher.prefetch(own.seed, number + 1, own.batch_size)
-            yield in_microbatches(batch, self.microbatches, self.batcher.mesh)
-
-    def go_on(self, done: int, progress: Progress, signals: set[int]) -> None:
-        """Takes the steps after `done`. If one of `signals` comes, it saves and stops."""
-        steps, forward = self.settings.steps, self.batcher.forward
-        interval = self.bookkeeping.evaluate_every or max(10, math.ceil(steps / 10))
-        saved_at, batches = time.monotonic(), self._batches(done)
-        step, batch, countdown = done, next(batches, None), briefing.Countdown()
-        while batch is not None:
-            step += 1
-            progress("Training", step - 1, steps)
-            with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                outputs = self.trainer.update(forward, batch, np.float32(step / steps))
-                batch = next(batches, None)  # The host reads while the devices work.
-                values = {name: float(value) for name, value in outputs.items()}
-            if not all(map(math.isfinite, values.values())):
-                raise Diverged(
-                    f"The loss or its gradient is not finite at step {step}. What was saved "
-                    "before is intact. Train again with a lower --learning_rate."
-                )
-            if time_left := countdown.after_step(steps - step):
-                self.announce(time_left)
-            is_measured = step % interval == 0 or step == steps
-            values["learning_rate"] = float(self.trainer.rate(step - 1))
-            length = self.measure(step) if is_measured else None
-            self.report(TrainingMetrics(step, **values, acceptance_length=length))
-            is_stopping = hosts.anyone(bool(signals))
-            is_due = hosts.anyone(time.monotonic() - saved_at >= self.bookkeeping.save_seconds)
-            if is_measured or is_stopping or is_due:
-                self.log.commit()
-                notes = Notes(step, as_json(self.settings), self.keeper.best)
-                self.checkpoints.save(self.trainer.state, notes)
-                saved_at = time.monotonic()
-            if is_stopping and step < steps:
-                message = f"Stopped: step {step} is saved. The same command resumes."
-                raise Terminated(message, min(signals, default=signal.SIGTERM))
-
-
 def train(
     target: Target,
     corpus: Corpus,
@@ -210,7 +136,7 @@ def train(
         announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
     recipe, blueprint, start_from = _choose(training, target, examples)
     sizes = design.sizes_for(training, target, examples)
-    microbatches = design.choose_microbatches(sizes.batch_size, bookkeeping, target)
+    design.require_divisible(sizes.batch_size, bookkeeping, target)
 
     with contextlib.ExitStack() as stack:
         source = (hidden_states or functools.partial(FromDecoder, target))(blueprint.network.taps)
@@ -229,6 +155,8 @@ def train(
         settings.require_same(notes.settings, where, "--checkpoints")
         source = features.cached(source, corpus, target, bookkeeping.features, progress, announce)
         batcher = Batcher(examples, target, source)
+        tuning = target.backend.tuning
+        batches = Batches(batcher, sizes, training.seed, bookkeeping.accumulate, tuning)
         trainer = Trainer(
             _first_drafter(blueprint, start_from, target, batcher, training.seed),
             recipe,
@@ -240,6 +168,7 @@ def train(
         if notes.step:
             announce(f"Resuming after step {notes.step} of {sizes.steps}.")
         announce(briefing.sizes(settings, blueprint, examples, trainer.size))
+        announce(briefing.packing(batches))
         announce(briefing.servers(blueprint, target))
 
         first_logged = notes.step + 1 if notes.step else 0
@@ -253,17 +182,8 @@ def train(
         provenance = target.provenance()
         best = Score() if is_lost else notes.best
         keeper = Keeper(folder, blueprint, target, batcher, as_json(settings) | provenance, best)
-        run = _Run(
-            settings,
-            bookkeeping,
-            microbatches,
-            batcher,
-            trainer,
-            keeper,
-            checkpoints,
-            log,
-            announce,
-            on_metrics,
+        run = Loop(
+            settings, bookkeeping, batches, trainer, keeper, checkpoints, log, announce, on_metrics
         )
         if not notes.step and (start_from or not sizes.steps):  # Training may only make it worse.
             run.report(TrainingMetrics(0, acceptance_length=run.measure(0)))
@@ -271,10 +191,12 @@ def train(
             run.measure(notes.step)
         with hosts.deferred_signals() as signals:
             run.go_on(notes.step, progress, signals)
-    best = keeper.best
+    best, throughput = keeper.best, run.stopwatch.throughput(batches, blueprint, target)
+    if throughput:
+        announce(str(throughput))
     curve = fit_curve(log.measured, sizes.batch_size / len(examples.training), blueprint.budget)
     return TrainedDrafter(
-        str(folder), best.step, best.acceptance_length, settings, provenance, curve
+        str(folder), best.step, best.acceptance_length, settings, provenance, curve, throughput
     )
 
 

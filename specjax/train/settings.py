@@ -28,13 +28,14 @@ class Bookkeeping:
     accumulate: int | None = option(
         None,
         "Accumulate gradients over this many microbatches. Default: 1 on a CPU, else enough for a "
-        "device to take one sequence at a time.",
+        "device to take one row of packed sequences at a time.",
     )
     rematerialize: bool | None = option(
         None,
         "Recompute each layer in the backward pass, to save memory (gradient checkpointing). "
         "Default: not on a CPU.",
     )
+    profile: str | None = option(None, "Write a profile of five early steps to this folder.")
     track: Literal["wandb", "mlflow"] | None = option(
         None, "Also send the settings and metrics to Weights & Biases or to MLflow."
     )

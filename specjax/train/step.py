@@ -1,11 +1,11 @@
 """One update: the recipe's loss on a batch, and the optimiser."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -35,7 +35,9 @@ def batch_loss(
     rematerialize: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The sums of the weighted losses and of the weights."""
-    unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, rematerialize)
+    with jax.named_scope("drafter"):
+        given = (batch.tokens, batch.taps, batch.anchors, batch.positions)
+        unrolled = drafter.unroll(*given, rematerialize=rematerialize)
     positions, mask = targets(batch, drafter.trained_drafts)
     ids, hidden = drafter.ids[...], batch.final.astype(drafter.embedding.dtype)
     columns = jnp.full(len(drafter.embedding.table), -1).at[ids].set(jnp.arange(len(ids)))
@@ -44,6 +46,7 @@ def batch_loss(
     is_whole = length < positions[0].size and length * len(ids) <= MAX_VALUES
     rows = drafter.target_head(hidden) if is_whole else hidden
 
+    @jax.named_scope("loss")
     def blocks(some: tuple) -> tuple[jax.Array, jax.Array]:
         unrolled, positions, mask = some
         teacher = take(rows, positions - 1)  # It predicted each token from the position before.
@@ -141,9 +144,10 @@ def make_step(
 
         zeros = ((jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(state.parameters))
         ((loss, weight), gradients), _ = jax.lax.scan(add, zeros, batch)
-        divisor = losses.divisor(recipe, weight, math.prod(batch.length.shape))
+        divisor = losses.divisor(recipe, weight, batch.sequences)
         gradients = optax.tree.scale(1 / divisor, gradients)
-        updates, moments = transform.update(gradients, state.optimizer, state.parameters)
+        with jax.named_scope("optimizer"):
+            updates, moments = transform.update(gradients, state.optimizer, state.parameters)
         metrics = {"loss": loss / divisor, "gradient_norm": optax.tree.norm(gradients)}
         return TrainState(optax.apply_updates(state.parameters, updates), moments), metrics
 
@@ -163,11 +167,12 @@ class Trainer:
         rematerialize: bool,
         restore: Callable[[TrainState], TrainState] | None = None,
     ) -> None:
-        self.rate = schedule(learning_rate, steps)
-        transform = optimizer(recipe.optimizer, self.rate)
+        rate = schedule(learning_rate, steps)
+        transform = optimizer(recipe.optimizer, rate)
         shapes = state_shapes(drafter, transform, drafter.mesh)
         self.size = sum(x.size for x in shapes.parameters.values())
         self.state = restore(shapes) if restore else initial_state(drafter, transform, shapes)
+        self._rate, self._steps = jax.jit(rate), steps
         self._frozen = without_parameters(drafter)
         self._step = make_step(recipe, transform, shapes, rematerialize)
 
@@ -175,8 +180,9 @@ class Trainer:
         return self._frozen.with_tensors(self.state.parameters)
 
     def update(
-        self, forward: Forward | None, batch: TrainingBatch, progress: Any
+        self, forward: Forward | None, batch: TrainingBatch, step: int
     ) -> dict[str, jax.Array]:
-        """Starts a step, and returns its loss and gradient norm without waiting for them."""
+        """Starts a step, from 1, and returns its metrics without waiting for them."""
+        progress, rate = np.float32(step / self._steps), self._rate(step - 1)
         self.state, metrics = self._step(self.state, self._frozen, forward, batch, progress)
-        return metrics
+        return metrics | {"learning_rate": rate}

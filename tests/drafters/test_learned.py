@@ -103,7 +103,9 @@ def test_windows_begin_where_specforges_and_speculators_do(target, name, oldest)
 def test_markov_variants_follow_dsparks_equations(target, kind):
     drafter = tiny.block_drafter(target, trainable=True, head=HeadConfig(kind, 8))
     (tokens, taps), anchors = random_inputs(), np.int32([[10]])
-    unrolled = jax.jit(type(drafter).unroll)(drafter, tokens, taps, anchors)
+    unrolled = jax.jit(type(drafter).unroll)(
+        drafter, tokens, taps, anchors, np.arange(tokens.shape[1])[None]
+    )
     w = {k.removeprefix("markov_head."): np.asarray(x) for k, x in drafter.tensors().items()}
     s, sigmoid = np.zeros(8), scipy.special.expit
     for k, z in enumerate(np.asarray(unrolled.states[0, 0])):

@@ -1,19 +1,94 @@
+"""The GPU's kernels, interpreted on a CPU, against plain XLA."""
+
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import specjax
+from specjax.decode.pool import Paging
+from specjax.decode.requests import numbered
+from specjax.decode.scheduler import Scheduler
+from specjax.drafters.tree import Tree
 from specjax.ops import gpu, platform
+from specjax.ops.matrices import Fused, Grouped
+from specjax.ops.pallas import cached, trials
+from specjax.settings import Decoding, Sampling
+from tests import tiny
+
+INTERPRETED = gpu.GpuKernels(interpret=True)
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "architectures": [],
+    "head_dim": 16,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "mlp_only_layers": [0],
+    "num_hidden_layers": 2,
+}
 
 
-def test_whole_sequences_get_the_same_hidden_states(target_folder, xla_target, monkeypatch):
-    """Through the call that takes cuDNN on a GPU."""
-    monkeypatch.setitem(platform.BACKENDS, "cpu", lambda _, dim, __: gpu.FusedAttention(dim, "xla"))
-    calls, causal = [], gpu._causal
-    monkeypatch.setattr(gpu, "_causal", lambda *given: calls.append(1) or causal(*given))
-    target = specjax.load_target(target_folder, "float32")
-    tokens, length = np.random.default_rng(0).integers(260, size=(2, 16)), np.int32([16, 9])
-    read = jax.jit(lambda decoder: decoder.read(tokens, length, (0, 3)))
-    fast, slow = (np.asarray(read(own.decoder)) for own in (target, xla_target))
-    live = np.arange(16) < length[:, None]
-    np.testing.assert_allclose(fast[live], slow[live], rtol=1e-4, atol=1e-5)
-    assert len(calls) == target.config.layers
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, gpu.TOLERANCE)]
+)
+@pytest.mark.parametrize("name", trials.TRIALS)
+def test_each_kernel_equals_xla(name, dtype, tolerance):
+    assert trials.error(name, INTERPRETED, dtype, 32) <= tolerance
+
+
+def test_one_program_may_take_all_of_a_rows_keys(monkeypatch):
+    monkeypatch.setattr(cached, "_PROGRAMS", 1)
+    assert trials.error(gpu.CACHED, INTERPRETED, jnp.float32, 16) <= 1e-5
+
+
+def test_a_kernel_that_fails_or_differs_is_refused_and_named_once(monkeypatch):
+    wrong = gpu.grouped.multiply
+    monkeypatch.setattr(gpu.grouped, "multiply", lambda *given: 1.1 * wrong(*given))
+    monkeypatch.setattr(gpu.cutoff, "leading", lambda *_, **__: 1 / 0)
+    message = r"width 48 .*grouped products \(it differs from XLA by 10%\); top-k and top-p \(Zero"
+    with pytest.warns(specjax.UserNotice, match=message) as caught:
+        refused = {gpu.refusals(INTERPRETED, 48) for _ in range(2)}
+    assert refused == {frozenset(trials.TRIALS)} and len(caught) == 1
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tiny.write_target(tmp_path_factory.mktemp("experts"), **EXPERTS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(platform.BACKENDS, "cpu", lambda *_: INTERPRETED)
+        return specjax.load_target(folder), specjax.load_target(folder, kernels=False)
+
+
+def test_packed_sequences_get_the_hidden_states_that_each_has_alone(pair, target, xla_target):
+    tokens = np.random.default_rng(0).integers(260, size=(1, 208))
+    positions = np.r_[:150, :40, [0] * 18][None]
+    read = jax.jit(lambda decoder, *given: decoder.read(*given[:2], (0, 2), given[2]))
+    for own, oracle in ((pair[0], pair[1]), (target, xla_target), (xla_target, xla_target)):
+        packed = read(own.decoder, tokens, np.int32([190]), positions)[0]
+        for part in (np.s_[:150], np.s_[150:190]):
+            alone = tiny.forward(oracle, tokens[0, part], (0, 2))[1]
+            np.testing.assert_allclose(packed[part], alone, rtol=1e-3, atol=1e-4)
+    layer = pair[0].decoder.layers[1]
+    assert isinstance(layer.mixer.qkv.weight, Fused)
+    assert isinstance(layer.feed_forward.experts.stack.down.weight, Grouped)
+
+
+@pytest.mark.parametrize("paging", [None, Paging()], ids=["dense", "paged"])
+def test_decoding_with_batched_prefill_gives_xlas_tokens(pair, paging, monkeypatch):
+    monkeypatch.setattr(
+        gpu, "GPU", dataclasses.replace(gpu.GPU, prefill_chunk=32, capacity_step=64)
+    )
+    rng = np.random.default_rng(1)
+    requests = numbered(rng.integers(250, size=n).tolist() for n in (5, 70, 33, 64, 1, 40, 9))
+    decoding, answers = Decoding(8, Sampling(0.8, top_k=70, top_p=0.9), min_confidence=0), []
+    for target in pair:
+        drafter = Tree(tiny.drafter(target, tiny.eagle(target)), 2)
+        scheduler = Scheduler(
+            target, drafter, decoding, longest_prompt=70, concurrency=3, paging=paging
+        )
+        answers.append([answer.token_ids for answer in scheduler.answer(requests)])
+        assert scheduler.runner.prefill_rows == (3 if target.kernels else 1)
+    assert answers[0] == answers[1]

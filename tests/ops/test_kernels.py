@@ -19,8 +19,9 @@ from specjax.ops.norm import Norm
 from specjax.ops.packing import pack, unpack
 from specjax.ops.quantized import FP8, Q8_0, Quantized, format_of
 from specjax.ops.rotary import Rotary
-from specjax.ops.span import Kept, Span, chain
+from specjax.ops.span import Kept, Span, chain, tree
 from specjax.ops.state import KVCache
+from specjax.ops.trees import ancestry
 from specjax.ops.weights import Source
 from specjax.target import fp8, gguf_blocks
 from tests.gguf_files import random_blocks
@@ -214,6 +215,24 @@ def test_a_query_does_not_depend_on_those_beside_it(kernels, window):
     for t in range(9):
         alone, _ = apply(np.roll(qkv, -t, axis=1), cache, 250 + t, 1)
         np.testing.assert_array_equal(alone[0, 0], together[0, t])
+
+
+@pytest.mark.parametrize("window", [0, 3])
+def test_a_trees_node_gets_every_bit_that_it_would_in_a_chain(kernels, window):
+    """A quantised target rounds its activations, which would magnify any difference."""
+    attention = Attention(Source(random_reader(0), kernels=kernels), 1, 16, None, window=window)
+    qkv, cache = normal(0, 1, 20, 5 * 16), KVCache(*normal(1, 2, 1, 1, 160, 16))
+    parents = np.random.default_rng(0).integers(1 + np.arange(19) // 2, 2 + np.arange(19)) - 1
+    lines = ancestry(np.int32(parents)[None])
+    apply = jax.jit(
+        lambda qkv, span: attention(qkv, cache, span, Rotary(1e4)(span.positions, 16))[0]
+    )
+    for start in np.int32([0, 57, 110, 119, 125, 127, 128])[:, None]:
+        whole = apply(qkv, tree(start, np.int32([20]), lines))
+        for node, line in enumerate(np.array(lines[0])):
+            path = np.flatnonzero(line)
+            alone = apply(qkv[:, np.resize(path, 20)], chain(start, np.int32([len(path)]), 20))
+            np.testing.assert_array_equal(alone[0, len(path) - 1], whole[0, node])
 
 
 @pytest.mark.parametrize("with_kernels", [True, False])

@@ -23,7 +23,8 @@ from specjax.ops import pieces
 from specjax.ops.tuning import ACCELERATOR, CPU
 from specjax.settings import Decoding
 from specjax.train import design, held_out, step
-from specjax.train.batches import Batcher, Examples, with_hidden_states
+from specjax.train.batches import Batcher, Examples, anchor_positions, with_hidden_states
+from specjax.train.packing import Layout
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
 from tests import tiny
@@ -76,7 +77,7 @@ def test_the_supervised_tokens_are_those_that_decoding_drafts(
     ).token_ids
     examples = Examples(answer(target, [prompt], tmp_path, thinking), 400, 1)
     batcher = Batcher(examples, target, FromDecoder(target, (0, 1)))
-    batch = batcher.draw(seed=0, step=0, size=1, anchors=30)
+    batch = batcher.gather([0], [anchor_positions(examples.samples[0])], Layout(1, 128, 30, 0))
     drafter = tiny.block_drafter(target, trainable=True)
 
     def loss(logits):
@@ -102,7 +103,7 @@ def test_the_teacher_is_the_target_one_position_earlier(target, corpus, monkeypa
     drafter = tiny.block_drafter(target, trainable=True)
     for count in (2, 40):  # Fewer slots than positions, and more.
         anchors = np.array([8, 11])
-        batch = batcher.gather([0], [anchors], count)
+        batch = batcher.gather([0], [anchors], Layout(1, 64, count, 0))
         batch = with_hidden_states(batch, batcher.forward)
 
         def mean_loss(guess, batch=batch):

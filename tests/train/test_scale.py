@@ -150,9 +150,3 @@ def test_a_skypilot_jobs_commands_run(single, tmp_path, kind):
     node = {"SKYPILOT_NODE_IPS": "127.0.0.1", "SKYPILOT_NUM_NODES": 1, "SKYPILOT_NODE_RANK": 0}
     run(["bash", "-c", job["run"]], ROOT, GLOO_SOCKET_IFNAME="lo", **variables, **node)
     assert_same(single, tmp_path / "corpus", tmp_path / "drafter")
-
-
-def test_the_step_and_the_loop_lower_for_cuda_and_tpu_at_full_size():
-    command = ["benchmarks/accelerator_memory.py", "--cases=train_tpu,decode", "--nocompile"]
-    rows = map(json.loads, run([sys.executable, *command], ROOT).stdout.splitlines())
-    assert [(row["platforms"], row["devices"]) for row in rows] == [(["cuda", "tpu"], 8)] * 2

@@ -3,7 +3,8 @@
 // Slots are taken in chunks, each with a softmax of its own, and the chunks are then merged
 // (arXiv 2205.14135). So threads can share one long row, and a chunk is read from memory once for
 // all its queries. Chunks begin at fixed slots and every sum runs in order, so a token's result does
-// not depend on how many tokens came in the same call.
+// not depend on how many tokens came in the same call. Nor does it in a tree, where a node's
+// ancestors are summed as if they stood in the slots that a chain would give them.
 #pragma once
 
 #include <limits>
@@ -17,6 +18,7 @@ namespace specjax {
 // Heads and pages are whole strips long. Keys are kept transposed, as [strip of slots][dim][kStrip].
 constexpr int kStrip = 16, kChunk = 8 * kStrip;
 constexpr int64_t kMostReaders = 4 * kRows;
+constexpr int kMostNodes = 64;  // A larger tree is summed where it stands.
 
 // Where a cache [pages, kv_heads, size, dim] keeps each slot.
 struct Pages {
@@ -136,12 +138,16 @@ class Readers {
     for (int64_t q = 0; q < count; ++q) {
       int64_t seen = op.count[b];
       while (seen > 0 && !Sees(op, token(q), seen - 1)) --seen;
-      first_ = std::min(first_, oldest(q)), end_ = std::max(end_, op.start[b] + seen);
+      const bool* mask = op.mask + token(q) * op.tokens;
+      is_tree_ |= op.count[b] <= kMostNodes && std::count(mask, mask + seen, false) > 0;
+      int64_t first = oldest(q);  // In packed sequences it sees none of those before its own.
+      while (op.start[b] == 0 && op.count[b] > kMostNodes && first < seen && !Sees(op, token(q), first)) ++first;
+      first_ = std::min(first_, first), end_ = std::max(end_, op.start[b] + seen);
     }
     first_ -= first_ % kChunk;
   }
 
-  int64_t chunks() const { return (end_ - first_ + kChunk - 1) / kChunk; }
+  int64_t chunks() const { return std::max<int64_t>(end_ - first_ + kChunk - 1, 0) / kChunk; }
   int64_t products() const { return 2 * count_ * (end_ - first_) * op_.dim; }
   int64_t scratch_strips() const { return (1 + chunks()) * part_strips(); }
   void Give(Strip* scratch) { scratch_ = scratch; }
@@ -158,11 +164,15 @@ class Readers {
   }
 
   void Attend(int64_t chunk) const {
-    const int64_t begin = first_ + chunk * kChunk, slots = std::min<int64_t>(kChunk, end_ - begin);
+    const int64_t begin = first_ + chunk * kChunk;
+    // An ancestor that belongs to this chunk may stand in the next.
+    const bool has_nodes = is_tree_ && begin + kChunk > op_.start[b_];
+    const int64_t slots = has_nodes ? end_ - begin : std::min<int64_t>(kChunk, end_ - begin);
+    constexpr int kStrips = (kChunk + kMostNodes) / kStrip;
     const int64_t strips = (slots + kStrip - 1) / kStrip, dim = op_.dim;
-    alignas(64) Strip weights[kChunk / kStrip * kMostReaders];
+    alignas(64) Strip weights[kStrips * kMostReaders];
     // Keys are multiplied while the values arrive, and values while the next chunk's keys do.
-    const float *values[kChunk / kStrip], *next_keys[kChunk / kStrip];
+    const float *values[kStrips], *next_keys[kStrips];
     thread_local std::vector<const float*> pointers;
     pointers.resize(2 * dim / kStrip);
     const float **keys = pointers.data(), **coming = keys + dim / kStrip;
@@ -176,7 +186,10 @@ class Readers {
     }
     for (int64_t q = 0; q < count_; ++q) {
       Hide(q, begin, begin + strips * kStrip, weights + q);
+      Move moves[kMostNodes];
+      const int count = has_nodes ? AsChain(q, begin, weights + q, moves) : 0;
       Exponentiate(weights + q, strips, statistics(chunk, q));
+      for (int i = count; i-- > 0;) std::swap(*moves[i].first, *moves[i].second);
     }
     for (int64_t i = 0; i < dim; i += kStrip) {
       Strip* const out = part(chunk) + i / kStrip * count_;
@@ -231,6 +244,29 @@ class Readers {
       if (s >= end_ || !Sees(op_, own, s - start)) hide(s);
   }
 
+  using Move = std::pair<float*, float*>;
+
+  // Moves the scores of the nodes that query `q` sees to their slots in a chain, and hides those
+  // that then leave the chunk. Gives the number of `moves`, each of which is a swap.
+  int AsChain(int64_t q, int64_t begin, Strip* scores, Move* moves) const {
+    const auto score = [&](uint64_t slot) {
+      return &scores[(slot - begin) / kStrip * count_][slot % kStrip];
+    };
+    const int64_t start = op_.start[b_];
+    const bool* mask = op_.mask + token(q) * op_.tokens;
+    int count = 0;
+    for (int64_t slot = start, place = start; slot < end_; place += mask[slot++ - start]) {
+      if (!mask[slot - start] || slot < begin) continue;
+      if (place < begin || place >= begin + kChunk) {
+        *score(slot) = -INFINITY;
+      } else {
+        moves[count++] = {score(slot), score(place)};
+        std::swap(*score(slot), *score(place));
+      }
+    }
+    return count;
+  }
+
   void Exponentiate(Strip* scores, int64_t strips, float* statistics) const {
     Floats peaks = Splat(kLowest), totals = {};
     for (int64_t s = 0; s < strips; ++s)
@@ -249,6 +285,7 @@ class Readers {
   const Attention& op_;
   int64_t b_, g_, from_, count_;
   int64_t first_, end_ = 0;  // None of them sees a slot outside these.
+  bool is_tree_ = false;
   Strip* scratch_ = nullptr;
 };
 
