@@ -132,7 +132,7 @@ def decoding(case: Case, target: Target, place: Callable) -> Program:
     one = place(controls(target, Decoding(), 0, 1, (0,)))
     allocate = jax.jit(lambda models, one: empty(models, one, *sizes))  # type: ignore[operator]
     batch = allocate.eval_shape(models, one)
-    if target.mesh and jax.devices()[0] not in target.mesh.devices.devices.flat:
+    if target.mesh and jax.devices()[0] not in target.mesh.devices.devices.flat:  # Not for a TPU.
         shardings = allocate.lower(models, one).compile().output_shardings
         batch = jax.tree.map(lambda x, own: x.update(sharding=own), batch, shardings)
     program = batches.Program(case.budget - 1, samples=True, samples_drafts=True)
@@ -150,7 +150,7 @@ CASES = {
     "decode_32768": Case(positions=32768),
     "decode_paged": Case(positions=32768, pages=16384),
     "decode_tree": Case(recipe="eagle3", tree=True),
-    "decode_experts": Case("qwen3_30b_a3b"),
+    "decode_experts": Case("qwen3_30b_a3b", positions=2560),
     "decode_8": Case(mesh=(2, 4), rows=64),
     "prefill": Case(positions=32768, pages=16384, prefills=True),
     "train": Case(rows=8, positions=4096, anchors=2048),
@@ -202,11 +202,11 @@ def measure(name: str, options: Options) -> Json:
     }
 
 
-def _over_capacity(module: Module, case: Case) -> int:
+def _over_capacity(module: Module, case: Case) -> int | None:
     """The values in the largest array with a row's positions as an axis, the KV cache aside."""
     shape = SHAPES[case.model]
     if case.positions in (shape.width, shape.heads * shape.head_dim):
-        return -1  # Weights have such an axis too.
+        return None  # Weights have such an axis too.
     cache = case.rows * case.positions * shape.kv_heads * shape.head_dim // np.prod(case.mesh)
     return module.largest_with(case.positions, {int(cache)})
 

@@ -39,7 +39,7 @@ class Finding:
     detail: str
 
 
-def _random(name: str, shape: tuple[int, ...]) -> np.ndarray:
+def random_weights(name: str, shape: tuple[int, ...]) -> np.ndarray:
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     if name.endswith("norm.weight"):
         return np.ones_like(values)
@@ -64,7 +64,7 @@ def _teacher_forcing_gap(stored: StoredDrafter, runner: Runner) -> float:
 
 def conformance(recipe: str) -> list[Finding]:
     """Trains `recipe`, a name or package.module:name, on one answer, and then tests it."""
-    target = synthetic_target(_SHAPE, _random, "float32")
+    target = synthetic_target(_SHAPE, random_weights, "float32")
     design = Design(layers=1, vocabulary=0, teacher_temperature=0.01)
     training = Training(recipe, _BUDGET, design, steps=300, batch_size=1, learning_rate=0.01)
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,13 +16,14 @@ def bucket(size: int, unit: int) -> int:
     return math.ceil(size / unit) * unit
 
 
-def piecewise(function: Callable[[Any], Any], inputs: Any, values: int) -> Any:
+def piecewise(function: Callable[[Any], Any], inputs: Any, values: int, most: int = 0) -> Any:
     """`function(inputs)`, for arrays [B,N,...] whose N items do not interact.
 
-    An item needs `values` numbers of scratch. Gradients recompute that rather than keep it.
+    An item needs `values` numbers of scratch, and a piece has `most`, or else MAX_VALUES. Gradients
+    recompute that rather than keep it.
     """
     items = jax.tree.leaves(inputs)[0].shape[1]
-    count = math.ceil(items / max(1, MAX_VALUES // values))
+    count = math.ceil(items / max(1, (most or MAX_VALUES) // values))
     if count <= 1:
         return function(inputs)
     size = math.ceil(items / count)

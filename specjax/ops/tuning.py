@@ -30,6 +30,7 @@ class Tuning:
     batch_size: int
     anchors: int
     row_tokens: int  # Sequences are not packed into rows longer than this.
+    loss_values: int = 0  # Logits in a piece of the loss, if not `pieces.MAX_VALUES`.
     saves_memory: bool  # One row for each device in a microbatch, and rematerialised layers.
     caches_hidden_states: bool  # The target's forward pass costs more than reading them.
 
@@ -80,7 +81,7 @@ ACCELERATOR = Tuning(
     rounds_to_time=8,
 )
 # Flash attention skips the other sequences of a row, and a large KV cache costs only memory.
-GPU = dataclasses.replace(ACCELERATOR, row_tokens=16384, capacity_step=512)
+GPU = dataclasses.replace(ACCELERATOR, row_tokens=16384, loss_values=2**28, capacity_step=512)
 
 
 def with_kernels(lanes: int) -> Tuning:

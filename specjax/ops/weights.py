@@ -93,6 +93,21 @@ def named(modules: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, An
     return {v.stored_as: v.get_value() for v in variables if isinstance(v, kind)}
 
 
+def gathered(modules: Modules, mesh: Mesh | None) -> Modules:
+    """A copy whose arrays are not split over the data axis, for a loop that reads them often."""
+    if not (mesh and mesh.fully_sharded):
+        return modules
+    whole = dataclasses.replace(mesh, fully_sharded=False)
+
+    def gather(variable: nnx.Variable) -> nnx.Variable:
+        name, x = variable.get_metadata().get("stored_as"), variable.get_value()
+        if name is None:
+            return variable
+        return variable.replace(jax.lax.with_sharding_constraint(x, whole.of_weight(name, x.shape)))
+
+    return jax.tree.map(gather, modules, is_leaf=_is_variable)
+
+
 def replaced(modules: Modules, arrays: Mapping[str, Any]) -> Modules:
     """A copy of the modules in which the named arrays are these."""
 

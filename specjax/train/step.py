@@ -15,6 +15,7 @@ from specjax.drafters.settings import Optimizer, Recipe
 from specjax.ops.mesh import Mesh
 from specjax.ops.pieces import MAX_VALUES, piecewise
 from specjax.ops.trees import take
+from specjax.ops.weights import gathered
 from specjax.train import losses
 from specjax.train.batches import TrainingBatch, targets, with_hidden_states
 
@@ -39,6 +40,8 @@ def batch_loss(
         given = (batch.tokens, batch.taps, batch.anchors, batch.positions)
         unrolled = drafter.unroll(*given, rematerialize=rematerialize)
     positions, mask = targets(batch, drafter.trained_drafts)
+    drafter = gathered(drafter, drafter.mesh)  # Or each piece of the loss would gather the head.
+    most = drafter.target_head.backend.tuning.loss_values
     ids, hidden = drafter.ids[...], batch.final.astype(drafter.embedding.dtype)
     columns = jnp.full(len(drafter.embedding.table), -1).at[ids].set(jnp.arange(len(ids)))
     # Blocks overlap, so the teacher's logits are made once for each position if they fit.
@@ -56,7 +59,7 @@ def batch_loss(
         )
         return losses.objective(recipe, drafter.forecast(unrolled), lesson, mask, progress)
 
-    loss, weight = piecewise(blocks, (unrolled, positions, mask), mask.shape[-1] * len(ids))
+    loss, weight = piecewise(blocks, (unrolled, positions, mask), mask.shape[-1] * len(ids), most)
     return loss.sum(), weight.sum()
 
 

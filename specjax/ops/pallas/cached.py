@@ -1,7 +1,8 @@
 """Attention of a chain or a tree over a dense or a paged KV cache. It costs what is filled.
 
-One kernel norms and rotates the new keys, and writes them and the values in place. A second does
-the same for the queries, and attends. With few rows, programs share each row's keys among them.
+One kernel norms and rotates the queries and the new keys, attends, and writes the cache in place.
+No program reads what another writes: each makes the new keys for itself. With few rows, programs
+split a row's cached keys among them.
 """
 
 import functools
@@ -27,8 +28,13 @@ class _Sizes(NamedTuple):
     page_size: int
     window: int
     epsilon: float
-    tile: int  # Tokens that a program writes, or queries that it serves.
-    splits: int = 1
+    tile: int  # Queries that a program serves.
+    tiles: int
+    splits: int
+
+    @property
+    def new_tile(self) -> int:
+        return tile_size(self.tokens, KEYS)
 
 
 class _Given(NamedTuple):
@@ -40,10 +46,13 @@ class _Given(NamedTuple):
     mask: Ref  # [B·T,T] or None
     cos: Ref  # [B·T,E/2]
     sin: Ref
-    gain: Ref  # [E] or None
+    query_gain: Ref  # [E] or None
+    key_gain: Ref
 
 
-def _turned(given: _Given, s: _Sizes, token: jax.Array, head: jax.Array, live: jax.Array) -> Ref:
+def _turned(
+    given: _Given, s: _Sizes, gain: Ref, token: jax.Array, head: jax.Array, live: jax.Array
+) -> jax.Array:
     """One head of each token [n,E], normed and rotated. It is rounded wherever XLA rounds it."""
     dtype, dim = given.qkv.dtype, given.qkv.shape[1]
     row, own = token * (s.group + 2) * s.kv_heads + head, jnp.arange(dim)
@@ -54,10 +63,10 @@ def _turned(given: _Given, s: _Sizes, token: jax.Array, head: jax.Array, live: j
 
     def normed(columns: jax.Array) -> jax.Array:
         x = read(given.qkv, row, columns)
-        if given.gain is None:
+        if gain is None:
             return x
         x *= jax.lax.rsqrt((x * x).sum(1) / dim + s.epsilon)[:, None]
-        return (x.astype(dtype) * given.gain[columns].astype(dtype)[None]).astype(jnp.float32)
+        return (x.astype(dtype) * gain[columns].astype(dtype)[None]).astype(jnp.float32)
 
     cos, sin = (read(ref, token, own % (dim // 2)) for ref in (given.cos, given.sin))
     sign = jnp.where(own < dim // 2, -1.0, 1.0)[None]
@@ -73,56 +82,76 @@ def _cache_rows(
     return (page * s.kv_heads + g) * s.page_size + slots % s.page_size
 
 
-def _write(s: _Sizes, _keys: Ref, _values: Ref, given: _Given, keys: Ref, values: Ref) -> None:
-    b, g = pl.program_id(0) // s.kv_heads, pl.program_id(0) % s.kv_heads
-    new = pl.program_id(1) * s.tile + jnp.arange(s.tile)
+def _new_pair(
+    given: _Given, s: _Sizes, b: jax.Array, g: jax.Array, new: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The keys and values of a row's tokens numbered `new`."""
     live, token, head = new < given.count[b], b * s.tokens + new, s.group * s.kv_heads + g
-    rows = _cache_rows(given, s, b, g, given.start[b] + new, live)
-    store(keys, rows, live, _turned(given, s, token, head, live))
-    own = token * (s.group + 2) * s.kv_heads + head + s.kv_heads
-    store(values, rows, live, load(given.qkv, own, live))
+    values = load(given.qkv, (token * (s.group + 2) + 1) * s.kv_heads + head, live)
+    return _turned(given, s, given.key_gain, token, head, live), values
 
 
-def _attend(s: _Sizes, keys: Ref, values: Ref, given: _Given, mixed: Ref, totals: Ref) -> None:
+def _write(s: _Sizes, given: _Given, b: jax.Array, g: jax.Array, cache: tuple[Ref, Ref]) -> None:
+    """The programs of a head take its tiles of new tokens in turn."""
+    first, programs = pl.program_id(1) * s.splits + pl.program_id(2), s.tiles * s.splits
+
+    def write(turn: jax.Array, _: None) -> None:
+        new = (first + turn * programs) * s.new_tile + jnp.arange(s.new_tile)
+        live = new < given.count[b]
+        rows = _cache_rows(given, s, b, g, given.start[b] + new, live)
+        for ref, own in zip(cache, _new_pair(given, s, b, g, new), strict=True):
+            store(ref, rows, live, own)
+
+    tiles = (given.count[b] + s.new_tile - 1) // s.new_tile
+    jax.lax.fori_loop(0, (tiles - first + programs - 1) // programs, write, None)
+
+
+def _kernel(
+    s: _Sizes, _keys: Ref, _values: Ref, given: _Given, keys: Ref, values: Ref, *results: Ref
+) -> None:
     b, g = pl.program_id(0) // s.kv_heads, pl.program_id(0) % s.kv_heads
-    start, count = given.start[b], given.count[b]
+    _write(s, given, b, g, (keys, values))
+    if s.group == 0:
+        return
+    start, count, split = given.start[b], given.count[b], pl.program_id(2)
     reader = pl.program_id(1) * s.tile + jnp.arange(s.tile)
-    new, head = reader // s.group, g * s.group + reader % s.group
-    live, token = new < count, b * s.tokens + new
-    queries = _turned(given, s, token, head, live)
-    oldest = load(given.positions, token, live) - s.window + 1 if s.window else 0 * new
-    seen = jnp.where(live, new + 1 if given.mask is None else count, 0).max()
-    first = jnp.maximum(jnp.where(live, jnp.minimum(oldest, start), start).min(), 0)
-    end = jnp.minimum(seen, 1) * (start + seen)
+    own, head = reader // s.group, g * s.group + reader % s.group
+    live, token = own < count, b * s.tokens + own
+    queries = _turned(given, s, given.query_gain, token, head, live)
+    oldest = load(given.positions, token, live) - s.window + 1 if s.window else 0 * own
 
-    def add(has_new: bool, tile: jax.Array, softmax: Softmax) -> Softmax:
+    def add_cached(tile: jax.Array, softmax: Softmax) -> Softmax:
         slots = tile * KEYS + jnp.arange(KEYS)
-        filled, index, position = slots < end, slots - start, slots
-        visible = live[:, None] & filled[None]
-        if has_new:
-            is_new = filled & (index >= 0)
-            allowed = index[None] <= new[:, None]
-            if given.mask is not None:
-                place = given.mask.at[token[:, None], index[None]]
-                allowed = triton.load(place, mask=visible & is_new[None], other=0) != 0
-            visible &= allowed | (index < 0)[None]
-            position = jnp.where(is_new, load(given.positions, b * s.tokens + index, is_new), slots)
-        if s.window:
-            visible &= position[None] >= oldest[:, None]
-        rows = _cache_rows(given, s, b, g, slots, filled)
+        rows, filled = _cache_rows(given, s, b, g, slots, slots < start), slots < start
+        visible = live[:, None] & filled[None] & (slots[None] >= oldest[:, None])
         return softmax.add(queries, load(keys, rows, filled), load(values, rows, filled), visible)
 
-    lowest, highest = first // KEYS, (end + KEYS - 1) // KEYS
+    def add_new(tile: jax.Array, softmax: Softmax) -> Softmax:
+        new = tile * s.new_tile + jnp.arange(s.new_tile)
+        visible = live[:, None] & (new < count)[None]
+        if given.mask is None:
+            visible &= new[None] <= own[:, None]
+        else:
+            place = given.mask.at[token[:, None], new[None]]
+            visible &= triton.load(place, mask=visible, other=0) != 0
+        if s.window:
+            positions = load(given.positions, b * s.tokens + new, new < count)
+            visible &= positions[None] >= oldest[:, None]
+        return softmax.add(queries, *_new_pair(given, s, b, g, new), visible)
+
+    seen = jnp.where(live, own + 1 if given.mask is None else count, 0).max()
+    lowest = jnp.maximum(jnp.where(live, jnp.minimum(oldest, start), start).min(), 0) // KEYS
+    highest = jnp.minimum(seen, 1) * ((start + KEYS - 1) // KEYS)
     share = (jnp.maximum(highest - lowest, 0) + s.splits - 1) // s.splits
-    begin = lowest + pl.program_id(2) * share
-    stop = jnp.maximum(jnp.minimum(begin + share, highest), begin)
-    middle = jnp.minimum(jnp.maximum(start // KEYS, begin), stop)
-    softmax = Softmax.over_nothing(queries)
-    softmax = jax.lax.fori_loop(begin, middle, functools.partial(add, False), softmax)
-    softmax = jax.lax.fori_loop(middle, stop, functools.partial(add, True), softmax)
-    row = (token * s.kv_heads * s.group + head) * s.splits + pl.program_id(2)
-    for ref, result in zip((mixed, totals), softmax.result(), strict=True):
-        store(ref, row, new < s.tokens, result)
+    begin, softmax = lowest + split * share, Softmax.over_nothing(queries)
+    softmax = jax.lax.fori_loop(begin, jnp.minimum(begin + share, highest), add_cached, softmax)
+    new_tiles = (
+        (split + 1) // s.splits * ((seen + s.new_tile - 1) // s.new_tile)
+    )  # The last split's.
+    softmax = jax.lax.fori_loop(0, new_tiles, add_new, softmax)
+    row = (token * s.kv_heads * s.group + head) * s.splits + split
+    for ref, result in zip(results, softmax.result(), strict=True):
+        store(ref, row, own < s.tokens, result)
 
 
 def attend(
@@ -137,39 +166,34 @@ def attend(
     """As `Backend.attend`, on one device. The heads' width is a power of two."""
     (batch, tokens, width), dim, shape = qkv.shape, heads.dim, cache[0].shape
     group, lanes = width // dim // heads.kv_heads - 2, batch * heads.kv_heads
-    sizes = _Sizes(tokens, heads.kv_heads, group, shape[2], heads.window, heads.epsilon, 16)
+    tile = tile_size(tokens * group, 64)
+    tiles = max(1, pl.cdiv(tokens * group, tile))
+    splits = min(16, max(1, _PROGRAMS // (lanes * tiles)))
+    sizes = _Sizes(
+        tokens, heads.kv_heads, group, shape[2], heads.window, heads.epsilon, tile, tiles, splits
+    )
     mask = None if span.mask is None else as_rows(span.mask.astype(jnp.int8))
     given = _Given(
         qkv.reshape(-1, dim),
         *(table, span.start, span.count, span.positions.reshape(-1), mask),
         *(as_rows(jnp.broadcast_to(own, (batch, tokens, dim // 2))) for own in angles),
+        heads.query_gain,
         heads.key_gain,
     )
-    pools = [as_rows(own) for own in cache]
-    keys, values = launch(
-        functools.partial(_write, sizes),
-        (lanes, pl.cdiv(tokens, sizes.tile)),
-        [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in pools],
-        interpret,
-        input_output_aliases={0: 0, 1: 1},
-    )(*pools, given)
-    cache = (keys.reshape(shape), values.reshape(shape))
-    if group == 0:
-        return qkv[..., :0], cache
-
-    tile = tile_size(tokens * group, 64)
-    tiles = pl.cdiv(tokens * group, tile)
-    splits = min(16, max(1, _PROGRAMS // (lanes * tiles)))
-    rows = batch * tokens * heads.kv_heads * group * splits
-    mixed, totals = launch(
-        functools.partial(_attend, sizes._replace(tile=tile, splits=splits)),
-        (lanes, tiles, splits),
-        [
+    pools, rows = [as_rows(own) for own in cache], batch * tokens * heads.kv_heads * group * splits
+    results = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in pools]
+    if group:
+        results += [
             jax.ShapeDtypeStruct((rows, dim), qkv.dtype if splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct((rows,), jnp.float32),
-        ],
-        interpret,
-    )(keys, values, given._replace(gain=heads.query_gain))
+        ]
+    kernel, grid = functools.partial(_kernel, sizes), (lanes, tiles, splits)
+    run = launch(kernel, grid, results, interpret, input_output_aliases={0: 0, 1: 1})
+    keys, values, *attended = run(*pools, given)
+    cache = (keys.reshape(shape), values.reshape(shape))
+    if not attended:
+        return qkv[..., :0], cache
+    mixed, totals = attended
     if splits > 1:
         mixed = Attended(mixed.reshape(-1, splits, dim), totals.reshape(-1, splits)).merged().mixed
     return mixed.reshape(batch, tokens, -1).astype(qkv.dtype), cache

@@ -19,16 +19,19 @@ Noise = Callable[..., jax.Array]  # Of a shape.
 
 def _cached(backend: Backend, noise: Noise, dim: int) -> Any:
     """A tree over pages, in a window; and a chain over a dense cache."""
-    start, count = jnp.array([141, 0, 70]), jnp.array([6, 3, 0])
-    tree = spans.tree(start, count, ancestry(jnp.array([[0, 0, 1, 2, 3]] * 3)))
+    start = jnp.array([141, 0, 70])
+    chain = spans.chain(start, jnp.array([5, 80, 0]), 80)
+    tree = spans.tree(start, jnp.array([6, 3, 0]), ancestry(jnp.array([[0, 0, 1, 2, 3]] * 3)))
     table = jnp.array(np.random.default_rng(0).permutation(30).reshape(3, 10), jnp.int32)
-    cases = ((tree, table, 100, (30, 2, 16)), (spans.chain(start, count, 6), None, 0, (3, 2, 160)))
+    cases = ((tree, table, 100, (30, 2, 16)), (chain, None, 0, (3, 2, 160)))
     results = []
     for span, pages, window, shape in cases:
         heads = Heads(2, dim, window, 1 + noise(dim) / 8, 1 + noise(dim) / 8, 1e-6, None)
         cache, angles = (noise(*shape, dim), noise(*shape, dim)), Rotary(1e4)(span.positions, dim)
-        mixed, cache = backend.attend(heads, noise(3, 6, 10 * dim), cache, span, angles, pages)
-        results += [jnp.where((jnp.arange(6) < count[:, None])[..., None], mixed, 0), *cache]
+        qkv = noise(*span.positions.shape, 10 * dim)
+        mixed, cache = backend.attend(heads, qkv, cache, span, angles, pages)
+        is_live = jnp.arange(qkv.shape[1]) < span.count[:, None]
+        results += [jnp.where(is_live[..., None], mixed, 0), *cache]
     return results
 
 
