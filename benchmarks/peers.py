@@ -1,18 +1,28 @@
 """Other engines as contenders: each answers token ids greedily, and notes when tokens arrive."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from gguf_target import write_target
+from processes import serving
 
 from specjax.io.files import cache_folder, replacing
 from specjax.io.http import Server
 from specjax.target.loading import Target
 
 THREADS = len(os.sched_getaffinity(0))
-_LOOKUP_TOKENS = 4  # Each peer's lookup drafts this many. Their default of 10 is slow on a CPU.
+_LOOKUP_TOKENS = 4  # For transformers. Its default of 10 is slow on a CPU.
+# llama.cpp's default drafts are of 48 tokens or more, which suits a GPU.
+LLAMA_MODES = {
+    "plain": "",
+    "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 "
+    "--spec-ngram-simple-size-m 4",
+    "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 1 "
+    "--spec-ngram-mod-n-max 6",
+}
 
 
 class Reply(NamedTuple):
@@ -68,31 +78,28 @@ def transformers_modes(target: Target, assistant: str | None) -> dict[str, Conte
     return {f"transformers{name}": contender for name, contender in modes.items()}
 
 
-def llama_cpp_modes(target: Target, context: int) -> dict[str, Contender]:
-    import llama_cpp
-    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
-    path = cache_folder("gguf") / f"{target.identity.fingerprint}.gguf"
+def llama_cpp_modes(
+    executable: str, target: Target, context: int, stack: contextlib.ExitStack
+) -> dict[str, Contender]:
+    """On the target's own GGUF file, or else on one in F16. `stack` stops the servers."""
+    path = target.gguf or cache_folder("gguf") / f"{target.identity.fingerprint}.gguf"
     if not path.exists():
         with replacing(path) as scratch:
             write_target(target.folder, scratch)
 
-    def mode(**options: Any) -> Contender:
-        threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-        model = llama_cpp.Llama(str(path), n_ctx=context, verbose=False, **threads, **options)
+    def mode(flags: str) -> Contender:
+        settings = f"--offline -t {THREADS} -np 1 -c {context} {flags}".split()
+        server = stack.enter_context(serving([executable, "-m", str(path), *settings]))
 
         def answer(prompt: list[int], limit: int) -> Reply:
-            model.reset()  # Otherwise it reuses the prefix that prompts share, and we do not.
-            return _timed(model.generate(prompt, temp=0), limit, target)
+            body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "return_tokens": True}
+            # We reuse no prefix here either.
+            reply = server.document("/completion", body | {"cache_prompt": False})
+            return Reply(reply["tokens"], reply["timings"]["prompt_ms"] / 1e3)
 
         return answer
 
-    lookup = LlamaPromptLookupDecoding(num_pred_tokens=_LOOKUP_TOKENS)
-    return {
-        "llama.cpp": mode(),
-        "llama.cpp flash": mode(flash_attn=True),
-        "llama.cpp lookup": mode(draft_model=lookup, logits_all=True),
-    }
+    return {f"llama.cpp {name}": mode(flags) for name, flags in LLAMA_MODES.items()}
 
 
 def vllm_server(target: Target, url: str) -> Contender:

@@ -8,7 +8,6 @@ server sees a conversation twice. llama-server is sent token ids, which spares i
 
 import contextlib
 import dataclasses
-import os
 import statistics
 import sys
 import time
@@ -16,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from peers import LLAMA_MODES, THREADS
 from processes import BIN, serving
 from specjax_launch import flags
 from tables import print_header, print_row
@@ -31,15 +31,6 @@ from specjax.target.card import ModelCard, open_card
 
 SUPPORT = read_json(Path(__file__).with_name("support.json"))
 SYSTEM = {"role": "system", "content": "\n\n".join(SUPPORT["system"])}
-THREADS = len(os.sched_getaffinity(0))
-# Its default drafts are of 48 tokens or more, which suits a GPU.
-LLAMA_MODES = {
-    "plain": "",
-    "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 "
-    "--spec-ngram-simple-size-m 4",
-    "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 1 "
-    "--spec-ngram-mod-n-max 6",
-}
 
 
 @dataclasses.dataclass(frozen=True)

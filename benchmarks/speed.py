@@ -1,11 +1,12 @@
-"""Our decoding beside the peers', in one interleaved run. docs/speed.md says how to install them.
+"""Our decoding beside the peers', in one interleaved run. headline.py writes the prompts.
 
-    python benchmarks/speed.py --flagfile=benchmarks/protocol.flags --output=speed.json
+    python benchmarks/speed.py --prompts=headline.jsonl --limit=4 --output=speed.json
 
 Exits with an error if any greedy answer of ours differs from that of transformers in float32 or,
 without that peer, from plain decoding's.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -45,9 +46,8 @@ class Options:
     max_new_tokens: int = option(160, "The longest answer.")
     drafters: tuple[str, ...] = option(("ngram", "bundled"), "Timed beside plain decoding.")
     budget: int | None = option(None, "For all drafters, as far as each can fill it.")
-    peers: tuple[Literal["transformers", "llama.cpp"], ...] = option(
-        ("transformers", "llama.cpp"), "Which of them take part."
-    )
+    peers: tuple[Literal["transformers"], ...] = option(("transformers",), "If it takes part.")
+    llama_server: str | None = option(None, "Its executable, if llama.cpp is to take part.")
     assistant: str | None = option(None, "A smaller model for transformers' assisted generation.")
     vllm: str | None = option(None, "The URL of a vLLM that serves the target on this machine.")
     slow_every: int = option(1, f"{' and '.join(SLOW)} answer only one prompt in so many.")
@@ -96,12 +96,15 @@ def summary(laps: Laps, bases: dict[str, Laps], prompts: list[list[int]]) -> Jso
     }
 
 
-def gather(options: Options, target: Target, longest: int) -> dict[str, Contender]:
+def gather(
+    options: Options, target: Target, longest: int, stack: contextlib.ExitStack
+) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
     if ORACLE in options.peers:
         contenders |= peers.transformers_modes(target, options.assistant)
-    if "llama.cpp" in options.peers:
-        contenders |= peers.llama_cpp_modes(target, longest + options.max_new_tokens + 64)
+    if options.llama_server:
+        context = longest + options.max_new_tokens + 64
+        contenders |= peers.llama_cpp_modes(options.llama_server, target, context, stack)
     if options.vllm:
         contenders["vLLM"] = peers.vllm_server(target, options.vllm)
     for contender in contenders.values():
@@ -110,10 +113,10 @@ def gather(options: Options, target: Target, longest: int) -> dict[str, Contende
     return {name: ours(target, name, options, longest) for name in names} | contenders
 
 
-def main(options: Options) -> None:
+def main(options: Options, stack: contextlib.ExitStack) -> None:
     prompts, target = options.source.read(), options.common.load()
     tokens = [to_tokens(prompt.messages, target, thinking=False) for prompt in prompts]
-    contenders, limit = gather(options, target, max(map(len, tokens))), read_bandwidth()
+    contenders, limit = gather(options, target, max(map(len, tokens)), stack), read_bandwidth()
 
     def turn(name: str, number: int) -> Reply | None:
         sits_out = name in SLOW and number % options.slow_every
@@ -140,11 +143,12 @@ def main(options: Options) -> None:
     result = {
         "results": rows,
         "weights_gb_per_second": plain["decoding_tokens_per_second"] * weights / 1e9,
+        "weights_gb": sum(x.nbytes for x in jax.tree.leaves(target.decoder)) / 1e9,
         "limit_gb_per_second": limit,
         "max_new_tokens": options.max_new_tokens,
         **target.provenance(),
     }
-    result["versions"] |= provenance("torch", "llama-cpp-python")["versions"]
+    result["versions"] |= provenance("torch")["versions"]
     print(json.dumps(result, indent=1))
     if options.output:
         Format("specjax-speed", 1).write(options.output, result)
@@ -154,4 +158,5 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    with contextlib.ExitStack() as servers:
+        main(flags.parse(Options, sys.argv[1:]), servers)

@@ -28,8 +28,8 @@ class Attended(NamedTuple):
         return Attended((self.mixed * shares[..., None]).sum(-2), total)
 
     def and_also(self, other: "Attended") -> "Attended":
-        share = jax.nn.sigmoid(other.total - self.total)[..., None]
-        mixed = self.mixed + share * (other.mixed - self.mixed.astype(jnp.float32))
+        lead = (self.total - other.total)[..., None]
+        mixed = self.mixed * jax.nn.sigmoid(lead) + other.mixed * jax.nn.sigmoid(-lead)
         return Attended(mixed, jnp.logaddexp(self.total, other.total))
 
 

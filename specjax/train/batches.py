@@ -16,9 +16,7 @@ from specjax.ops.pieces import bucket
 from specjax.ops.tuning import Tuning
 from specjax.target.architecture import DeltaNetSpec
 from specjax.target.loading import Target
-from specjax.train.packing import Layout, layout, updates
-
-_ANCHORS_WEIGH = 0.25  # Beside tokens, when sequences are dealt out.
+from specjax.train.packing import Layout, layouts, updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,11 +154,11 @@ class Batcher:
         """One shape for any of those samples, with an anchor at every token of its answer."""
         samples = [self.examples.samples[index] for index in indices]
         longest = bucket(max(len(sample.tokens) for sample in samples), 64)
-        return Layout(1, longest, max(len(anchor_positions(sample)) for sample in samples), 0)
+        return Layout(1, longest, max(len(anchor_positions(sample)) for sample in samples))
 
 
 class Batches:
-    """A run's. They all have one shape, so its step compiles once."""
+    """A run's. They have one shape, but for any with a sequence far longer than the rest."""
 
     def __init__(
         self, batcher: Batcher, sizes: Sizes, seed: int, accumulate: int | None, tuning: Tuning
@@ -168,15 +166,14 @@ class Batches:
         samples, devices = batcher.examples.samples, batcher.mesh.size(DATA) if batcher.mesh else 1
         lengths = np.array([len(sample.tokens) for sample in samples])
         anchors = np.minimum([len(anchor_positions(sample)) for sample in samples], sizes.anchors)
-        loads = lengths / lengths.mean() + _ANCHORS_WEIGH * anchors / anchors.mean()
         pool = np.array(batcher.examples.training)
         self.batcher, self._seed, self._anchors = batcher, seed, sizes.anchors
-        self._updates = updates(pool, loads, sizes.batch_size, sizes.steps, seed)
+        self._updates = updates(pool, lengths, sizes.batch_size, sizes.steps, seed)
         most = sizes.batch_size // devices // (accumulate or 1) if batcher.can_pack else 1
-        self.layout = layout(
+        self.layouts, self.padding = layouts(
             lengths[self._updates], anchors[self._updates], most, tuning.row_tokens
         )
-        rows = sizes.batch_size // self.layout.sequences
+        rows = sizes.batch_size // self.layouts[0].sequences
         self.microbatches = accumulate or (rows // devices if tuning.saves_memory else 1)
         # In the mean update, without padding.
         self.tokens, self.anchors = (x[self._updates].sum(1).mean() for x in (lengths, anchors))
@@ -192,7 +189,7 @@ class Batches:
         indices, rng = self._indices(step), np.random.default_rng([self._seed, 1, step])
         samples = (self.batcher.examples.samples[index] for index in indices)
         chosen = [rng.permutation(anchor_positions(sample))[: self._anchors] for sample in samples]
-        return self.batcher.gather(indices, chosen, self.layout)
+        return self.batcher.gather(indices, chosen, self.layouts[step % len(self.layouts)])
 
     def on_devices(self, step: int) -> TrainingBatch:
         return in_microbatches(self.draw(step), self.microbatches, self.batcher.mesh)

@@ -47,10 +47,11 @@ def servers(blueprint: Blueprint, target: Target) -> str:
 
 
 def packing(batches: Batches) -> str:
-    own = batches.layout
+    usual, *longer = sorted(set(batches.layouts))
+    others = f", or up to {longer[-1].tokens:,} for the longest" if longer else ""
     return (
-        f"Packing: {own.sequences} in each row of {own.tokens:,} tokens, of which "
-        f"{own.padding:.1%} are padding."
+        f"Packing: {usual.sequences} in each row of {usual.tokens:,} tokens{others}. "
+        f"{batches.padding:.1%} are padding."
     )
 
 

@@ -25,15 +25,20 @@ def test_updates_take_every_sample_alike_whatever_the_steps(samples, size, seed)
     assert counts.keys() == set(pool) and max(counts.values()) - min(counts.values()) <= 1
 
 
+@pytest.mark.parametrize("outliers", [0, 3])
 @pytest.mark.parametrize(("size", "most"), [(4, 4), (32, 4), (12, 12)])
-def test_rows_of_unlike_sequences_are_nearly_full(size, most):
+def test_rows_of_unlike_sequences_are_nearly_full(size, most, outliers):
     rng = np.random.default_rng(0)
     lengths = rng.integers(30, 90, 5000) + np.minimum(rng.integers(20, 400, 5000), 256)
-    updates = packing.updates(np.arange(5000), lengths, size, 3 * 5000 // size, 0)
-    layout = packing.layout(lengths[updates], lengths[updates] // 2, most, 4096)
-    assert layout.padding < 0.05 < packing.layout(*[lengths[updates]] * 2, 1, 4096).padding
-    assert lengths[updates].reshape(-1, layout.sequences).sum(1).max() <= layout.tokens
-    assert packing.layout(*[lengths[updates]] * 2, most, 700).tokens <= 700
+    lengths[:outliers] = 3000
+    own = lengths[packing.updates(np.arange(5000), lengths, size, 3 * 5000 // size, 0)]
+    layouts, padding = packing.layouts(own, own // 2, most, 2048)
+    assert padding < 0.06 if outliers else padding < 0.04
+    assert len(set(layouts)) > 1 if outliers else len(set(layouts)) == 1
+    rows = own.reshape(len(own), -1, layouts[0].sequences).sum(-1)
+    room = np.array([layout.tokens for layout in layouts])[:, None]
+    assert (rows <= room).all() and 1 - rows.mean() / room.mean() == pytest.approx(padding)
+    assert min(packing.layouts(own, own, most, 700)[0]).tokens <= 700
 
 
 @pytest.mark.parametrize("window", [0, 6])
@@ -53,6 +58,6 @@ def test_packing_changes_no_loss_and_no_gradient(xla_target, kind, window):
 
         return jax.value_and_grad(loss, has_aux=True)(drafter.tensors()), batch.sequences
 
-    layouts = (packing.Layout(3, 48, 33, 0), packing.Layout(1, 32, 16, 0))
+    layouts = (packing.Layout(3, 48, 33), packing.Layout(1, 32, 16))
     packed, apart = (lesson(batcher.gather([0, 1, 2], anchors, own)) for own in layouts)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-3, atol=2e-3), packed, apart)

@@ -77,7 +77,7 @@ def test_the_supervised_tokens_are_those_that_decoding_drafts(
     ).token_ids
     examples = Examples(answer(target, [prompt], tmp_path, thinking), 400, 1)
     batcher = Batcher(examples, target, FromDecoder(target, (0, 1)))
-    batch = batcher.gather([0], [anchor_positions(examples.samples[0])], Layout(1, 128, 30, 0))
+    batch = batcher.gather([0], [anchor_positions(examples.samples[0])], Layout(1, 128, 30))
     drafter = tiny.block_drafter(target, trainable=True)
 
     def loss(logits):
@@ -103,7 +103,7 @@ def test_the_teacher_is_the_target_one_position_earlier(target, corpus, monkeypa
     drafter = tiny.block_drafter(target, trainable=True)
     for count in (2, 40):  # Fewer slots than positions, and more.
         anchors = np.array([8, 11])
-        batch = batcher.gather([0], [anchors], Layout(1, 64, count, 0))
+        batch = batcher.gather([0], [anchors], Layout(1, 64, count))
         batch = with_hidden_states(batch, batcher.forward)
 
         def mean_loss(guess, batch=batch):
@@ -197,7 +197,9 @@ def test_python_gets_typed_metrics_and_a_typed_result(target, corpus, unbroken, 
     assert trained.acceptance_length == seen[trained.step - 1].acceptance_length
     assert trained.settings.steps == 12 and specjax.load_drafter(trained, target).budget == 4
     record = json.loads((tmp_path / "config.json").read_text())["training"]
-    assert trained.as_json() == {"output": str(tmp_path), "learning_curve": None, **record}
+    assert trained.throughput.tokens_per_second > 0 and notes[-1] == str(trained.throughput)
+    fitted = {"learning_curve": None, "throughput": dataclasses.asdict(trained.throughput)}
+    assert trained.as_json() == {"output": str(tmp_path), **fitted, **record}
     assert "40 answers" in notes[0] and "12 steps of 2 sequences (0.7 epochs)" in notes[0]
     with pytest.raises(specjax.UserError, match="Did you mean steps"):
         specjax.train_drafter(target=target, data=corpus, output=tmp_path, step=3)
