@@ -52,8 +52,11 @@ def kernels() -> Json:
 
 
 def exactness() -> Json:
-    """With experts and a window. One drafter is the target itself, so long drafts are accepted."""
-    experts = {"sparse_layers": (1,), "experts": 8, "active_experts": 2, "expert_width": 32}
+    """With experts and a window. One drafter is the target itself, so long drafts are accepted.
+
+    Every expert is active: a tie in a router would move the logits by more than rounding does.
+    """
+    experts = {"sparse_layers": (1,), "experts": 4, "active_experts": 4, "expert_width": 32}
     target, found = small_target(windows=(0, 12, 0), **experts), {}
     prompts = [PROMPT[-n:] * n for n in range(1, 9)]
     drafters = {"chain": ModelDrafter(target.decoder, 48), "tree": Tree(Lookup(), 2)}

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import math
 import os
 import statistics
 import sys
@@ -103,7 +104,7 @@ def decoding(shape: DecoderConfig) -> Json:
     return {
         "plain_ms": alone.round_ms,
         "share_of_bandwidth": weights / alone.round_ms / 1e6 / bandwidth,
-        "verify_16_in_steps": rounds[0].verify_ms / alone.round_ms,
+        "verify_16_in_steps": (rounds[0].verify_ms or math.nan) / alone.round_ms,
         "draft_ms": {own.drafter: own.draft_ms for own in rounds},
         "round_ms": {own.drafter: own.round_ms for own in rounds},
         **target.backend.hardware(),

@@ -130,7 +130,7 @@ def decoding(case: Case, target: Target, place: Callable) -> Program:
     sizes = (case.rows, case.positions, *([case.pages, 16] if case.pages else []))
     empty = paged.empty if case.pages else batches.empty
     one = place(controls(target, Decoding(), 0, 1, (0,)))
-    allocate = jax.jit(lambda models, one: empty(models, one, *sizes))  # type: ignore[operator]
+    allocate = jax.jit(lambda models, one: empty(models, one, *sizes))
     batch = allocate.eval_shape(models, one)
     if target.mesh and jax.devices()[0] not in target.mesh.devices.devices.flat:  # Not for a TPU.
         shardings = allocate.lower(models, one).compile().output_shardings

@@ -49,7 +49,7 @@ class Module:
             opcode = own.opcode.removesuffix("-start")
             if opcode == "while":
                 trips = re.search(r'known_trip_count":\{"n":"(\d+)', own.rest)
-                inner = sum(
+                inner: collections.Counter[str] = sum(
                     map(self.counts, own.callees("body", "condition")), collections.Counter()
                 )
                 total["inner_loops"] += 1 + inner.pop("inner_loops", 0)

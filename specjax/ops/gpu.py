@@ -76,7 +76,7 @@ class GpuKernels(Backend):
         dense = super().weight(source, shapes)
         if self.trains or not isinstance(dense, Dense) or dense.is_quantized:
             return dense
-        if dense.parts[0].ndim == 3:
+        if jax.tree.leaves(dense)[0].ndim == 3:
             return dense if GROUPED in self.refused else Grouped(dense, self)
         # A fused query-key-value matrix could not be split by head.
         return dense if self.mesh or len(shapes) == 1 else Fused(dense)
@@ -109,9 +109,12 @@ class GpuKernels(Backend):
         if self.mesh is None:
             return cached.attend(heads, qkv, cache, span, angles, table, self.interpret)
 
-        def share(parts: list, cache: KeysValues, gains: tuple, *rest: Any) -> Any:
-            own = Heads(cache[0].shape[1], heads.dim, heads.window, *gains, heads.epsilon, None)  # type: ignore[call-arg]
-            return cached.attend(own, jnp.concatenate(parts, -1), cache, *rest, self.interpret)  # type: ignore[call-arg]
+        def share(
+            parts: list, cache: KeysValues, gains: dict, span: Span, angles: Angles, table: Table
+        ) -> Any:
+            own = heads._replace(kv_heads=cache[0].shape[1], **gains)
+            qkv = jnp.concatenate(parts, -1)
+            return cached.attend(own, qkv, cache, span, angles, table, self.interpret)
 
         # Every row may write to any page of a pool, so then all devices have all rows.
         row, head = self._by_row(len(qkv)) if table is None else None, self._by_head(heads.kv_heads)
@@ -119,7 +122,10 @@ class GpuKernels(Backend):
         inputs = (wide, cached_as, PartitionSpec(), *[PartitionSpec(row)] * 3)
         keys = heads.kv_heads * heads.dim
         parts = jnp.split(qkv, [qkv.shape[-1] - 2 * keys, qkv.shape[-1] - keys], axis=-1)
-        parts, gains = parts[not parts[0].size :], (heads.query_gain, heads.key_gain)
+        parts, gains = (
+            parts[not parts[0].size :],
+            {"query_gain": heads.query_gain, "key_gain": heads.key_gain},
+        )
         run = self._on_each(share, inputs, (wide, cached_as))
         return run(parts, cache, gains, span, angles, table)
 

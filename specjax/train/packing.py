@@ -61,7 +61,7 @@ def _evened(groups: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def updates(pool: np.ndarray, lengths: np.ndarray, size: int, steps: int, seed: int) -> np.ndarray:
-    """[U,size]: step s takes row s mod U. `lengths` is by sample, and `pool` is those to train on."""
+    """[U,size]: step s takes row s mod U. `lengths` is by sample. `pool` is those to train on."""
     stretch = max(1, len(pool) // size)  # Updates that are dealt out together.
     stretches = math.ceil(max(1, min(steps, _EPOCHS * len(pool) / size)) / stretch)
     count = stretches * stretch * size

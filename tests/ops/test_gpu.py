@@ -1,6 +1,11 @@
 """The GPU's kernels, interpreted on a CPU, against plain XLA."""
 
 import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -92,3 +97,46 @@ def test_decoding_with_batched_prefill_gives_xlas_tokens(pair, paging, monkeypat
         answers.append([answer.token_ids for answer in scheduler.answer(requests)])
         assert scheduler.runner.prefill_rows == (3 if target.kernels else 1)
     assert answers[0] == answers[1]
+
+
+ON_A_MESH = """
+import sys, specjax
+from specjax.ops import gpu, platform
+
+platform.BACKENDS["cpu"] = lambda dtype, dim, mesh: gpu.GpuKernels(mesh, interpret=True)
+prompts, found = [[1, 2, 3, 1, 2], [7] * 40, [9, 8], [5, 5, 6]], []
+ways = {"one": {"kernels": False}, "four": {"mesh": (2, 2), "fully_sharded": True}}
+for name, how in ways.items():
+    target = specjax.load_target(sys.argv[1], **how)
+    sampling = {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 6}
+    answers = specjax.generate_many(target, "ngram+tree", prompts, **sampling)
+    corpus = specjax.build_corpus(
+        target=target, prompts=prompts * 2, max_new_tokens=6, output=f"corpus_{name}"
+    )
+    seen, sizes = [], {"steps": 2, "batch_size": 4, "layers": 1, "budget": 3, "features": "online"}
+    specjax.train_drafter(
+        target=target, data=corpus, recipe="dflash", output=name, on_metrics=seen.append, **sizes
+    )
+    found.append(([a.token_ids for a in answers], [own.gradient_norm for own in seen]))
+(tokens, norms), (mesh_tokens, mesh_norms) = found
+assert tokens == mesh_tokens, found
+assert all(abs(a / b - 1) < 0.01 for a, b in zip(norms, mesh_norms)), found
+"""
+
+
+@pytest.mark.slow
+def test_four_devices_with_the_kernels_equal_one_without(tmp_path):
+    folder = tiny.write_target(tmp_path / "target", **EXPERTS, num_key_value_heads=2)
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    command = [sys.executable, "-c", ON_A_MESH, folder]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_runs_and_saves_each_result(tmp_path):
+    flags = f"--model=tiny --interpret --parts=overfit:dcore,training --output={tmp_path / 'out'}"
+    command = ["make", "-s", "accelerator-check", f"PYTHON={sys.executable}", f"FLAGS={flags}"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    learnt, timed = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert learnt["rounds"] == [4] * 5 and timed["tokens_per_second"] > 0

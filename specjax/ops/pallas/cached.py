@@ -173,10 +173,16 @@ def attend(
         tokens, heads.kv_heads, group, shape[2], heads.window, heads.epsilon, tile, tiles, splits
     )
     mask = None if span.mask is None else as_rows(span.mask.astype(jnp.int8))
+    cos, sin = (as_rows(jnp.broadcast_to(own, (batch, tokens, dim // 2))) for own in angles)
     given = _Given(
         qkv.reshape(-1, dim),
-        *(table, span.start, span.count, span.positions.reshape(-1), mask),
-        *(as_rows(jnp.broadcast_to(own, (batch, tokens, dim // 2))) for own in angles),
+        table,
+        span.start,
+        span.count,
+        span.positions.reshape(-1),
+        mask,
+        cos,
+        sin,
         heads.query_gain,
         heads.key_gain,
     )

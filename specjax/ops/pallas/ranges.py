@@ -125,8 +125,10 @@ def _of_keys(s: _Sizes, given: _Given, back: _Back, readers: Ref, *gradients: Re
         return sums[0] + dot(of_scores.T, queries.values), sums[1] + dot(weights.T, own.pull)
 
     b, zeros = lane // s.kv_heads, jnp.zeros(keys.keys.shape, jnp.float32)
-    tiles = (readers[b, pl.program_id(0), side] for side in range(2))
-    for ref, total in zip(gradients, jax.lax.fori_loop(*tiles, add, (zeros, zeros)), strict=True):
+    first, end = (readers[b, pl.program_id(0), side] for side in range(2))
+    for ref, total in zip(
+        gradients, jax.lax.fori_loop(first, end, add, (zeros, zeros)), strict=True
+    ):
         store(ref, keys.rows, keys.slots < s.length, total)
 
 
@@ -142,7 +144,9 @@ def _readers(first: jax.Array, end: jax.Array, s: _Sizes) -> jax.Array:
 def _flattened(*arrays: jax.Array) -> tuple[_Sizes, _Given, tuple[int, int]]:
     queries, keys, values, first, end = arrays
     batch, places, kv_heads, group, _ = queries.shape
-    given = _Given(*map(as_rows, (queries, keys, values)), first.reshape(-1), end.reshape(-1))
+    given = _Given(
+        as_rows(queries), as_rows(keys), as_rows(values), first.reshape(-1), end.reshape(-1)
+    )
     grid = (pl.cdiv(places * group, _QUERIES), batch * kv_heads)
     return _Sizes(places, keys.shape[1], kv_heads, group), given, grid
 
@@ -179,7 +183,7 @@ def _backward(interpret: bool, residuals: tuple, pulls: Attended) -> tuple:
         [_like(given.keys)] * 2,
         interpret,
         warps=8,
-    )(given, back, _readers(*arrays[3:], sizes))
+    )(given, back, _readers(arrays[3], arrays[4], sizes))
     gradients = zip((of_queries, of_keys, of_values), arrays, strict=False)
     return *(own.reshape(array.shape) for own, array in gradients), None, None
 

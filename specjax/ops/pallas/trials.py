@@ -39,8 +39,8 @@ def _ranges(backend: Backend, noise: Noise, dim: int) -> Any:
     end = jnp.array([np.arange(50) * 3 + 1, np.arange(50) % 7 * 20 + 5])
     first, pulls = jnp.maximum(end - 90, 0), (noise(2, 50, 2, 3, dim), noise(2, 50, 2, 3))
 
-    def attend(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mixed, total = backend.attend_ranges(*arrays, first, end)  # type: ignore[call-arg,arg-type]
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, ...]:
+        mixed, total = backend.attend_ranges(queries, keys, values, first, end)
         return mixed, total.astype(mixed.dtype)
 
     arrays = (noise(2, 50, 2, 3, dim), noise(2, 150, 2, dim), noise(2, 150, 2, dim))
