@@ -148,11 +148,11 @@ def decoding(case: Case, target: Target, place: Callable) -> Program:
 CASES = {
     "decode": Case(),
     "decode_32768": Case(positions=32768),
-    "decode_paged": Case(positions=32768, pages=16384),
+    "decode_paged": Case(positions=32768, pages=8192),
     "decode_tree": Case(recipe="eagle3", tree=True),
     "decode_experts": Case("qwen3_30b_a3b", positions=2560),
     "decode_8": Case(mesh=(2, 4), rows=64),
-    "prefill": Case(positions=32768, pages=16384, prefills=True),
+    "prefill": Case(positions=32768, pages=8192, prefills=True),
     "train": Case(rows=8, positions=4096, anchors=2048),
     "train_8": Case(mesh=(8, 1), rows=8, positions=4096, anchors=2048),
     "train_8_32768": Case(mesh=(8, 1), rows=32, positions=32768, anchors=512, window=2048),

@@ -129,6 +129,22 @@ class GpuKernels(Backend):
         run = self._on_each(share, inputs, (wide, cached_as))
         return run(parts, cache, gains, span, angles, table)
 
+    def compact(
+        self,
+        cache: KeysValues,
+        start: jax.Array,
+        path: jax.Array,
+        count: jax.Array,
+        table: Table = None,
+    ) -> KeysValues:
+        if CACHED in self.refused or not _suits_attention(cache[0].shape[-1]):
+            return super().compact(cache, start, path, count, table)
+        row = self._by_row(len(start)) if table is None else None
+        cached_as = PartitionSpec(row, self._by_head(cache[0].shape[1]))
+        inputs = (cached_as, *[PartitionSpec(row)] * 4)
+        run = self._on_each(functools.partial(cached.compact, self.interpret), inputs, cached_as)
+        return run(cache, start, path, count, table)
+
     def attend_ranges(
         self,
         queries: jax.Array,

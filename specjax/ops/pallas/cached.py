@@ -21,6 +21,11 @@ from specjax.ops.span import Span
 _PROGRAMS = 128  # About as many as a card runs at once.
 
 
+class _Layout(NamedTuple):
+    kv_heads: int
+    page_size: int
+
+
 class _Sizes(NamedTuple):
     tokens: int
     kv_heads: int
@@ -74,11 +79,11 @@ def _turned(
 
 
 def _cache_rows(
-    given: _Given, s: _Sizes, b: jax.Array, g: jax.Array, slots: jax.Array, live: jax.Array
+    table: Ref, s: _Sizes | _Layout, b: jax.Array, g: jax.Array, slots: jax.Array, live: jax.Array
 ) -> jax.Array:
-    if given.table is None:
+    if table is None:
         return (b * s.kv_heads + g) * s.page_size + slots
-    page = triton.load(given.table.at[b, slots // s.page_size], mask=live, other=0)
+    page = triton.load(table.at[b, slots // s.page_size], mask=live, other=0)
     return (page * s.kv_heads + g) * s.page_size + slots % s.page_size
 
 
@@ -98,7 +103,7 @@ def _write(s: _Sizes, given: _Given, b: jax.Array, g: jax.Array, cache: tuple[Re
     def write(turn: jax.Array, _: None) -> None:
         new = (first + turn * programs) * s.new_tile + jnp.arange(s.new_tile)
         live = new < given.count[b]
-        rows = _cache_rows(given, s, b, g, given.start[b] + new, live)
+        rows = _cache_rows(given.table, s, b, g, given.start[b] + new, live)
         for ref, own in zip(cache, _new_pair(given, s, b, g, new), strict=True):
             store(ref, rows, live, own)
 
@@ -122,7 +127,7 @@ def _kernel(
 
     def add_cached(tile: jax.Array, softmax: Softmax) -> Softmax:
         slots = tile * KEYS + jnp.arange(KEYS)
-        rows, filled = _cache_rows(given, s, b, g, slots, slots < start), slots < start
+        rows, filled = _cache_rows(given.table, s, b, g, slots, slots < start), slots < start
         visible = live[:, None] & filled[None] & (slots[None] >= oldest[:, None])
         return softmax.add(queries, load(keys, rows, filled), load(values, rows, filled), visible)
 
@@ -203,3 +208,37 @@ def attend(
     if splits > 1:
         mixed = Attended(mixed.reshape(-1, splits, dim), totals.reshape(-1, splits)).merged().mixed
     return mixed.reshape(batch, tokens, -1).astype(qkv.dtype), cache
+
+
+def _move(s: _Layout, _keys: Ref, _values: Ref, given: tuple, *cache: Ref) -> None:
+    """A node never moves to a later slot, so in their order none overwrites one yet to move."""
+    start, path, count, table = given
+    b, g = pl.program_id(0) // s.kv_heads, pl.program_id(0) % s.kv_heads
+    one = jnp.arange(1)
+
+    def move(depth: jax.Array, _: None) -> None:
+        source, goal = (
+            _cache_rows(table, s, b, g, start[b] + own + one, one == 0)
+            for own in (path[b, depth], depth)
+        )
+        for ref in cache:
+            store(ref, goal, source != goal, load(ref, source, source != goal))
+
+    jax.lax.fori_loop(0, count[b], move, None)
+
+
+def compact(
+    interpret: bool,
+    cache: KeysValues,
+    start: jax.Array,
+    path: jax.Array,
+    count: jax.Array,
+    table: Table,
+) -> KeysValues:
+    """As `Backend.compact`, on one device and in place. For a scatter, XLA copies the cache."""
+    shape, pools = cache[0].shape, [as_rows(own) for own in cache]
+    results = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in pools]
+    kernel, grid = functools.partial(_move, _Layout(*shape[1:3])), (len(start) * shape[1],)
+    run = launch(kernel, grid, results, interpret, warps=1, input_output_aliases={0: 0, 1: 1})
+    keys, values = run(*pools, (start, path, count, table))
+    return keys.reshape(shape), values.reshape(shape)

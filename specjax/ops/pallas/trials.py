@@ -18,7 +18,7 @@ Noise = Callable[..., jax.Array]  # Of a shape.
 
 
 def _cached(backend: Backend, noise: Noise, dim: int) -> Any:
-    """A tree over pages, in a window; and a chain over a dense cache."""
+    """A tree over pages, in a window; and a chain over a dense cache. Each keeps a path."""
     start = jnp.array([141, 0, 70])
     chain = spans.chain(start, jnp.array([5, 80, 0]), 80)
     tree = spans.tree(start, jnp.array([6, 3, 0]), ancestry(jnp.array([[0, 0, 1, 2, 3]] * 3)))
@@ -32,6 +32,8 @@ def _cached(backend: Backend, noise: Noise, dim: int) -> Any:
         mixed, cache = backend.attend(heads, qkv, cache, span, angles, pages)
         is_live = jnp.arange(qkv.shape[1]) < span.count[:, None]
         results += [jnp.where(is_live[..., None], mixed, 0), *cache]
+        path = jnp.array([[0, 2, 4], [0, 2, 0], [0, 1, 3]])
+        results += backend.compact(cache, start, path, jnp.array([3, 2, 0]), pages)
     return results
 
 
