@@ -85,7 +85,10 @@ class Chat:
 
     @property
     def can_think(self) -> bool:
-        return "enable_thinking" in str(self._tokenizer.chat_template)
+        return self.reads("enable_thinking")
+
+    def reads(self, keyword: str) -> bool:
+        return keyword in str(self._tokenizer.chat_template)
 
     @functools.cached_property
     def special_tokens(self) -> list[str]:

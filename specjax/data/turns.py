@@ -245,6 +245,11 @@ class Renderer:
                 tokens = ids
             else:
                 tokens = self._said(request, said, where, not logged or logged.finish == "end")
+        if logged and logged.finish != "end":
+            ends = [at for at, token in enumerate(tokens[:-1]) if token in self.target.end_tokens]
+            if ends:
+                self.ledger.shorten(where, "its answer runs past an end token, as with ignore_eos")
+                return self._checked(tokens[: min(ends[0] + 1, self.context - len(prompt))])
         if tokens and logged and logged.stop_token not in (None, tokens[-1]):
             assert logged.stop_token is not None  # Engines leave it out of the text.
             has_an_end = tokens[-1] in self.target.end_tokens

@@ -44,6 +44,8 @@ async def _read_body(request: Request, limits: Limits) -> bytes:
 async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.url.path:.200}: {error.detail}."
+        if error.status_code == 404 and not request.url.path.startswith("/v1/"):
+            message += " The base URL ends in /v1."
         error = ApiError(message, status=error.status_code)
     if not isinstance(error, ApiError):  # uvicorn logs its traceback.
         error = ApiError("The server failed at this request.", status=500)

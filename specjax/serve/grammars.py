@@ -1,5 +1,7 @@
 """The grammar that a call's `response_format` and tools ask for, in llguidance's Lark."""
 
+import re
+
 import llguidance
 import orjson
 
@@ -96,6 +98,7 @@ def matcher_for(body: Body, prompt_end: str, vocabulary: Vocabulary) -> llguidan
     )
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # Some faults show only now.
-    problem = matcher.get_error().partition("\n")[0]
+    # The line and column that it names are in our grammar, which the caller never sees.
+    problem = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
     refuse_unless(not problem, param, f"{param} cannot be compiled: {problem:.500}")
     return matcher

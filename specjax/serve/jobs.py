@@ -95,6 +95,9 @@ class JobReader:
             prompt = chat.encode(dialogue, thinking=None)
         except (ValueError, TypeError, Unusable) as problem:
             raise ApiError(f"messages: {str(problem).rstrip('.')}.", "messages") from None
+        for keyword in sorted(dialogue.keywords.keys() - {"reasoning_effort"}):
+            param = f"chat_template_kwargs.{keyword:.200}"
+            refuse_unless(chat.reads(keyword), param, f"The chat template does not read {param}.")
         if body.tools and body.tool_choice != "none":
             bare = dialogue.with_messages(dialogue)
             bare.tools = None

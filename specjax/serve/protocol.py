@@ -31,6 +31,7 @@ _NEUTRAL: Json = {
     "modalities": ["text"],
     "suffix": "",
 }
+_NESTED = ("response_format.json_schema.schema", "stream_options.include_usage")
 
 
 def _within(penalty: str) -> Any:
@@ -126,12 +127,14 @@ class Body(_Part):
             problem = error.errors()[0]
         parts = problem["loc"][:1] if problem["loc"][0] == "tool_choice" else problem["loc"]
         place = ".".join(map(str, parts))[:200]  # Pydantic would name a branch of that union.
+        if parts[-1] == "[key]":
+            raise ApiError(f"The keys of {parts[0]} must be token ids.", str(parts[0]))
         if problem["type"] != "extra_forbidden":
             raise ApiError(f"{place}: {problem['msg'].removeprefix('Value error, ')}.", place)
         if place in _NEUTRAL:
             hint = f" It can only be {orjson.dumps(_NEUTRAL[place]).decode()}."
         else:
-            hint = did_you_mean(place, cls.model_fields)
+            hint = did_you_mean(place, cls.model_fields if len(parts) == 1 else _NESTED)
         raise ApiError(f"{place} is not supported.{hint}", place, code="unsupported_parameter")
 
 

@@ -9,7 +9,7 @@ import orjson
 
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
-from specjax.io.files import local_path
+from specjax.io.files import local_path, spare_inputs
 
 _OPENING = b'{"timestamp":'
 
@@ -23,6 +23,7 @@ class RequestLog:
 
     def __init__(self, name: str) -> None:
         self._path, self._is_failing = local_path(name), False
+        spare_inputs(name)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._open() as file:

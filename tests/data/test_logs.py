@@ -154,6 +154,14 @@ def test_token_ids_are_trained_where_their_mask_says(data, tmp_path):
     assert [corpus.groups.index(group) for group in corpus.groups] == [0, 0, 2, 3]
 
 
+def test_an_answer_that_ignored_the_end_token_ends_there(data, model, tmp_path):
+    end = open_card(model).end_tokens[0]
+    data([{"prompt_token_ids": [10], "token_ids": [12, end, 13, end], "finish_reason": "length"}])
+    ((tokens, _),) = load_corpus(tmp_path / "out").samples
+    assert tokens.tolist() == [10, 12, end]
+    assert "ignore_eos" in (tmp_path / "out" / "dropped.csv").read_text()
+
+
 @pytest.mark.parametrize("thinking", [False, True])
 def test_the_target_answers_every_turn_and_a_later_one_sees_its_own_answer(data, model, thinking):
     rows = [{"turns": ["One?", "Two?"]}, "Bare?", [5, 6, 7], openai(thinking)]

@@ -278,6 +278,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"best_of": 2}, 400, "best_of"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
         ({"chat_template_kwargs": {"tokenize": True}}, 400, "chat_template_kwargs.tokenize"),
+        ({"chat_template_kwargs": {"thinkng": False}}, 400, "chat_template_kwargs.thinkng"),
+        ({"logit_bias": {"hello": 5}}, 400, "logit_bias"),
     ],
 )
 def test_a_mistake_is_refused_by_name(served, fields, status, param):
@@ -310,6 +312,7 @@ def test_bodies(served, content, status):
 def test_an_unknown_route_has_openais_error(served):
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         served.client.embeddings.create(model="tiny", input="x")
+    assert "ends in /v1" in served.http.get("/models").text
 
 
 def test_a_full_queue_answers_at_once_and_clients_that_leave_free_their_rows(served):
