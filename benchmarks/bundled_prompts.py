@@ -1,9 +1,8 @@
 """Mixes the prompts that the bundled drafter is trained on.
 
-    python benchmarks/bundled_prompts.py FOLDER COUNT WRITTEN.jsonl > prompts.jsonl
+    python benchmarks/bundled_prompts.py FOLDER [COUNT] > prompts.jsonl
 
-FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. The target
-writes the other prompts itself, and WRITTEN.jsonl keeps those. A larger COUNT only adds prompts.
+FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line.
 """
 
 import json
@@ -11,36 +10,36 @@ import random
 import sys
 from pathlib import Path
 
-import specjax
-from specjax.data.benchmarks import BENCHMARKS
-from specjax.data.inventing import built_in_openings, write_prompts
-from specjax.data.prompts import read_prompts
-from specjax.settings import DEFAULT_TARGET
-from specjax.study.protocol import Overlap
-
-# Of every 20 prompts. Short prompts only: they cost as much as answers do.
-SHARES = {"math": 3, "code": 4, "chat": 2, "written": 11}
-MAX_CHARACTERS = 400
-
-
-def public(path: Path) -> list[str]:
-    rows = map(json.loads, path.read_bytes().splitlines())
-    prompts = [row["prompt"] for row in rows if len(row["prompt"]) <= MAX_CHARACTERS]
-    return random.Random(0).sample(prompts, len(prompts))
+# (file, source): how many prompts to take. Short prompts only: they cost as much as answers do.
+SHARES = {
+    ("math", "gsm8k_train"): 1000,
+    ("math", "svamp"): 150,
+    ("code", "mbpp_train"): 446,
+    ("code", "gpteacher"): 700,
+    ("chat", "oasst"): 330,
+    ("chat", "self_instruct"): 130,
+    ("chat", "gpteacher"): 700,
+}
+MAX_CHARACTERS = 360
+COUNT = 2400  # How many of the shuffled mixture the shipped drafter saw.
+# Mathematics is commonly asked with this instruction, which changes the style of the answer.
+STEP_BY_STEP = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 
 
-def main(folder: Path, count: int, kept: Path) -> None:
-    turns, target = count // sum(SHARES.values()), specjax.load_target(DEFAULT_TARGET)
-    written = write_prompts(target, built_in_openings(), turns * SHARES["written"], kept)
-    pools = {task: public(folder / f"{task}.jsonl") for task in SHARES if task != "written"}
-    pools["written"] = [row["messages"][-1]["content"] for row in written]
-    overlaps = Overlap([prompt for name in BENCHMARKS for prompt in read_prompts(name)])
-    for turn in range(turns):
-        for task, share in SHARES.items():
-            for prompt in pools[task][turn * share : (turn + 1) * share]:
-                if not overlaps(prompt):
-                    print(json.dumps({"prompt": prompt, "task": task}))
+def main(folder: Path, first: int = COUNT) -> None:
+    rng = random.Random(0)
+    mixture = []
+    for (task, source), count in SHARES.items():
+        with (folder / f"{task}.jsonl").open(encoding="utf-8") as lines:
+            rows = [json.loads(line) for line in lines]
+        rows = [r for r in rows if r["source"] == source and len(r["prompt"]) <= MAX_CHARACTERS]
+        for row in rng.sample(rows, min(count, len(rows))):
+            suffix = STEP_BY_STEP if task == "math" and rng.random() < 0.7 else ""
+            mixture.append({"prompt": row["prompt"] + suffix, "task": task, "source": source})
+    rng.shuffle(mixture)
+    for row in mixture[:first]:
+        print(json.dumps(row))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
