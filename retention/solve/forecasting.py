@@ -30,7 +30,7 @@ _LABEL_VALUES = 16
 _KNOT_QUANTILES = (0.03, 0.97)  # Of the waits, for the first and the last knot.
 _LATE_BANDS = (1.2, 1.5, 2, 3, 6, 16, 64)  # Their ends, over the age of the last knot.
 # The prior covariance [K,K] of the step from one level's effect to the next, in natural logarithms.
-_PRIOR = np.ones((KNOTS, KNOTS)) / 20 + np.eye(KNOTS) / 40
+_PRIOR = 0.15 * np.ones((KNOTS, KNOTS)) + 0.075 * np.eye(KNOTS)
 _BLEND = np.divide(KNOT_WEIGHTS, BETWEEN_KNOTS)
 
 
