@@ -43,7 +43,7 @@ def hits_against_memory(
         others = iter(_OTHERS)
         for name, curve in curves.items():
             points = sorted((blocks * scale, rate) for blocks, rate in curve if blocks > 0)
-            colour = _COLOURS.get(name) or next(others)
+            colour = _COLOURS.get(name.partition(" with ")[0]) or next(others)
             if points:
                 # Mixing two points gives a straight line, which a logarithmic axis must bend.
                 memory, rates = np.transpose(points)

@@ -9,7 +9,7 @@ from retention.eviction.identity import CacheIdentity
 from retention.eviction.table import EvictionTable
 from retention.groupings import Grouping
 from retention.quantities import SECOND, Number, exact, microseconds
-from retention.settings import DEFAULT_PRICE, Kind
+from retention.settings import DEFAULT_PRICE, Fleet, Kind
 from specjax.io.documents import Format, as_json, validated
 from specjax.io.errors import UserError, require
 from specjax.io.files import PathLike
@@ -81,6 +81,13 @@ class Profile:
         models = self.fitted.get("models")
         named = models if isinstance(models, list) else []
         return CacheIdentity(self.block_size, self.fitted.get("block_bytes"), named)
+
+    @property
+    def fleet(self) -> tuple[int, str]:
+        """The replicas and the routing that it was fitted for."""
+        settings = self.fitted.get("settings")
+        asked = settings if isinstance(settings, Mapping) else {}
+        return asked.get("replicas", Fleet.replicas), asked.get("routing", Fleet.routing)
 
     def require_made_for(self, cache: CacheIdentity) -> None:
         """Refuses another block size or model."""

@@ -283,6 +283,13 @@ class TierSettings(Settings):
     rewards: tuple[Number, ...] = option(
         (), "The share of a block's prefill that a hit in each tier saves, fastest first."
     )
+    capacity: int | None = option(None, "Not for tiers: use `retention pool`.")
+    capacity_gib: float | None = option(None, "Not for tiers: use `retention pool`.")
+    memory_gib: float | None = option(None, "Not for tiers: use `retention optimize`.")
+    mean_blocks: float | None = option(None, "Not for tiers: use `retention optimize`.")
+    hit_rate: float | None = option(None, "Not for tiers: use `retention optimize`.")
+    refit_every: float | None = option(None, "Not for tiers: use `retention optimize`.")
+    price: Number | None = option(None, "In place of --prices, λ for a single tier.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -313,9 +320,11 @@ class TierSettings(Settings):
             f"--rewards={','.join(map(str, self.rewards))} rise with the tier. List the fastest "
             "tier first: a hit in a slower one cannot be worth more.",
         )
+        in_prefill = self._given("prefill_cost", "prefill_curve")
         require(
-            self.prefill_curve is None or max(rewards, default=1) <= 1,
-            "With --prefill_curve, --rewards are shares of a block's prefill, so at most 1.",
+            not in_prefill or max(rewards, default=1) <= 1,
+            f"With {' and '.join(in_prefill)}, --rewards are shares of a block's prefill, so at "
+            "most 1.",
         )
 
     def _check_costs(self) -> None:

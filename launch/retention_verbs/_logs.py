@@ -1,10 +1,12 @@
 """The flags that name a log, which every verb but `benchmark` takes."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from retention.settings import Reading
-from specjax.io.errors import require
+from specjax.io.errors import UserError, require
 from specjax.io.files import local_path, spare_inputs
 from specjax.io.options import option
 
@@ -37,21 +39,29 @@ class Log:
     )
     reading: Reading = dataclasses.field(default_factory=Reading)
 
-    def spare(self, *outputs: str | None, **inputs: object) -> None:
-        """Refuses outputs that would overwrite an input, or each other."""
+    def spare(self, outputs: Mapping[str, str | None], **inputs: object) -> None:
+        """Refuses outputs, given by their flags, that would overwrite an input or each other."""
         from retention.traces import sources
 
-        paths = [local_path(output).resolve() for output in outputs if output]
-        require(len(set(paths)) == len(paths), f"Two outputs are both {outputs[0]}. Rename one.")
-        exists = any(path.exists() for path in paths)
-        spare_inputs(
-            *outputs,
-            trace=list(sources.find(self.trace)) if exists and self.trace else None,
-            model=_model_files(self.reading.model),
-            tokenizer=_model_files(self.reading.tokenizer),
-            ours=True,  # Every file that is read is named, so results may lie beside them.
-            **inputs,
-        )
+        paths = {flag: local_path(output).resolve() for flag, output in outputs.items() if output}
+        for one, other in itertools.combinations(paths, 2):
+            require(
+                paths[one] != paths[other],
+                f"Two outputs, --{one} and --{other}, are both {outputs[one]}. Rename one.",
+            )
+        exists = any(path.exists() for path in paths.values())
+        inputs |= {
+            "trace": list(sources.find(self.trace)) if exists and self.trace else None,
+            "model": _model_files(self.reading.model),
+            "tokenizer": _model_files(self.reading.tokenizer),
+        }
+        for flag in paths:
+            try:  # Every file that is read is named, so results may lie beside them.
+                spare_inputs(outputs[flag], ours=True, **inputs)
+            except UserError as error:
+                raise UserError(
+                    str(error).replace("another --output", f"another --{flag}")
+                ) from None
 
     def read(self) -> "Trace":
         from retention.traces.build import in_users_units

@@ -9,7 +9,8 @@ import dataclasses
 import json
 
 from retention.profile import Profile
-from retention.settings import EngineName, Evaluation
+from retention.settings import EngineName, Evaluation, Fleet
+from specjax.io.errors import require
 from specjax.io.options import option, required
 
 from .. import console
@@ -21,6 +22,7 @@ from ._logs import Log
 class Options:
     log: Log
     evaluation: Evaluation
+    fleet: Fleet
     engine: EngineName = required("Whose settings to write.")
     profile: str | None = option(
         None, "A profile that `optimize` saved. For vllm and sglang, one of `pool`, or none to log."
@@ -35,11 +37,22 @@ def run(options: Options) -> None:
     from retention.deploy.plugins import LAUNCHERS
 
     plugin = options.plugin if options.engine in LAUNCHERS else None
-    options.log.spare(options.output, plugin, profile=options.profile)
+    require(
+        plugin is not None or options.plugin == Options.plugin,
+        f"--plugin is for vllm and sglang. {options.engine}'s settings go to --output.",
+    )
+    options.log.spare({"output": options.output, "plugin": plugin}, profile=options.profile)
     profile = None if options.profile is None else Profile.load(options.profile)
     trace = None if options.log.trace is None else options.log.read()
+    if trace is None:
+        profile = engines.without_log(profile, options.log.reading)
     export = engines.export(
-        profile, options.engine, trace, plugin=options.plugin, evaluation=options.evaluation
+        profile,
+        options.engine,
+        trace,
+        plugin=options.plugin,
+        evaluation=options.evaluation,
+        **vars(options.fleet),
     )
     size = trace.source.block_bytes if trace else None
     if export.plugin:

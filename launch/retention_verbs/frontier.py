@@ -43,7 +43,7 @@ class Options:
 def run(options: Options) -> None:
     from retention.solve.frontiers import tabulate_frontiers
 
-    options.log.spare(options.output, options.plot)
+    options.log.spare({"output": options.output, "plot": options.plot})
     found = tabulate_frontiers(options.log.read(), settings=options.settings)
     if options.output:
         found.save_csv(options.output)

@@ -36,7 +36,7 @@ def solve(log: Log, settings: Settings) -> "Result":
 
 
 def run(options: Options) -> None:
-    options.log.spare(options.output, prefill_curve=options.settings.prefill_curve)
+    options.log.spare({"output": options.output}, prefill_curve=options.settings.prefill_curve)
     result = solve(options.log, options.settings)
     if options.output:
         result.profile.save(options.output)

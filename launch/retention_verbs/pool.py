@@ -28,7 +28,10 @@ class Options:
 def run(options: Options) -> None:
     from retention.solve.pooling import optimize_pool
 
-    options.log.spare(options.output, options.report, prefill_curve=options.settings.prefill_curve)
+    options.log.spare(
+        {"output": options.output, "report": options.report},
+        prefill_curve=options.settings.prefill_curve,
+    )
     trace = options.log.read()
     with console.progress() as progress:
         result = optimize_pool(trace, progress=progress, settings=options.settings)

@@ -43,3 +43,5 @@ def run(options: Options) -> None:
     ]
     rows = [row + more for row, more in zip(table.rows, counts, strict=True)]
     _views.Table(title, [*table.columns, "Usable hits", "Raw hits", "Block-seconds"], rows).show()
+    if found.notes:
+        _views.say(found.notes)

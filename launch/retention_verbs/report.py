@@ -25,7 +25,8 @@ def run(options: Options) -> None:
     from ._page import page
 
     options.log.spare(
-        options.output, options.save_profile, prefill_curve=options.settings.prefill_curve
+        {"output": options.output, "save_profile": options.save_profile},
+        prefill_curve=options.settings.prefill_curve,
     )
     result = solve(options.log, options.settings)
     write_text(options.output, page(result))

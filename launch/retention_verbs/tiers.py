@@ -40,7 +40,7 @@ class Options:
 def run(options: Options) -> None:
     from retention.solve.tiering import optimize_tiers
 
-    options.log.spare(options.output, prefill_curve=options.settings.prefill_curve)
+    options.log.spare({"output": options.output}, prefill_curve=options.settings.prefill_curve)
     trace = options.log.read()
     with console.progress() as progress:
         result = optimize_tiers(trace, progress=progress, settings=options.settings)

@@ -17,13 +17,23 @@ import numpy as np
 from retention.assignment import assign
 from retention.deploy.plugins import LAUNCHERS, PluginArchive
 from retention.deploy.runtime import hint, token_ranges, whole_milliseconds
+from retention.eviction.identity import CacheIdentity
 from retention.eviction.table import STOP
+from retention.memory import token_bytes
 from retention.profile import Profile
 from retention.quantities import DAY, SECOND
-from retention.settings import DEFAULT_PRICE, EngineName, Evaluation
+from retention.settings import DEFAULT_PRICE, EngineName, Evaluation, Fleet, Reading, Routing
 from retention.simulate import pins, pool, priorities
-from retention.simulate.evaluation import Lru, capacity_of, check_suits, score
+from retention.simulate.evaluation import (
+    Lru,
+    capacity_of,
+    check_cache,
+    check_fleet,
+    check_suits,
+    score,
+)
 from retention.simulate.outcome import Gain, Outcome, gain_in_hits
+from retention.simulate.routing import routed
 from retention.simulate.simulator import Cache, simulate
 from retention.solve import grids
 from retention.traces.trace import Trace, spans
@@ -61,10 +71,11 @@ class Export:
                 "the --capacity that the engine prints, and export the profile that it saves."
             )
         if self.promised is None:
-            return (
+            verdict = (
                 "No trace was given, so nothing is promised, and these settings may lose to LRU. "
                 "Give --trace to replay them."
             )
+            return " ".join([verdict, *self.notes])
         tried = self.withheld or self.promised
         offered = "the profile's table" if self.plugin else "the profile's hints"
         subject = f"{offered} would" if self.withheld else "the settings"
@@ -198,17 +209,34 @@ _ENGINES = {
 }
 
 
-_PLUGIN_RULES = (
+_LOGGED = "Requests' hashes are logged, and no text."
+_LOGGING_RULES = f"The engine evicts by its own LRU. {_LOGGED}"
+_SHADOW_RULES = f"The plug-in only counts what the profile's table would hit. {_LOGGING_RULES}"
+_EVICTING_RULES = (
     "Nothing expires. A full pool evicts the idle leaf that the profile's table ranks lowest, and "
-    "follows LRU while the table trails it in shadow. Requests' hashes are logged, and no text."
+    f"follows LRU while the table trails it in shadow. {_LOGGED}"
 )
 
 
+def _notes(trace: Trace, evaluation: Evaluation, capacity: int | None) -> tuple[str, ...]:
+    notes = [*trace.source.notes, *pool.overflows(trace, capacity)]
+    if len(spans(trace, evaluation.split)) == 1:
+        notes.append(
+            "The whole log is replayed. If the profile was fitted on it, nothing here predicts "
+            "later traffic."
+        )
+    return tuple(notes)
+
+
 def _export_plugin(
-    archive: PluginArchive, engine: EngineName, trace: Trace | None, evaluation: Evaluation
+    archive: PluginArchive,
+    engine: EngineName,
+    trace: Trace | None,
+    evaluation: Evaluation,
+    fleet: Fleet,
 ) -> Export:
     profile = archive.profile
-    found = Export(engine, profile, archive.settings(engine), _PLUGIN_RULES, plugin=archive)
+    found = Export(engine, profile, archive.settings(engine), _LOGGING_RULES, plugin=archive)
     if profile is None:
         require(trace is None, "--trace replays a profile. Give --profile too.")
         return found
@@ -221,25 +249,71 @@ def _export_plugin(
     if unseen := sorted(table.label_effects.keys() - {STOP, "model"}):
         notice = f"The engine's scheduler cannot see {', '.join(unseen)}, which the table uses."
         warnings.warn(f"{notice} Fit one on the plug-in's own log.", UserNotice, stacklevel=3)
+    if table.kind != "lru":
+        found = dataclasses.replace(found, rules=_EVICTING_RULES)
+    replicas, routing = profile.fleet
+    notes = []
+    if replicas != 1:
+        notes.append(
+            f"The profile is for each of {replicas} replicas with {routing} routing. Give each a "
+            "RETENTION_LOG of its own."
+        )
     if trace is None:
-        return found
+        return dataclasses.replace(found, notes=tuple(notes))
 
     check_suits(profile, trace)
+    check_fleet(profile, fleet)
+    capacity = capacity_of(evaluation, trace.source) or table.capacity
+    if capacity != table.capacity:
+        notes.append(
+            f"The profile was chosen for a pool of {table.capacity:,} blocks, not {capacity:,}. "
+            "`retention pool` can fit one for this size."
+        )
+    notes += _notes(trace, evaluation, capacity)
     table = dataclasses.replace(
         table,
-        capacity=capacity_of(evaluation, trace.source) or table.capacity,
+        capacity=capacity,
         label_effects={k: own for k, own in table.label_effects.items() if k not in unseen},
     )
     pool.require_fits(trace, table.capacity, truncate=True)
-    window = trace.window(*list(spans(trace, evaluation.split).values())[-1], warm=True)
+    dealt = routed(trace, fleet.replicas, fleet.routing)
+    window = dealt.window(*list(spans(trace, evaluation.split).values())[-1], warm=True)
     plain = pool.lru(window, table.capacity)
     ours, lru = pool.under(table, window, plain).outcome, Lru(table.capacity, plain.outcome)
     lead = gain_in_hits(ours, lru.outcome)
-    found = dataclasses.replace(found, promised=ours, lru=lru, gain=lead, notes=trace.source.notes)
+    found = dataclasses.replace(found, promised=ours, lru=lru, gain=lead, notes=tuple(notes))
     if lead.clear:
         return found
-    in_shadow = archive.settings(engine, in_shadow=True)
-    return dataclasses.replace(found, settings=in_shadow, promised=lru.outcome, withheld=ours)
+    return dataclasses.replace(
+        found,
+        settings=archive.settings(engine, in_shadow=True),
+        rules=_LOGGING_RULES if table.kind == "lru" else _SHADOW_RULES,
+        promised=lru.outcome,
+        withheld=ours,
+    )
+
+
+def without_log(profile: Profile | None, reading: Reading) -> Profile | None:
+    """`profile`, checked against the blocks that `reading` describes and sized by them.
+
+    With no log, the rest of `reading` has no use, and is named.
+    """
+    used: list[str] = []
+    if profile:
+        size, block_bytes = reading.block_size or profile.block_size, reading.block_bytes
+        used.append("block_size")
+        if profile.made_for.block_bytes and block_bytes:
+            used.append("block_bytes")
+        elif profile.made_for.block_bytes and reading.model and size:
+            block_bytes = size * token_bytes(reading.model, reading.kv_bits or 16)
+            used += ["model", "kv_bits"]
+        check_cache(profile, CacheIdentity(size, block_bytes))
+        profile = dataclasses.replace(profile, block_size=size)
+    given = [name for name, value in vars(reading).items() if value != getattr(Reading, name)]
+    if unused := [f"--{name}" for name in given if name not in used]:
+        message = f"Without --trace, these are neither used nor checked: {', '.join(unused)}."
+        warnings.warn(message, UserNotice, stacklevel=2)
+    return profile
 
 
 @as_keywords("evaluation")
@@ -250,6 +324,8 @@ def export(
     trace: Trace | None = None,
     *,
     plugin: PathLike = "retention_plugin.zip",
+    replicas: int = Fleet.replicas,
+    routing: Routing = Fleet.routing,
     evaluation: Evaluation,
 ) -> Export:
     """`profile` as an engine's settings, replayed on `trace`.
@@ -261,14 +337,20 @@ def export(
     Args:
         profile: From `optimize`. For vllm and sglang, from `optimize_pool`, or `None` just to log.
         plugin: For those two, where the result's `plugin.save()` will put what the settings load.
+        replicas: For those two, how many pools share `trace`, dealt out by `routing`.
     """
+    fleet = Fleet(replicas, routing)
+    require(
+        replicas == 1 or (trace is not None and engine in LAUNCHERS),
+        "--replicas deals --trace out to pools of vllm or sglang, and needs both.",
+    )
     if trace is None and evaluation != Evaluation():
         message = "--capacity, --split and --warm shape a replay, which needs --trace."
         warnings.warn(message, UserNotice, stacklevel=2)
     if engine in LAUNCHERS:
         archive = PluginArchive(local_path(plugin).absolute(), profile)
         require(os.pathsep not in str(archive.path), f"PYTHONPATH cannot hold {archive.path}.")
-        return _export_plugin(archive, engine, trace, evaluation)
+        return _export_plugin(archive, engine, trace, evaluation, fleet)
     if profile is None:
         raise UserError(f"{engine} needs a --profile, which `retention optimize --output` saves.")
     require(
@@ -286,9 +368,8 @@ def export(
     sized = dataclasses.replace(profile, block_size=profile.block_size or trace.source.block_size)
     written, applied = target.write(sized, trace.window(0, start or end))
     modelled, capacity = score(window, profile), capacity_of(evaluation, trace.source)
-    found = Export(
-        engine, profile, written, target.rules, modelled=modelled, notes=trace.source.notes
-    )
+    notes = _notes(trace, evaluation, capacity)
+    found = Export(engine, profile, written, target.rules, modelled=modelled, notes=notes)
     if target.replay_hints is None:
         promised = score(window, applied, Cache(capacity, hits_renew=False))
         lru = Lru.of(window, capacity) if capacity else None

@@ -13,7 +13,7 @@ from retention.assignment import assign, warn_of_strangers
 from retention.eviction.identity import CacheIdentity
 from retention.profile import Profile
 from retention.quantities import Number, exact
-from retention.settings import DEFAULT_PRICE, Eviction, ReplaySettings, Sizing, as_json
+from retention.settings import DEFAULT_PRICE, Eviction, Fleet, ReplaySettings, Sizing, as_json
 from retention.simulate import pool, simulator
 from retention.simulate.outcome import STORED, Outcome, stretch_of
 from retention.simulate.routing import routed
@@ -43,7 +43,13 @@ def replay(
         tails_first: Whether a request's last blocks are evicted first, as engines do it.
     """
     require(capacity is None or capacity > 0, "--capacity should be more than zero.")
-    cache = Cache(capacity, eviction, tails_first)
+    if isinstance(profile, Profile):
+        check_fleet(profile, Fleet())
+    return _replay(trace, profile, Cache(capacity, eviction, tails_first))
+
+
+def _replay(trace: Trace, profile: Profile | Number | None, cache: Cache) -> Outcome:
+    capacity = cache.capacity
     if capacity and len(trace.routes) and not (isinstance(profile, Profile) and profile.eviction):
         require(
             profile is None and cache == Cache(capacity),
@@ -76,6 +82,11 @@ class Replays:
     capacity: int | None
     windows: dict[str, Outcome]  # An unsplit log is one window, "all".
 
+    @property
+    def notes(self) -> list[str]:
+        table = self.profile.eviction if self.profile else None
+        return pool.overflows(self.trace, table.capacity if table else self.capacity)
+
     def to_json(self) -> dict[str, Any]:
         units = self.price, self.trace.source.block_bytes
         return _FORMAT.stamp(
@@ -83,6 +94,7 @@ class Replays:
                 "timeouts": self.profile and self.profile.timeouts,
                 "price": float(self.price),
                 **{name: outcome.to_json(*units) for name, outcome in self.windows.items()},
+                "notes": self.notes,
                 "trace": self.trace.to_json(),
                 "settings": as_json(self.settings) | {"capacity": self.capacity},
                 **provenance(),
@@ -103,14 +115,13 @@ def replay_windows(
     if settings.price is not None:
         price = exact(settings.price, "--price")
     capacity, cuts = capacity_of(settings, trace.source), spans(trace, settings.split or "none")
+    cache = Cache(capacity, settings.eviction or "lru", settings.tails_first)
+    if profile:
+        check_fleet(profile, settings)
     dealt = routed(trace, settings.replicas, settings.routing)
     windows = {
-        name if len(cuts) > 1 else "all": replay(
-            dealt.window(*span, warm=settings.warm),
-            profile,
-            capacity=capacity,
-            eviction=settings.eviction or "lru",
-            tails_first=settings.tails_first,
+        name if len(cuts) > 1 else "all": _replay(
+            dealt.window(*span, warm=settings.warm), profile, cache
         )
         for name, span in cuts.items()
     }
@@ -119,19 +130,35 @@ def replay_windows(
 
 def check_suits(profile: Profile, trace: Trace) -> None:
     """Names what makes a saved profile a poor fit for another log."""
-    if profile.eviction or profile.faster_tiers:  # These are sized in blocks and priced in bytes.
-        source = trace.source
-        profile.require_made_for(CacheIdentity(source.block_size, source.block_bytes, trace.models))
+    source = trace.source
+    check_cache(profile, CacheIdentity(source.block_size, source.block_bytes, trace.models))
     warn_of_strangers(profile.grouping, trace)
     if profile.faster_tiers:
         message = f"The profile's {len(profile.tiers)} tiers count as one cache here."
         warnings.warn(message, UserNotice, stacklevel=3)
-    sizes = profile.block_size, trace.source.block_size
-    if None not in sizes and sizes[0] != sizes[1]:
-        message = (
-            f"The profile was fitted on blocks of {sizes[0]} tokens; this log's hold {sizes[1]}."
-        )
-        warnings.warn(message, UserNotice, stacklevel=3)
+
+
+def check_cache(profile: Profile, cache: CacheIdentity) -> None:
+    """Names another block size or model, and refuses it if the profile cannot carry over."""
+    if profile.eviction or profile.faster_tiers:  # These are sized in blocks and priced in bytes.
+        profile.require_made_for(cache)
+    elif mismatch := profile.made_for.mismatch(cache):
+        warnings.warn(mismatch, UserNotice, stacklevel=4)
+
+
+def check_fleet(profile: Profile, fleet: Fleet) -> None:
+    """Names a replay in another fleet. A log does not say whether it is one replica's or all's."""
+    replicas, routing = profile.fleet
+    if replicas == 1 or (replicas, routing) == (fleet.replicas, fleet.routing):
+        return
+    replayed = f"{fleet.replicas} with {fleet.routing} routing"
+    if fleet.replicas == 1:
+        replayed = "one pool, which suits one replica's own log"
+    message = (
+        f"The profile was fitted for {replicas} replicas with {routing} routing, and this replays "
+        f"{replayed}. For that fleet's whole log, give --replicas={replicas} --routing={routing}."
+    )
+    warnings.warn(message, UserNotice, stacklevel=4)
 
 
 def score(

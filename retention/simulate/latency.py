@@ -21,6 +21,7 @@ from specjax.io.tables import Reader, RowStream
 _TOKENS = ("prompt_tokens", "input_tokens", "input_length", "tokens")
 _SECONDS = {"ttft_s": 1.0, "ttft_ms": 1e-3}  # A column, and the seconds in its unit.
 _SHAPE = "Give rows of prompt_tokens and ttft_ms (or ttft_s), measured with an empty cache."
+_NOISE = 0.2  # The share by which a longer prompt may be measured faster than a shorter one.
 
 
 class Ttft(NamedTuple):
@@ -45,6 +46,7 @@ class PrefillCurve:
 
         tokens, seconds = np.reshape(list(_measurements(path)), (-1, 2)).T
         require(len(set(tokens)) >= 3, f"{path} needs three or more lengths of prompt. {_SHAPE}")
+        _require_rising(path, tokens, seconds)
         powers, longest = np.arange(3), float(tokens.max())
         terms = (tokens[:, None] / longest) ** powers / seconds[:, None]
         scaled, _ = nnls(terms, np.ones(len(tokens)))
@@ -106,6 +108,22 @@ def cached_tokens(window: Trace, outcome: Outcome) -> np.ndarray:
 def token_hit_rate(window: Trace, outcome: Outcome) -> float:
     """Cached tokens over prompt tokens, which is what engines' own counters give."""
     return float(cached_tokens(window, outcome).sum() / prompt_tokens(window).sum())
+
+
+def _require_rising(path: PathLike, tokens: np.ndarray, seconds: np.ndarray) -> None:
+    """The fit cannot fall, so it would turn such a table into a curve on which hits save little."""
+    lengths = np.unique(tokens)
+    times = np.array([np.median(seconds[tokens == length]) for length in lengths])
+    falls = times < (1 - _NOISE) * np.maximum.accumulate(times)
+    falls[-1] |= times[-1] <= times[0]
+    if falls.any():
+        longer = falls.argmax()
+        shorter = times[:longer].argmax()
+        raise UserError(
+            f"In {path}, TTFT does not rise with the prompt: {1e3 * times[shorter]:g} ms for "
+            f"{lengths[shorter]:,.0f} tokens, and {1e3 * times[longer]:g} ms for "
+            f"{lengths[longer]:,.0f}. Measure a warmed-up engine, with no cache hits."
+        )
 
 
 def _measurements(path: PathLike) -> Iterator[tuple[float, float]]:

@@ -63,6 +63,13 @@ def require_fits(window: Trace, capacity: int, truncate: bool = False) -> None:
     )
 
 
+def overflows(trace: Trace, capacity: int | None) -> list[str]:
+    """A sentence on the requests that are longer than the pool, if there are any."""
+    longer = int((np.diff(trace.offsets) > capacity).sum()) if capacity else 0
+    sentence = f"Requests longer than the pool, whose tails always miss: {longer:,}."
+    return [sentence] if longer else []
+
+
 def lru(window: Trace, capacity: int) -> PoolReplay:
     return _simulate(window, capacity, Order())
 

@@ -49,7 +49,10 @@ def eviction_curves(result: PoolResult) -> dict[str, Curve]:
     held, curves = result.judged, collections.defaultdict[str, Curve](list)
     sizes = _sizes_around(result.table.capacity)
     for size in sizes:
-        replays = {"Belady's ceiling": pool.belady(held, size), "LRU": pool.lru(held, size)}
+        replays = {
+            f"Belady's ceiling{result.as_routed}": pool.belady(held, size),
+            "LRU": pool.lru(held, size),
+        }
         if result.policy != "lru":
             table = dataclasses.replace(result.table, capacity=size)
             replays["This policy"] = pool.under(table, held, replays["LRU"])

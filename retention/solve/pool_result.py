@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from retention.eviction.table import EvictionKind, EvictionTable
 from retention.profile import Profile
 from retention.quantities import MONTH, SECOND, amount, duration, memory
 from retention.settings import PoolSettings, Routing, as_json
-from retention.simulate import latency
+from retention.simulate import latency, pool
 from retention.simulate.evaluation import Lru
 from retention.simulate.outcome import Gain, Outcome
 from retention.solve import advice
@@ -131,7 +129,7 @@ class PoolResult:
         if larger := self.larger_lru:
             title = f"LRU in {self._size(larger.capacity)}"
             found["larger_lru"] = option(title, larger.outcome, larger.capacity)
-        found["belady"] = option("Belady's ceiling", self.belady)
+        found["belady"] = option(f"Belady's ceiling{self.as_routed}", self.belady)
         for routing, trial in self.routings.items():
             if routing != self.settings.routing:
                 found[routing] = option(f"LRU, {ROUTINGS[routing]} routing", trial.lru)
@@ -141,6 +139,11 @@ class PoolResult:
     def place(self) -> str:
         count, size = self.settings.replicas, self._size(self.table.capacity)
         return f"the pool of {size}" if count == 1 else f"{count} pools of {size}"
+
+    @property
+    def as_routed(self) -> str:
+        """What qualifies Belady's ceiling, which another routing can pass."""
+        return f" with {ROUTINGS[self.settings.routing]} routing" if self.routings else ""
 
     def headline(self) -> str:
         if (routing := self.better_routing) and self.recommendation == routing:
@@ -153,8 +156,10 @@ class PoolResult:
 
     def evidence(self) -> str:
         where = "On the held-out test window" if self.held_out else "On the fitted time"
-        where += f" and with {ROUTINGS[self.settings.routing]} routing" if self.routings else ""
-        ceiling = f"No policy could hit more than {self.belady.hit_rate:.1%} (Belady)."
+        where += f" and{self.as_routed}" if self.routings else ""
+        ceiling = (
+            f"No policy could hit more than {self.belady.hit_rate:.1%}{self.as_routed} (Belady)."
+        )
         if self.policy == "lru":
             return f"{where}, LRU hits {self.lru.hit_rate:.1%} in the warm pool. {ceiling}"
         return (
@@ -182,13 +187,14 @@ class PoolResult:
 
     def caveats(self) -> list[str]:
         found = advice.assumptions(self.trace.source, self.held_out)
-        if longer := int((np.diff(self.trace.offsets) > self.table.capacity).sum()):
-            found.append(f"Requests longer than the pool, whose tails always miss: {longer:,}.")
+        found += pool.overflows(self.trace, self.table.capacity)
         if self.routings:
             found.append(
                 f"Your routing is taken to be {ROUTINGS[self.settings.routing]} (--routing). For "
                 "sticky routing, sessions are inferred from prefixes."
             )
+        if self.tariff and self.settings.memory_cost is None:
+            found.append("Costs are of prefill alone. Give --memory_cost to count the pool too.")
         found += [advice.steady_traffic(self.judged)] if self.tariff else []
         return [*found, *(self.curve.assumptions(self.judged) if self.curve else [])]
 

@@ -4,6 +4,8 @@ import dataclasses
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from retention.assignment import assign
 from retention.profile import Profile
 from retention.quantities import GIB, MONTH, SECOND, amount, exact, memory
@@ -132,7 +134,20 @@ class TierResult:
         held_out = list(self.spans.values())[-1][1] > self.fitted_until
         timing = self.curve.assumptions(self.warmed) if self.curve else []
         money = [advice.steady_traffic(self.warmed)] if totals else []
-        return [*said, *advice.assumptions(source, held_out), *money, *timing]
+        return [*said, *self._first_tier(), *advice.assumptions(source, held_out), *money, *timing]
+
+    def _first_tier(self) -> list[str]:
+        """The model counts idle blocks alone, so it may size the first tier below one request."""
+        longest = int(np.diff(self.trace.offsets).max())
+        firsts = {"the timeouts": self.blocks_to_buy[0], "LRU": self.lru_blocks[0]}
+        if not (short := [name for name, blocks in firsts.items() if blocks < longest]):
+            return []
+        return [
+            "These sizes hold only what is kept between requests. An engine also needs room in the "
+            "first tier for those that are running, and the longest alone takes "
+            f"{memory(longest, self.trace.source.block_bytes)}, which is more than that tier's "
+            f"size for {' and for '.join(short)}."
+        ]
 
     def to_json(self) -> dict[str, Any]:
         size = self.trace.source.block_bytes
