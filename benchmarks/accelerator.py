@@ -16,6 +16,8 @@ import sys
 import time
 from pathlib import Path
 
+from shapes import SHAPES
+
 from specjax.drafters.recipes import RECIPES
 
 CHECKS = ["kernels", "exactness", *(f"overfit:{name}" for name in RECIPES)]
@@ -33,6 +35,7 @@ def run_part(part: str, options: argparse.Namespace, shares_the_card: bool) -> d
     )
     variables |= {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.94"}
     began = time.monotonic()
+    print(f"Running {part}.", file=sys.stderr)
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         result = {"passed": False, "error": done.stderr[-2000:]}
@@ -41,17 +44,41 @@ def run_part(part: str, options: argparse.Namespace, shares_the_card: bool) -> d
     return {"part": part, "seconds": round(time.monotonic() - began), **result}
 
 
+def device_kind() -> str:
+    """From a process of its own, so that this one holds none of the card's memory."""
+    command = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="qwen3_8b", help="A name in benchmarks/shapes.py.")
-    parser.add_argument("--parts", type=lambda text: text.split(","), default=CHECKS + TIMINGS)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="qwen3_8b", choices=SHAPES, help="Default: qwen3_8b.")
+    parser.add_argument(
+        "--parts",
+        type=lambda text: text.split(","),
+        default=CHECKS + TIMINGS,
+        help=f"By default all of {', '.join(CHECKS + TIMINGS)}.",
+    )
     parser.add_argument("--interpret", action="store_true", help="Run the GPU's kernels in XLA.")
-    parser.add_argument("--output", type=Path, default=Path("accelerator_check.jsonl"))
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="accelerator_check.jsonl",
+        help="Is appended to. Default: %(default)s.",
+    )
     options, failed = parser.parse_args(), []
     if unknown := set(options.parts) - {*CHECKS, *TIMINGS}:
         parser.error(
             f"--parts has {', '.join(unknown)}. Choose among {', '.join(CHECKS + TIMINGS)}."
         )
+    if (kind := device_kind()) == "cpu" and not options.interpret:
+        parser.error(
+            f"The JAX of {sys.executable} finds no accelerator. Install the one for your card, or "
+            "give --model=tiny --interpret to run on the CPU."
+        )
+    print(f"Device: {kind}.", file=sys.stderr)
     # One process at a time can open a TPU.
     side_by_side = 1 if Path("/dev/accel0").exists() or Path("/dev/vfio/0").exists() else 8
     with options.output.open("a", buffering=1) as output:

@@ -44,11 +44,14 @@ def kernels() -> Json:
     if not isinstance(backend, gpu.GpuKernels):
         return {"skipped": "This is no NVIDIA GPU, so plain XLA does their work."}
     errors = {
+        name: trials.error(name, backend, jnp.bfloat16, 64) for name in (gpu.GROUPED, gpu.CUTOFF)
+    } | {
         f"{name}, heads of {dim}": trials.error(name, backend, jnp.bfloat16, dim)
         for dim in (64, 128, 256)
-        for name in (trials.TRIALS if dim == 64 else (gpu.CACHED, gpu.RANGES))
+        for name in (gpu.CACHED, gpu.RANGES)
     }
-    return {"passed": all(error <= gpu.TOLERANCE for error in errors.values()), "errors": errors}
+    passed = all(error <= gpu.TOLERANCE for error in errors.values())
+    return {"passed": passed, "errors": errors, "tolerance": gpu.TOLERANCE}
 
 
 def exactness() -> Json:

@@ -8,10 +8,9 @@ out, so that the table holds no copy of it. Every drafter starts with no earlier
 
 import dataclasses
 import random
-import sys
 from typing import Any
 
-from specjax_launch import flags
+from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 from tables import print_header, print_row
 
@@ -95,4 +94,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

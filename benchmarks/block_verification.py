@@ -5,10 +5,9 @@ python benchmarks/block_verification.py --flagfile=benchmarks/protocol.flags --o
 
 import dataclasses
 import json
-import sys
 
 import numpy as np
-from specjax_launch import flags
+from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 
 import specjax
@@ -70,4 +69,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -11,7 +11,7 @@ import sys
 import time
 
 from processes import BIN, finish
-from specjax_launch import flags
+from specjax_launch import cli
 
 import specjax
 from specjax.data.prompts import EXAMPLES, read_prompts
@@ -88,4 +88,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -9,7 +9,6 @@ is autotuned and nothing runs, so there are no times.
 import dataclasses
 import functools
 import json
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ import numpy as np
 from hlo import Module
 from jax.experimental import topologies
 from shapes import SHAPES
-from specjax_launch import flags
+from specjax_launch import cli
 
 from specjax.data.hidden_states import FromDecoder
 from specjax.decode import batch as batches
@@ -31,6 +30,7 @@ from specjax.drafters.recipes import RECIPES
 from specjax.drafters.settings import Design, Training
 from specjax.drafters.tree import Tree
 from specjax.io.documents import Format, Json, provenance
+from specjax.io.errors import require
 from specjax.io.options import option
 from specjax.ops.backend import XLA, Backend
 from specjax.ops.gpu import GpuKernels
@@ -171,6 +171,10 @@ class Options:
     dump: str | None = option(None, "Write each compiled program's text to DUMP_CASE.txt.")
     output: str | None = option(None, "Also write the result to this JSON file.")
 
+    def __post_init__(self) -> None:
+        unknown = ", ".join(sorted(set(self.cases) - set(CASES)))
+        require(not unknown, f"--cases has {unknown}. Choose among {', '.join(CASES)}.")
+
 
 def measure(name: str, options: Options) -> Json:
     case, devices = CASES[name], jax.devices()
@@ -214,6 +218,8 @@ def _over_capacity(module: Module, case: Case) -> int | None:
 def main(options: Options) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
+    # A program for a card that is not here could never be loaded again.
+    jax.config.update("jax_enable_compilation_cache", False)
     rows = []
     for case in options.cases:
         rows.append(measure(case, options))
@@ -223,4 +229,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -7,13 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from processes import serving
-from specjax_launch import flags
+from specjax_launch import cli
 from tables import print_header, print_row
 
 from specjax.data.prompts import Prompt
@@ -102,4 +101,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

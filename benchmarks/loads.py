@@ -5,9 +5,8 @@ python benchmarks/loads.py --flagfile=benchmarks/protocol.flags --limit=16 --out
 
 import dataclasses
 import json
-import sys
 
-from specjax_launch import flags
+from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 
 import specjax
@@ -56,4 +55,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from specjax_launch import console, flags
+from specjax_launch import cli, console
 
 import specjax
 from specjax.data.settings import PromptSource
@@ -178,4 +178,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

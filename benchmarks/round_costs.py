@@ -6,12 +6,11 @@ python benchmarks/round_costs.py --limit=3 --output=round_costs.json
 import dataclasses
 import functools
 import json
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from specjax_launch import flags
+from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 
 import specjax
@@ -95,4 +94,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -8,13 +8,12 @@ A row has 30 words for a prompt and 90 for an answer, drawn from the built-in pr
 import dataclasses
 import json
 import random
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from processes import BIN, measure
-from specjax_launch import flags
+from specjax_launch import cli
 
 from specjax.data.prompts import EXAMPLES, read_prompts
 from specjax.io.documents import Format, Json, provenance
@@ -71,4 +70,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

@@ -9,7 +9,6 @@ server sees a conversation twice. llama-server is sent token ids, which spares i
 import contextlib
 import dataclasses
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 from peers import LLAMA_MODES, THREADS
 from processes import BIN, serving
-from specjax_launch import flags
+from specjax_launch import cli
 from tables import print_header, print_row
 
 from specjax.data.benchmarks import fetch
@@ -166,4 +165,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    cli.script(Options, main)

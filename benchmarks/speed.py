@@ -21,7 +21,7 @@ import jax
 import numpy as np
 import peers
 from peers import Contender, Reply
-from specjax_launch import console, flags
+from specjax_launch import cli, console
 from specjax_launch.specjax_verbs.common import Common
 
 import specjax
@@ -159,4 +159,4 @@ def main(options: Options, stack: contextlib.ExitStack) -> None:
 
 if __name__ == "__main__":
     with contextlib.ExitStack() as servers:
-        main(flags.parse(Options, sys.argv[1:]), servers)
+        cli.script(Options, lambda options: main(options, servers))

@@ -12,12 +12,14 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import NoReturn, TypeVar
 
 from specjax.io.errors import Terminated, UserError, UserNotice, did_you_mean
 from specjax.io.imports import hidden
 
 from . import interrupts, terminal
 
+Options = TypeVar("Options")
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 _LESS_MEMORY = {
     "specjax": "Lower the budget, the concurrency, the batch or the lengths, or use more devices.",
@@ -97,6 +99,20 @@ def _status(command: str, work: Callable[[], None]) -> int:
     finally:
         _drop_unwritten_output()
     return 0
+
+
+def script(options: type[Options], run: Callable[[Options], None]) -> NoReturn:
+    """Runs the main module, a benchmark, with a verb's `--help` and errors."""
+    from . import flags
+
+    def work() -> None:
+        if _HELP.intersection(sys.argv[1:]):
+            print(sys.modules["__main__"].__doc__)
+            print(flags.describe(options, with_presets=False))
+        else:
+            run(flags.parse(options, sys.argv[1:]))
+
+    sys.exit(_status("specjax", work))
 
 
 def main(command: str, package: str, verbs: Sequence[str], arguments: Sequence[str] | None) -> int:

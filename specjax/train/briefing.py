@@ -51,7 +51,7 @@ def packing(batches: Batches) -> str:
     others = f", or up to {longer[-1].tokens:,} for the longest" if longer else ""
     return (
         f"Packing: {usual.sequences} in each row of {usual.tokens:,} tokens{others}. "
-        f"{batches.padding:.1%} are padding."
+        f"{batches.padding:.1%} of all tokens are padding."
     )
 
 

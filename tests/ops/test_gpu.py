@@ -140,3 +140,12 @@ def test_the_accelerator_check_runs_and_saves_each_result(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     learnt, timed = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert learnt["rounds"] == [4] * 5 and timed["tokens_per_second"] > 0
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_stops_where_there_is_no_card(tmp_path):
+    flags = f"FLAGS=--model=tiny --parts=limits --output={tmp_path / 'out'}"
+    command = ["make", "-s", "accelerator-check", f"PYTHON={sys.executable}", flags]
+    command += ["JAX_PLATFORMS=cpu"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode and "finds no accelerator" in done.stderr
