@@ -62,7 +62,7 @@ class Controls(NamedTuple):
 def min_confidence(decoding: Decoding, target: Target) -> float:
     """The probability below which a draft is not verified."""
     given = decoding.min_confidence
-    return target.backend.tuning.min_confidence if given is None else given
+    return target.min_confidence if given is None else given
 
 
 def controls(

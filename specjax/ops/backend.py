@@ -88,6 +88,10 @@ class Backend:
     def tuning(self) -> Tuning:
         return tuning_here()
 
+    def min_confidence(self, model: nnx.Module) -> float:
+        """The default floor on a draft's probability of acceptance, with that target."""
+        return self.tuning.min_confidence
+
     def hardware(self) -> dict[str, object]:
         """To store beside a result."""
         return {"device": jax.devices()[0].device_kind, "backend": self.name, "kernel_lanes": None}

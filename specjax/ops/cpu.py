@@ -122,6 +122,11 @@ class CpuKernels(Backend):
     def tuning(self) -> Tuning:
         return with_kernels(self.kernels.lanes)
 
+    def min_confidence(self, model: nnx.Module) -> float:
+        """Integer weights are read sooner, so one more token is a larger share of a pass."""
+        codings = {own.format.coding for _, own in nnx.iter_graph(model) if isinstance(own, Packed)}
+        return self.tuning.min_confidence * (2 if codings - {Coding.FLOATS} else 1)
+
     def hardware(self) -> dict[str, object]:
         return super().hardware() | {"kernel_lanes": self.kernels.lanes}
 

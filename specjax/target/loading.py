@@ -59,6 +59,10 @@ class Target(ModelCard):
         """The back end, unless it is plain XLA."""
         return None if self.backend == XLA else self.backend
 
+    @functools.cached_property
+    def min_confidence(self) -> float:
+        return self.backend.min_confidence(self.ends)
+
     @property
     def mesh(self) -> Mesh | None:
         return self.ends.mesh

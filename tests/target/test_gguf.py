@@ -63,6 +63,11 @@ def test_the_weights_stay_small(tmp_path):
     assert held < 1.35 * file.stat().st_size
 
 
+def test_integer_weights_raise_the_floor_on_confidence(pair):
+    file, twin = (specjax.load_target(own) for own in pair)
+    assert file.min_confidence == 2 * twin.min_confidence > 0
+
+
 def test_speculation_equals_plain_decoding_of_the_file(pair):
     target, prompts = specjax.load_target(pair[0]), ["ab ab ab ab", "Hello", "x" * 150]
     plain = specjax.generate_many(target, "none", prompts, max_new_tokens=40)
