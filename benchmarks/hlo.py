@@ -56,7 +56,9 @@ class Module:
                 total.update({key: n * int(trips[1] if trips else 1) for key, n in inner.items()})
             elif opcode == "conditional":
                 names = own.callees("branch_computations", "true_computation", "false_computation")
-                total += max(map(self.counts, names), key=lambda counts: counts["kernels"])
+                branches = [self.counts(branch) for branch in names]
+                longest = max(branches, key=lambda counts: counts["kernels"])
+                total += longest
             elif opcode in ("call", "async"):
                 total += self.counts(own.callees("calls", "to_apply")[0])
             elif opcode in ("fusion", "custom-call", "sort"):
