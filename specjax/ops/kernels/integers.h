@@ -78,10 +78,10 @@ struct IntegerTiles {
   static void Prepare(const float* x, Block& block) {
     Floats peaks = {}, sums[kGroups] = {};
     for (int i = 0; i < 32; i += kLanes) peaks = Max(peaks, Max(Load(x + i), -Load(x + i)));
-    const float peak = Highest(peaks), scale = peak > 1e-30f ? 127 / peak : 0;
-    block.step = peak / 127;
+    block.step = std::max(Highest(peaks), 1e-30f) / 127;
     for (int i = 0; i < 32; i += kLanes) {
-      const Floats rounded = Load(x + i) * scale + 0x1.8p23f - 0x1.8p23f;
+      // Some builds would fuse a product with the sum, and round ties the other way.
+      const Floats rounded = Load(x + i) / block.step + 0x1.8p23f - 0x1.8p23f;
       const Bytes bytes = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Bytes);
       std::memcpy(block.x + i, &bytes, sizeof bytes);
       sums[i / kGroup] += rounded;
