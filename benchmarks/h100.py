@@ -41,6 +41,7 @@ from specjax.settings import Decoding
 from specjax.target.loading import Target, synthetic_target
 from specjax.train import design, step
 from specjax.train.batches import TrainingBatch
+from specjax.train.optimizers import optimizer, schedule
 
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
@@ -108,7 +109,7 @@ def _placed(tree: Any, target: Target, device: Any) -> Any:
 def training(case: Case, target: Target, place: Callable) -> Program:
     """One update, with the target's forward pass. A device takes one row at a time."""
     drafter, recipe, mesh = _drafter(case, target), RECIPES[case.recipe], target.mesh
-    transform = step.optimizer(recipe.optimizer, step.schedule(6e-4, 1000))
+    transform = optimizer(recipe.optimizer, schedule(6e-4, 1000))
     shapes = place(step.state_shapes(drafter, transform, mesh))
 
     def rows(*trailing: int) -> jax.ShapeDtypeStruct:

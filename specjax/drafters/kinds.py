@@ -66,9 +66,16 @@ class Kind:
             not (recipe.standardized and recipe.rescaled),
             "--rescaled takes the place of --standardized. Add --nostandardized.",
         )
+        self.check_unrolling(recipe.unrolled_share)
         require(
             self.layers is None or design.layers in (None, self.layers),
             f"--layers must be {self.layers} for {self.title} drafters.",
+        )
+
+    def check_unrolling(self, share: float) -> None:
+        require(
+            self.autoregressive or share == 1,
+            f"--unrolled_share is for drafters that draft a token at a time, not for {self.title}.",
         )
 
     def _has(self, switch: str) -> bool:

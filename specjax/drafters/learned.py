@@ -119,6 +119,10 @@ class Learned(Stepwise):
         copy.network, copy.own_head = weights.replaced((self.network, self.own_head), arrays)
         return copy
 
+    def for_first_draft(self) -> "Learned":
+        """A copy that `unroll`s one draft. Only for drafters that make one at a time."""
+        return _changed(self, trained_drafts=1)
+
     def unroll(
         self,
         tokens: jax.Array,

@@ -31,7 +31,13 @@ RECIPES = {
     # Ours: a block for short training, and the fastest combination that we measured on a CPU.
     "primed": dataclasses.replace(_SHORT_TRAINING, shifted=True),
     "kestrel": dataclasses.replace(
-        _SHORT_TRAINING, backbone="eagle", last_tap=True, branches=4, int8=True
+        _SHORT_TRAINING,
+        backbone="eagle",
+        last_tap=True,
+        unrolled_share=0.25,
+        quiet_start=True,
+        branches=4,
+        int8=True,
     ),
     # EAGLE-3 as every engine serves it, with as much of kestrel as that leaves room for.
     "merlin": Recipe(
@@ -43,6 +49,8 @@ RECIPES = {
         weighting="dpace",
         teacher_temperature=0.7,
         optimizer="muon",
+        unrolled_share=0.25,
+        quiet_start=True,
         int8=True,
     ),
 }

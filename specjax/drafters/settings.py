@@ -9,6 +9,7 @@ stored with the run, is held against --init, and fills the field of its name in 
 import dataclasses
 from typing import Any, Literal
 
+from specjax.io.errors import require
 from specjax.io.options import at_least, option
 
 Context = Literal["concatenate", "mixture"]
@@ -85,6 +86,13 @@ class Recipe:
         "into its weights.",
     )
     late_taps: bool = False  # It reads the middle layer and two of the last that engines capture.
+    unrolled_share: float = _switch(
+        1.0,
+        "training",
+        "The share of the anchors from which a drafter that drafts a token at a time is unrolled. "
+        "The others teach its first draft alone, which costs far less.",
+    )
+    quiet_start: bool = False  # What is added to its residual stream starts near zero.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -140,7 +148,8 @@ class Design(_Switches):
     def __post_init__(self) -> None:
         at_least(1, self, "layers", "mlp_width", "drafts", "head_rank")
         at_least(0, self, "taps", "vocabulary", "mask_token", "window", "branches")
-        at_least(0.01, self, "teacher_temperature")
+        at_least(0.01, self, "teacher_temperature", "unrolled_share")
+        require((self.unrolled_share or 1) <= 1, "--unrolled_share must be at most 1.")
 
 
 _DEFAULT_RECIPES = {None: "kestrel", "vllm": "dspark", "sglang": "dspark", "llama_cpp": "merlin"}

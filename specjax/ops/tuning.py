@@ -31,6 +31,7 @@ class Tuning:
     anchors: int
     row_tokens: int  # Sequences are not packed into rows longer than this.
     loss_values: int = 0  # Logits in a piece of the loss, if not `pieces.MAX_VALUES`.
+    muon_band: int = 0  # Rows of a matrix that Muon takes at a time; 0 is all.
     saves_memory: bool  # One row for each device in a microbatch, and rematerialised layers.
     caches_hidden_states: bool  # The target's forward pass costs more than reading them.
 
@@ -54,6 +55,7 @@ CPU = Tuning(
     batch_size=4,
     anchors=96,
     row_tokens=2048,
+    muon_band=64,
     saves_memory=False,
     caches_hidden_states=True,
     drifts=True,

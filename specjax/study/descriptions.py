@@ -21,7 +21,7 @@ from specjax.plan.study_settings import Study
 from specjax.study.contenders import Contender
 from specjax.target.card import open_card
 from specjax.target.loading import Target
-from specjax.train.flops import head_parameters, model_parameters, sequence_flops
+from specjax.train.flops import head_parameters, model_parameters, sequence_flops, whole_blocks
 
 # These run once for each token of a sequence, not for each draft; those are looked up.
 _READING, _TABLES = ("fc.", "_proj_target."), ("markov_w1.",)
@@ -63,7 +63,8 @@ def _with_training(
     )
     answer = training["corpus_answer_tokens"] / training["corpus_answers"]
     drafting, anchors = described.parameters - reading - tables, min(training["anchors"], answer)
-    flops = sequence_flops(blueprint, drafting, reading, anchors, answer)
+    blocks = whole_blocks(blueprint, anchors, training.get("design", {}).get("unrolled_share", 1))
+    flops = sequence_flops(blueprint, drafting, reading, blocks, answer)
     return dataclasses.replace(
         described,
         recipe=training.get("recipe") or described.recipe,

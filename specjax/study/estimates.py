@@ -20,6 +20,7 @@ from specjax.train.flops import (
     model_parameters,
     trained_parameters,
     training_flops,
+    whole_blocks,
 )
 
 # Decoding waits for memory, and reaches about this share of what training does.
@@ -95,7 +96,8 @@ class Estimator:
             min(text.length, training.max_length),
             not self._tuning.caches_hidden_states,
         )
-        flops = training_flops(blueprint, self._target, sizes.anchors, tokens, is_online)
+        blocks = whole_blocks(blueprint, sizes.anchors, sizes.unrolled_share)
+        flops = training_flops(blueprint, self._target, blocks, tokens, is_online)
         # Two checkpoints of float32 weights and two moments, and two drafters in bf16.
         disk = (2 * 12 + 2 * 2) * sum(trained_parameters(blueprint))
         return CellCost(sizes.steps * sizes.batch_size * flops, disk)

@@ -25,6 +25,11 @@ class Sizes:
     batch_size: int
     anchors: int
     learning_rate: float
+    unrolled_share: float = 1.0  # Of the anchors. The others are shallow.
+
+    def unrolled(self, anchors: Any) -> Any:
+        """Of a sequence's `anchors`, those that teach every draft."""
+        return np.ceil(self.unrolled_share * anchors).astype(int)
 
 
 class TrainingBatch(NamedTuple):
@@ -36,6 +41,7 @@ class TrainingBatch(NamedTuple):
     hidden_states: Any  # [B,T,F+1,D], as hidden_states.py has them. None: the step computes them.
     anchors: Any  # [B,A]: indices into the row, in rising order.
     ends: Any  # [B,A]: the last token of each anchor's sequence. An unused anchor stands there.
+    shallow: Any = ()  # Other `anchors` and their `ends`, which teach only the first draft.
 
     @property
     def sequences(self) -> jax.Array:
@@ -105,6 +111,20 @@ class Examples:
         self.training = sorted(index for group in groups[count:] or groups for index in group)
 
 
+def _placed(
+    anchors: Sequence[np.ndarray], spans: np.ndarray, rows: int, room: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's anchors and their ends, from each sequence's own and its span in its row."""
+    places, ends = np.zeros((2, rows, room), np.int32)
+    used = np.zeros(rows, int)
+    for number, (chosen, (start, end)) in enumerate(zip(anchors, spans, strict=True)):
+        row = number * rows // len(spans)
+        places[row, used[row] :] = ends[row, used[row] :] = end - 1
+        places[row, used[row] : used[row] + len(chosen)] = start + np.sort(chosen)
+        used[row] += len(chosen)
+    return places, ends
+
+
 class Batcher:
     def __init__(self, examples: Examples, target: Target, source: HiddenStateSource) -> None:
         self.examples, self.mesh, self.forward = examples, target.mesh, source.forward()
@@ -127,28 +147,28 @@ class Batcher:
         indices: Sequence[int],
         anchors: Sequence[np.ndarray],  # For each sample, positions within it.
         layout: Layout,
+        shallow: Sequence[np.ndarray] = (),  # Likewise, if the layout has room for them.
     ) -> TrainingBatch:
         """The samples at `indices`, which fill the rows in order."""
         rows = len(indices) // layout.sequences
         tokens, positions = np.zeros((2, rows, layout.tokens), np.int32)
-        places, ends = np.zeros((2, rows, layout.anchors), np.int32)
-        length, used = np.zeros((2, rows), np.int32)
+        length, spans = np.zeros(rows, np.int32), np.zeros((len(indices), 2), np.int32)
         states, read = (
             None,
             iter(() if self.forward else self._source.read(self._passages(indices))),
         )
         if self.forward is None:
             states = np.zeros((*tokens.shape, *self._row), jnp.bfloat16)
-        for number, (index, chosen) in enumerate(zip(indices, anchors, strict=True)):
+        for number, index in enumerate(indices):
             row, own = number // layout.sequences, self.examples.samples[index].tokens
             start, end = length[row], length[row] + len(own)
             tokens[row, start:end], positions[row, start:end] = own, np.arange(len(own))
-            places[row, used[row] :] = ends[row, used[row] :] = end - 1
-            places[row, used[row] : used[row] + len(chosen)] = start + np.sort(chosen)
-            length[row], used[row] = end, used[row] + len(chosen)
+            length[row], spans[number] = end, (start, end)
             if states is not None:
                 states[row, start : end - 1] = next(read)
-        return TrainingBatch(tokens, positions, length, states, places, ends)
+        deep = _placed(anchors, spans, rows, layout.anchors)
+        others = _placed(shallow, spans, rows, layout.shallow) if layout.shallow else ()
+        return TrainingBatch(tokens, positions, length, states, *deep, others)
 
     def unpacked(self, indices: Sequence[int]) -> Layout:
         """One shape for any of those samples, with an anchor at every token of its answer."""
@@ -167,12 +187,15 @@ class Batches:
         lengths = np.array([len(sample.tokens) for sample in samples])
         anchors = np.minimum([len(anchor_positions(sample)) for sample in samples], sizes.anchors)
         pool = np.array(batcher.examples.training)
-        self.batcher, self._seed, self._anchors = batcher, seed, sizes.anchors
+        self.batcher, self._seed, self.sizes = batcher, seed, sizes
         self._updates = updates(pool, lengths, sizes.batch_size, sizes.steps, seed)
         most = sizes.batch_size // devices // (accumulate or 1) if batcher.can_pack else 1
-        self.layouts, self.padding = layouts(
-            lengths[self._updates], anchors[self._updates], most, tuning.row_tokens
+        deep = sizes.unrolled(anchors)
+        shapes, self.padding = layouts(
+            lengths[self._updates], deep[self._updates], most, tuning.row_tokens
         )
+        shallow = (anchors - deep)[self._updates].reshape(-1, shapes[0].sequences).sum(1).max()
+        self.layouts = [own._replace(shallow=int(shallow)) for own in shapes]
         rows = sizes.batch_size // self.layouts[0].sequences
         self.microbatches = accumulate or (rows // devices if tuning.saves_memory else 1)
         # In the mean update, without padding.
@@ -188,8 +211,10 @@ class Batches:
         """Steps count from 0. Each has new anchors."""
         indices, rng = self._indices(step), np.random.default_rng([self._seed, 1, step])
         samples = (self.batcher.examples.samples[index] for index in indices)
-        chosen = [rng.permutation(anchor_positions(sample))[: self._anchors] for sample in samples]
-        return self.batcher.gather(indices, chosen, self.layouts[step % len(self.layouts)])
+        chosen = (rng.permutation(anchor_positions(own))[: self.sizes.anchors] for own in samples)
+        split = (np.split(own, [self.sizes.unrolled(len(own))]) for own in chosen)
+        deep, shallow = zip(*split, strict=True)
+        return self.batcher.gather(indices, deep, self.layouts[step % len(self.layouts)], shallow)
 
     def on_devices(self, step: int) -> TrainingBatch:
         return in_microbatches(self.draw(step), self.microbatches, self.batcher.mesh)

@@ -14,7 +14,7 @@ from specjax.io.errors import UserError
 from specjax.io.progress import duration
 from specjax.target.loading import Target
 from specjax.train.batches import Batches, Examples
-from specjax.train.flops import peak_flops, training_flops
+from specjax.train.flops import peak_flops, training_flops, whole_blocks
 from specjax.train.folder import RunSettings
 
 _TIMED_STEPS = 5
@@ -90,7 +90,8 @@ class Stopwatch:
         if len(self._seconds) < _TIMED_STEPS:
             return None
         seconds, is_online = statistics.median(self._seconds[1:]), bool(batches.batcher.forward)
-        flops = training_flops(blueprint, target.config, batches.anchors, batches.tokens, is_online)
+        blocks = whole_blocks(blueprint, batches.anchors, batches.sizes.unrolled_share)
+        flops = training_flops(blueprint, target.config, blocks, batches.tokens, is_online)
         devices = target.mesh.devices.size if target.mesh else 1
         peak = peak_flops(jax.devices()[0].device_kind)
         share = peak and flops / seconds / peak / devices

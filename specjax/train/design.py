@@ -50,7 +50,13 @@ def _replicas(target: Target) -> int:
 
 
 def _sizes(
-    training: Training, width: int, tuning: Tuning, replicas: int, answers: int, most_anchors: int
+    training: Training,
+    recipe: Recipe,
+    width: int,
+    tuning: Tuning,
+    replicas: int,
+    answers: int,
+    most_anchors: int,
 ) -> Sizes:
     batch_size = training.batch_size or math.ceil(tuning.batch_size / replicas) * replicas
     # The study's rate for widths from 2560; narrower layers take larger steps.
@@ -60,13 +66,15 @@ def _sizes(
         batch_size,
         min(training.anchors or tuning.anchors, most_anchors),
         rate if training.learning_rate is None else training.learning_rate,
+        recipe.unrolled_share,
     )
 
 
-def sizes_for(training: Training, target: Target, examples: Examples) -> Sizes:
+def sizes_for(training: Training, recipe: Recipe, target: Target, examples: Examples) -> Sizes:
     anchors = [len(anchor_positions(examples.samples[index])) for index in examples.training]
     width, replicas = target.config.width, _replicas(target)
-    return _sizes(training, width, target.backend.tuning, replicas, len(anchors), max(anchors))
+    tuning = target.backend.tuning
+    return _sizes(training, recipe, width, tuning, replicas, len(anchors), max(anchors))
 
 
 def outline(
@@ -85,7 +93,7 @@ def outline(
     recipe = checked_recipe(training)
     trained_on = max(1, answers - held_out_count(answers, training.held_out))
     anchors = max(1, min(answer_tokens, training.max_length) - 1)
-    sizes = _sizes(training, config.width, tuning, replicas, trained_on, anchors)
+    sizes = _sizes(training, recipe, config.width, tuning, replicas, trained_on, anchors)
     return Outline(recipe, new_blueprint(training, recipe, config, tuning), sizes)
 
 
@@ -152,5 +160,8 @@ def inherited(blueprint: Blueprint, training: Training, recipe: Recipe) -> tuple
         )
     decoding = {name: given.get(name, getattr(blueprint, name)) for name in switches("decoding")}
     learning = {name: getattr(recipe, name) for name in ("last_tap", *switches("training"))}
+    if not (kind := kind_of(blueprint)).autoregressive:
+        kind.check_unrolling(given.get("unrolled_share", 1))
+        learning["unrolled_share"] = 1.0
     recipe = dataclasses.replace(recipe_of(blueprint), **learning, **decoding)
     return recipe, dataclasses.replace(blueprint, **decoding)

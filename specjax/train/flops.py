@@ -44,6 +44,11 @@ def head_parameters(blueprint: Blueprint) -> int:
     return (shape.vocabulary if blueprint.ids is None else len(blueprint.ids)) * shape.width
 
 
+def whole_blocks(blueprint: Blueprint, anchors: float, unrolled_share: float) -> float:
+    """The anchors that would cost as much if every one were unrolled."""
+    return anchors * (unrolled_share + (1 - unrolled_share) / blueprint.network.drafts)
+
+
 def sequence_flops(
     blueprint: Blueprint, per_position: float, per_token: float, anchors: float, tokens: float
 ) -> float:

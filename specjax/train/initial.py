@@ -25,6 +25,8 @@ _SPREADS = {
     "slot_offsets": 0.5,
     "": 0.02,
 }
+# A short run never unlearns the noise in what is added to the residual stream.
+_QUIET = {"o_proj.weight": 0, "down_proj.weight": 0, "fc.weight": 1e-3, "primer.proj.weight": 1e-3}
 
 
 def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
@@ -42,7 +44,10 @@ def _tap_statistics(batcher: Batcher) -> dict[str, np.ndarray]:
     return {"tap_mean": taps.mean(0), "tap_scale": 1 / np.maximum(deviation, floor)}
 
 
-def initial_weights(blueprint: Blueprint, target: Target, batcher: Batcher, seed: int) -> Reader:
+def initial_weights(
+    blueprint: Blueprint, target: Target, batcher: Batcher, seed: int, is_quiet: bool = False
+) -> Reader:
+    spreads = _QUIET | _SPREADS if is_quiet else _SPREADS
     statistics = functools.cache(lambda: _tap_statistics(batcher))
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -58,7 +63,7 @@ def initial_weights(blueprint: Blueprint, target: Target, batcher: Batcher, seed
         if name == "layer_fusion_weights":  # DFlare starts each layer near one tap.
             layers, taps = shape
             return 2 * np.eye(taps, dtype=np.float32)[np.arange(layers) * taps // layers]
-        spread = next(value for ending, value in _SPREADS.items() if name.endswith(ending))
+        spread = next(value for ending, value in spreads.items() if name.endswith(ending))
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         return spread * rng.standard_normal(shape, np.float32)
 

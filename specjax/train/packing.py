@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     sequences: int  # In each row.
     tokens: int  # T
     anchors: int  # A
+    shallow: int = 0  # Further anchors, which teach only their first draft.
 
 
 def _prime_factors(number: int) -> list[int]:

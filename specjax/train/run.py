@@ -22,6 +22,7 @@ from specjax.io.errors import UserNotice, require
 from specjax.io.files import exclusive, local_path
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
+from specjax.ops.allocator import reusing_memory
 from specjax.target.loading import Target
 from specjax.train import briefing, design, hosts
 from specjax.train.batches import Batcher, Batches, Examples
@@ -65,6 +66,9 @@ class TrainedDrafter:
         return {"output": self.output, **as_json(self.settings), **self.provenance, **best, **curve}
 
 
+_SETTLED = ("steps", "batch_size", "anchors", "learning_rate")
+
+
 def _ignore(_: object) -> None:
     pass
 
@@ -87,11 +91,16 @@ def _choose(
 
 
 def _first_drafter(
-    blueprint: Blueprint, stored: StoredDrafter | None, target: Target, batcher: Batcher, seed: int
+    outline: design.Outline,
+    stored: StoredDrafter | None,
+    target: Target,
+    batcher: Batcher,
+    seed: int,
 ) -> Learned:
+    blueprint = outline.blueprint
     if stored:
         return stored.build(blueprint, trainable=True)
-    read = initial_weights(blueprint, target, batcher, seed)
+    read = initial_weights(blueprint, target, batcher, seed, outline.recipe.quiet_start)
     return build(blueprint, read, target, trainable=True)
 
 
@@ -99,7 +108,7 @@ def _settings(
     training: Training, outline: design.Outline, examples: Examples, corpus: Corpus, target: Target
 ) -> RunSettings:
     settled = {
-        **dataclasses.asdict(outline.sizes),
+        **{name: getattr(outline.sizes, name) for name in _SETTLED},
         "recipe": training.recipe_name,
         "budget": outline.blueprint.budget,
         "design": dataclasses.asdict(training.design) | dataclasses.asdict(outline.recipe),
@@ -135,7 +144,7 @@ def train(
     if examples.cut:
         announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
     recipe, blueprint, start_from = _choose(training, target, examples)
-    sizes = design.sizes_for(training, target, examples)
+    sizes = design.sizes_for(training, recipe, target, examples)
     design.require_divisible(sizes.batch_size, bookkeeping, target)
 
     with contextlib.ExitStack() as stack:
@@ -158,7 +167,7 @@ def train(
         tuning = target.backend.tuning
         batches = Batches(batcher, sizes, training.seed, bookkeeping.accumulate, tuning)
         trainer = Trainer(
-            _first_drafter(blueprint, start_from, target, batcher, training.seed),
+            _first_drafter(outline, start_from, target, batcher, training.seed),
             recipe,
             sizes.learning_rate,
             sizes.steps,
@@ -189,7 +198,7 @@ def train(
             run.report(TrainingMetrics(0, acceptance_length=run.measure(0)))
         elif is_lost and notes.best != Score():
             run.measure(notes.step)
-        with hosts.deferred_signals() as signals:
+        with hosts.deferred_signals() as signals, reusing_memory():
             run.go_on(notes.step, progress, signals)
     best, throughput = keeper.best, run.stopwatch.throughput(batches, blueprint, target)
     if throughput:

@@ -11,16 +11,14 @@ from flax import nnx
 
 from specjax.data.hidden_states import Forward
 from specjax.drafters.learned import Learned
-from specjax.drafters.settings import Optimizer, Recipe
+from specjax.drafters.settings import Recipe
 from specjax.ops.mesh import Mesh
 from specjax.ops.pieces import MAX_VALUES, piecewise
 from specjax.ops.trees import take
 from specjax.ops.weights import gathered
 from specjax.train import losses
 from specjax.train.batches import TrainingBatch, targets, with_hidden_states
-
-_WARM_UP = 0.04
-_TABLES = ("lm_head", "markov_w", "successors", "embed_proj.2", "confidence_head", "layer_fusion")
+from specjax.train.optimizers import optimizer, schedule
 
 
 class TrainState(NamedTuple):
@@ -36,17 +34,25 @@ def batch_loss(
     rematerialize: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The sums of the weighted losses and of the weights."""
+    parts = [(drafter, batch)]
+    if batch.shallow:
+        anchors, ends = batch.shallow
+        parts.append((drafter.for_first_draft(), batch._replace(anchors=anchors, ends=ends)))
     with jax.named_scope("drafter"):
-        given = (batch.tokens, batch.taps, batch.anchors, batch.positions)
-        unrolled = drafter.unroll(*given, rematerialize=rematerialize)
-    positions, mask = targets(batch, drafter.trained_drafts)
+        drafted = [
+            (
+                own.unroll(batch.tokens, batch.taps, part.anchors, batch.positions, rematerialize),
+                *targets(part, own.trained_drafts),
+            )
+            for own, part in parts
+        ]
     drafter = gathered(drafter, drafter.mesh)  # Or each piece of the loss would gather the head.
     most = drafter.target_head.backend.tuning.loss_values
     ids, hidden = drafter.ids[...], batch.final.astype(drafter.embedding.dtype)
     columns = jnp.full(len(drafter.embedding.table), -1).at[ids].set(jnp.arange(len(ids)))
     # Blocks overlap, so the teacher's logits are made once for each position if they fit.
-    length = hidden.shape[1]
-    is_whole = length < positions[0].size and length * len(ids) <= MAX_VALUES
+    length, drafts = hidden.shape[1], sum(mask[0].size for *_, mask in drafted)
+    is_whole = length < drafts and length * len(ids) <= MAX_VALUES
     rows = drafter.target_head(hidden) if is_whole else hidden
 
     @jax.named_scope("loss")
@@ -59,34 +65,9 @@ def batch_loss(
         )
         return losses.objective(recipe, drafter.forecast(unrolled), lesson, mask, progress)
 
-    loss, weight = piecewise(blocks, (unrolled, positions, mask), mask.shape[-1] * len(ids), most)
-    return loss.sum(), weight.sum()
-
-
-def schedule(peak: float, steps: int) -> optax.Schedule:
-    warm_up = max(1, round(_WARM_UP * steps))
-    return optax.warmup_cosine_decay_schedule(
-        peak / warm_up, peak, warm_up, max(steps, warm_up + 1)
-    )
-
-
-def optimizer(name: Optimizer, rate: optax.Schedule) -> optax.GradientTransformation:
-    def choose(path: jax.tree_util.KeyPath, x: jax.Array) -> Any:
-        stored = jax.tree_util.keystr(path)
-        is_matrix = x.ndim == 2 and "weight" in stored and not any(t in stored for t in _TABLES)
-        return optax.contrib.MuonDimensionNumbers(1, 0) if is_matrix else None
-
-    # Four preconditioned Newton-Schulz iterations, not five: on a CPU they rival the step itself.
-    muon = optax.contrib.muon(
-        rate,
-        ns_steps=4,
-        beta=0.9,
-        preconditioning="aol",
-        consistent_rms=0.2,  # So that it shares AdamW's learning rate.
-        muon_weight_dimension_numbers=lambda parameters: jax.tree.map_with_path(choose, parameters),
-    )
-    update = muon if name == "muon" else optax.adamw(rate, weight_decay=0)
-    return optax.chain(optax.clip_by_global_norm(1.0), update)
+    sums = [piecewise(blocks, own, own[-1].shape[-1] * len(ids), most) for own in drafted]
+    loss, weight = (jnp.concatenate(own, axis=1).sum() for own in zip(*sums, strict=True))
+    return loss, weight
 
 
 def state_shapes(
@@ -171,7 +152,7 @@ class Trainer:
         restore: Callable[[TrainState], TrainState] | None = None,
     ) -> None:
         rate = schedule(learning_rate, steps)
-        transform = optimizer(recipe.optimizer, rate)
+        transform = optimizer(recipe.optimizer, rate, drafter.target_head.backend.tuning.muon_band)
         shapes = state_shapes(drafter, transform, drafter.mesh)
         self.size = sum(x.size for x in shapes.parameters.values())
         self.state = restore(shapes) if restore else initial_state(drafter, transform, shapes)
