@@ -11,15 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from peers import drafting_flags
 from processes import serving
 from specjax_launch import cli
 from tables import print_header, print_row
 
 from specjax.data.prompts import Prompt
 from specjax.data.settings import PromptSource
-from specjax.drafters.kinds import recipe_of
-from specjax.formats.engines import algorithm, launch_command, method_of
-from specjax.formats.stored import read_blueprint
 from specjax.io.documents import Format, Json, provenance
 from specjax.io.http import Server
 from specjax.io.options import option, required
@@ -36,18 +34,16 @@ class Options:
     output: str | None = option(None, "Also write the result to this JSON file.")
 
 
-def arguments(model: str, drafter: str | None) -> list[str]:
-    if drafter is None:
-        return ["--model", model]
-    blueprint = read_blueprint(drafter)
-    method = method_of(algorithm(recipe_of(blueprint)))
-    return launch_command("llama_cpp", method, model, drafter, blueprint.network.drafts)[1:]
-
-
 def command(model: str, drafter: str | None, threads: int) -> list[str]:
     own = f"--offline --parallel 1 -c 1024 --threads {threads}"
     executable = os.environ.get("LLAMA_SERVER", "llama-server")
-    return [executable, *arguments(model, drafter), *own.split()]
+    return [
+        executable,
+        "--model",
+        model,
+        *(drafting_flags(drafter) if drafter else ()),
+        *own.split(),
+    ]
 
 
 def answer(server: Server, limit: int, prompt: Prompt) -> Json:

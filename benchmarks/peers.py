@@ -4,11 +4,15 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf_target import write_target
 from processes import serving
 
+from specjax.drafters.kinds import recipe_of
+from specjax.formats.engines import algorithm, launch_command, method_of
+from specjax.formats.stored import is_export, read_blueprint
 from specjax.io.files import cache_folder, replacing
 from specjax.io.http import Server
 from specjax.target.loading import Target
@@ -78,8 +82,22 @@ def transformers_modes(target: Target, assistant: str | None) -> dict[str, Conte
     return {f"transformers{name}": contender for name, contender in modes.items()}
 
 
+def drafting_flags(drafter: str) -> list[str]:
+    """For llama-server, from a GGUF file that we exported or that of a smaller model."""
+    if not is_export(Path(drafter)):
+        kind = "--spec-type draft-simple --spec-draft-n-max 3"
+        return ["--spec-draft-model", drafter, *kind.split()]
+    blueprint = read_blueprint(drafter)
+    method = method_of(algorithm(recipe_of(blueprint)))
+    return launch_command("llama_cpp", method, "", drafter, blueprint.network.drafts)[3:]
+
+
 def llama_cpp_modes(
-    executable: str, target: Target, context: int, stack: contextlib.ExitStack
+    executable: str,
+    target: Target,
+    context: int,
+    drafters: Iterable[str],
+    stack: contextlib.ExitStack,
 ) -> dict[str, Contender]:
     """On the target's own GGUF file, or else on one in F16. `stack` stops the servers."""
     path = target.gguf or cache_folder("gguf") / f"{target.identity.fingerprint}.gguf"
@@ -87,8 +105,8 @@ def llama_cpp_modes(
         with replacing(path) as scratch:
             write_target(target.folder, scratch)
 
-    def mode(flags: str) -> Contender:
-        settings = f"--offline -t {THREADS} -np 1 -c {context} {flags}".split()
+    def mode(flags: list[str]) -> Contender:
+        settings = [*f"--offline -t {THREADS} -np 1 -c {context}".split(), *flags]
         server = stack.enter_context(serving([executable, "-m", str(path), *settings]))
 
         def answer(prompt: list[int], limit: int) -> Reply:
@@ -99,7 +117,9 @@ def llama_cpp_modes(
 
         return answer
 
-    return {f"llama.cpp {name}": mode(flags) for name, flags in LLAMA_MODES.items()}
+    modes = {name: flags.split() for name, flags in LLAMA_MODES.items()}
+    modes |= {Path(own).stem: drafting_flags(own) for own in drafters}
+    return {f"llama.cpp {name}": mode(flags) for name, flags in modes.items()}
 
 
 def vllm_server(target: Target, url: str) -> Contender:

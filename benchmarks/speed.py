@@ -48,6 +48,7 @@ class Options:
     budget: int | None = option(None, "For all drafters, as far as each can fill it.")
     peers: tuple[Literal["transformers"], ...] = option(("transformers",), "If it takes part.")
     llama_server: str | None = option(None, "Its executable, if llama.cpp is to take part.")
+    llama_drafters: tuple[str, ...] = option((), "GGUF exports or smaller models, for llama.cpp.")
     assistant: str | None = option(None, "A smaller model for transformers' assisted generation.")
     vllm: str | None = option(None, "The URL of a vLLM that serves the target on this machine.")
     slow_every: int = option(1, f"{' and '.join(SLOW)} answer only one prompt in so many.")
@@ -104,7 +105,9 @@ def gather(
         contenders |= peers.transformers_modes(target, options.assistant)
     if options.llama_server:
         context = longest + options.max_new_tokens + 64
-        contenders |= peers.llama_cpp_modes(options.llama_server, target, context, stack)
+        contenders |= peers.llama_cpp_modes(
+            options.llama_server, target, context, options.llama_drafters, stack
+        )
     if options.vllm:
         contenders["vLLM"] = peers.vllm_server(target, options.vllm)
     for contender in contenders.values():

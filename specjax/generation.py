@@ -100,6 +100,7 @@ def _scheduler(
         budget=budget,
         concurrency=min(concurrency, len(prompts)),
         paging=paging_for(prompts, models[0]),
+        follows_load=budget is None,
     )
 
 
@@ -140,7 +141,8 @@ def generate(
         target: From `load_target`. A name is loaded anew at each call.
         drafter: From `load_drafter`, or a name that it takes. None is plain decoding.
         prompt: A user's turn, a message, a list of messages, or token ids.
-        budget: Tokens verified in a round, or an `adaptive_budget`. By default, the drafter's own.
+        budget: Tokens verified in a round, or an `adaptive_budget`. By default, the drafter's own,
+            and on a CPU fewer as `generate_many`'s concurrency rises.
         on_text: Is given the answer piece by piece.
     """
     target, drafter = _loaded(target, drafter)
@@ -219,6 +221,7 @@ class Conversation:
                 longest_prompt=self._longest_prompt,
                 budget=self._budget,
                 paging=Paging(),
+                follows_load=self._budget is None,
             )
         answer = _stream(self._scheduler, Request(len(self._messages), prompt), on_text)
         self._messages = [*asked, {"role": "assistant", "content": answer.text}]

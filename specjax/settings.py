@@ -91,7 +91,8 @@ class Decoding:
     min_confidence: float | None = option(
         None,
         "End a draft where its estimated probability of acceptance falls below this. By default "
-        "it follows what a verified token costs on this CPU, and is 0 without the CPU kernels.",
+        "it follows what a verified token costs on this CPU, and is 0 without the CPU kernels. "
+        "Unless a budget is given, it rises with the concurrency.",
     )
     stop: str | tuple[str, ...] = option(
         (), "End the answer before this text. Python takes a list."

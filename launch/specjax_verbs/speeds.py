@@ -88,9 +88,13 @@ def tables(evaluation: "LocalEvaluation") -> list[Table]:
 
 def notes(evaluation: "LocalEvaluation") -> Iterator[str]:
     drafting = [row for row in evaluation.results if row.budget != 1]
-    cuts = {row.drafter: row.min_confidence for row in drafting}
-    for cut in dict.fromkeys(cuts.values()):
-        names = ", ".join(name for name, own in cuts.items() if own == cut)
+    has_loads = len({row.concurrency for row in drafting}) > 1
+    for cut in dict.fromkeys(row.min_confidence for row in drafting):
+        rows = [row for row in drafting if row.min_confidence == cut]
+        names = ", ".join(dict.fromkeys(row.drafter for row in rows))
+        if cut and has_loads:
+            loads = ", ".join(dict.fromkeys(str(row.concurrency) for row in rows))
+            names += f" at a concurrency of {loads}"
         if cut:
             yield (
                 f"{names}: drafts were cut where their probability of acceptance fell below "
@@ -98,6 +102,11 @@ def notes(evaluation: "LocalEvaluation") -> Iterator[str]:
             )
         else:
             yield f"{names}: no draft was cut by --min_confidence, as in vLLM and SGLang."
+    if any(row.budget == 1 and row.drafter != "none" for row in evaluation.pooled):
+        yield (
+            "At a budget of 1, decoding is plain. On a CPU that is the default where the load "
+            "leaves no draft worth its time. --budgets=4 times drafts there too."
+        )
     if (first := evaluation.pooled[0]).cached_tokens:
         share = first.cached_tokens / first.prompt_tokens
         yield f"{share:.0%} of the prompts' tokens were reused from the prefix cache."

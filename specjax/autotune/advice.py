@@ -20,6 +20,7 @@ from specjax.formats.drafter import load_drafter
 from specjax.io.errors import require
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
+from specjax.perf.contenders import is_crowded
 from specjax.plan.forecast import RESOLUTION
 from specjax.target.loading import Target
 
@@ -152,7 +153,9 @@ def advise(options: AdviceOptions, *, progress: Progress = silent) -> Advice:
     lengths = np.array([own.tokens for own in answers])
     predictor = Predictor(model, survey.concurrency, prompts[numbers], cached[numbers], lengths)
     free = {
-        name: _option(name, drafter, answers, predictor, prefills[name])
+        name: FreeOption(name, 1, 1.0, 1.0, [1.0, 1.0])
+        if is_crowded(survey.decoding, target, drafter, survey.concurrency)
+        else _option(name, drafter, answers, predictor, prefills[name])
         for name, drafter in survey.drafters.items()
     }
     training = None if endpoints else _forecast(options, survey, requests, predictor, answers, free)

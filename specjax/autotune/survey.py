@@ -16,6 +16,7 @@ from specjax.data.replaying import records_of
 from specjax.data.rewriting import served
 from specjax.data.turns import Turn
 from specjax.data.writing import write_turns
+from specjax.decode.controls import floor_at_load
 from specjax.decode.replay import Record, record, replay
 from specjax.decode.requests import Request
 from specjax.drafters.interface import Drafter
@@ -50,12 +51,14 @@ class Survey:
 
     def _replayed(self, numbers: Sequence[int], records: Sequence[Record]) -> Iterator[Answered]:
         """`numbers` are the turns of the `records`."""
-        replays = {
-            name: [
-                *map(Rounds.of, replay(self.target, own, records, as_served(self.decoding, own)))
-            ]
-            for name, own in self.drafters.items()
-        }
+
+        def rounds_of(drafter: Drafter) -> list[Rounds]:
+            decoding = as_served(self.decoding, drafter)
+            if floor := floor_at_load(decoding, self.target, self.concurrency):
+                decoding = dataclasses.replace(decoding, min_confidence=floor)
+            return [*map(Rounds.of, replay(self.target, drafter, records, decoding))]
+
+        replays = {name: rounds_of(own) for name, own in self.drafters.items()}
         for index, (number, own) in enumerate(zip(numbers, records, strict=True)):
             rounds = {name: each[index] for name, each in replays.items()}
             yield Answered(number, len(own.answer), float(own.entropy.mean()), rounds)

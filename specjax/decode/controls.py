@@ -15,6 +15,8 @@ from specjax.ops.sampling import Sampler
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
+_HOPELESS = 0.8  # Drafts above this floor are too few to pay for the drafter's own time.
+
 
 class Stream(enum.IntEnum):
     """A round's three uses of random numbers. If two shared a key, the output would be skewed."""
@@ -63,6 +65,19 @@ def min_confidence(decoding: Decoding, target: Target) -> float:
     """The probability below which a draft is not verified."""
     given = decoding.min_confidence
     return target.min_confidence if given is None else given
+
+
+def floor_at_load(decoding: Decoding, target: Target, concurrency: int) -> float:
+    """The default floor for so many requests at a time. At 1, decoding is plain.
+
+    A draft delays every request and helps only its own, so its price rises with their number. This
+    is 0 for settings whose floor stays as it is: one that is given, or that of sampled drafts,
+    which decide a seed's sample.
+    """
+    if decoding.min_confidence is not None or not decoding.sampling.for_drafts().greedy:
+        return 0.0
+    floor = round(concurrency * target.min_confidence, 6)
+    return 1.0 if floor >= _HOPELESS else floor
 
 
 def controls(

@@ -1,5 +1,6 @@
 """The compiled programs of one target and drafter, at one size of batch."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from specjax.decode import batch as batches
 from specjax.decode.adaptive import RoundCounts
 from specjax.decode.batch import Batch, Chunk, Models, Program
-from specjax.decode.controls import Controls, controls
+from specjax.decode.controls import Controls, controls, floor_at_load
 from specjax.decode.requests import Request
 from specjax.decode.round import Hints, draft, run
 from specjax.drafters.interface import Drafter, Proposal
@@ -75,8 +76,14 @@ class Runner:
         budget: int | None = None,
         concurrency: int = 1,
         reproducible: bool = False,
+        follows_load: bool = False,
     ) -> None:
         """Takes the arguments of `Scheduler`."""
+        floor = floor_at_load(decoding, target, concurrency) if follows_load else 0
+        if floor == 1:
+            drafter, budget = Drafter(), 1
+        elif floor:
+            decoding = dataclasses.replace(decoding, min_confidence=floor)
         self.target, self.drafter, self.decoding = target, drafter, decoding
         self.budget, self.concurrency = choose_budget(drafter, budget), concurrency
         require(
@@ -92,6 +99,8 @@ class Runner:
             warnings.warn(message, UserNotice, stacklevel=2)
         tuning = target.backend.tuning
         self.reproducible = reproducible
+        # Walking keeps a seed's sample from following drafts that depend on other requests.
+        self._shields = reproducible or drafter.remembers or (floor > 0 and self.budget > 1)
         self.longest = min(longest_prompt + decoding.max_new_tokens, target.context)
         self.scratch = scratch_of(drafter, self.budget)
         self.capacity = bucket(self.longest + self.scratch, tuning.capacity_step)  # Of a row.
@@ -117,8 +126,7 @@ class Runner:
         """Whether it needs more than the best token or rejection sampling can give."""
         decoding = self.decoding_of(request)
         is_steered = decoding.penalties != Penalties() or decoding.logprobs is not None
-        # Walking keeps a seed's sample from following drafts that depend on other requests.
-        is_shielded = (self.reproducible or self.drafter.remembers) and not decoding.sampling.greedy
+        is_shielded = self._shields and not decoding.sampling.greedy
         return is_steered or is_shielded or request.grammar is not None
 
     def controls(self, request: Request) -> Controls:

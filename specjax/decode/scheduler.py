@@ -38,6 +38,7 @@ class Scheduler:
         keep_drafter_state: bool = False,
         paging: Paging | None = None,
         interactive: bool = False,
+        follows_load: bool = False,
     ) -> None:
         """Nothing is allocated or compiled until the first step.
 
@@ -52,6 +53,8 @@ class Scheduler:
             paging: If given, rows share a pool of pages, and cached prefixes are reused.
             interactive: For requests that others wait for. A long prefill takes turns with
                 decoding, no setting compiles anything, and a seed gives plain decoding's sample.
+            follows_load: For a batch that is kept full. The default floor on drafts rises with
+                `concurrency`, as far as plain decoding, and a seed gives that sample too.
         """
         self.controller = None
         if isinstance(budget, AdaptiveBudget):
@@ -77,8 +80,9 @@ class Scheduler:
             budget=budget,
             concurrency=concurrency,
             reproducible=interactive,
+            follows_load=follows_load,
         )
-        self.target, self.drafter, self.decoding = target, drafter, decoding
+        self.target, self.drafter, self.decoding = target, self.runner.drafter, self.runner.decoding
         self.budget, self.concurrency = self.runner.budget, concurrency
         self._keeps_drafter_state, self._interactive = keep_drafter_state, interactive
         self._paging = paging

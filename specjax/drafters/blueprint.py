@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from specjax.drafters.heads import HeadConfig
+from specjax.drafters.lookup import Mixing
 from specjax.target.config import DecoderConfig
 
 
@@ -92,6 +93,7 @@ class Blueprint:
     own_head: bool = False  # It has an lm_head, and does not use the target's.
     own_embedding: bool = False
     int8: bool = False  # The CPU kernels run it with weights rounded to int8.
+    mixing: Mixing = dataclasses.field(default_factory=Mixing)  # With lookup.
 
     def with_network(self, **changes: Any) -> "Blueprint":
         return dataclasses.replace(self, network=dataclasses.replace(self.network, **changes))

@@ -22,7 +22,6 @@ from specjax.ops.weights import Reader
 from specjax.target.config import DecoderConfig
 from specjax.target.loading import Target
 
-_EAGLE_STEPS = 7
 _SELECTOR_CANDIDATES = 16
 _QWEN3_VOCABULARY, _QWEN3_MASK = 151936, 151669  # DFlash's mask: a spare row of Qwen3's embedding.
 Values = dict[str, Any]
@@ -127,7 +126,7 @@ def _block_flags(config: BlockConfig) -> Values:
 
 
 def _configure_eagle(order: Order) -> Values:
-    return {"drafts": order.design.drafts or min(order.budget - 1, _EAGLE_STEPS)}
+    return {"drafts": order.design.drafts or min(order.budget - 1, order.recipe.unrolled_steps)}
 
 
 def _never_new(*_: object) -> Any:

@@ -4,33 +4,52 @@ Lookup's candidate is the token that followed the longest, then latest, earlier 
 text's ending. Unlike the original we look again after every draft, which follows a copy just the
 same and also lets lookup take over from a learned drafter in mid-chain.
 
-A match of m tokens multiplies the learned probability q(c) of its candidate c by BOOST and
-adds ODDS[m]; the draft is chosen from the result, renormalised. Where there is no learned
-distribution, the candidate is proposed with confidence ALONE[m].
+A match of m tokens multiplies the learned probability q(c) of its candidate c by a boost and
+adds odds, which training fits for each m and each drafter. The draft is chosen from the result,
+renormalised. With no learned distribution, the candidate is proposed with confidence ALONE[m].
 
 Earlier answers (suffixes.py) give a second candidate, which was right with probability p. It is
 mixed in likewise, with odds of p / (1 − p). Beside a learned drafter, which knows the common
-phrases already, those odds are multiplied by RECALL · p: that is about how ODDS follows ALONE.
+phrases already, those odds are multiplied by RECALL · p: that is about how they follow ALONE.
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax.drafters.interface import Commit, History, State
 from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
 from specjax.drafters.suffixes import ORDERS, last_tokens, recall
+from specjax.io.errors import require
+from specjax.ops.weights import Constant
 
-# Fitted on held-out training answers by benchmarks/fit_lookup.py. Tables go by the match's length.
+# How often the candidate is right in SmolLM2-135M's answers, by the match's length.
 ALONE = (0.0, 0.23, 0.48, 0.58, 0.69, 0.71, 0.76, 0.76, 0.84)
-ODDS = (0.0, 0.03, 0.17, 0.28, 0.61, 0.78, 1.12, 1.04, 1.53)
-BOOST = 1.2
 RECALL = 0.36
 LONGEST = len(ALONE) - 1
 _STRETCH = 512  # Positions searched at a time, so that the cost follows the text and not its room.
 _RANK = 2**24  # Above any position.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing:
+    """By the match's length, from 1. The defaults suited a small drafter of SmolLM2-135M."""
+
+    boosts: tuple[float, ...] = (1.2,) * LONGEST
+    odds: tuple[float, ...] = (0.03, 0.17, 0.28, 0.61, 0.78, 1.12, 1.04, 1.53)
+
+    def __post_init__(self) -> None:
+        require(
+            all(
+                len(own) == LONGEST and all(0 < x < math.inf for x in own)
+                for own in (self.boosts, self.odds)
+            ),
+            f"Lookup's boosts and odds must each be {LONGEST} positive numbers.",
+        )
 
 
 class _Text(NamedTuple):
@@ -89,8 +108,8 @@ def _mix(scores: Scores, token: jax.Array, boost: jax.Array | float, odds: jax.A
     return Scores(logits, jnp.concatenate([ids, token[..., None]], -1), jnp.exp(logits.max(-1)))
 
 
-def _with_match(scores: Scores, token: jax.Array, matched: jax.Array) -> Scores:
-    return _mix(scores, token, jnp.where(matched > 0, BOOST, 1), jnp.array(ODDS)[matched])
+def _with_match(scores: Scores, token: jax.Array, matched: jax.Array, table: jax.Array) -> Scores:
+    return _mix(scores, token, *table[:, matched])
 
 
 def _with_recalled(scores: Scores, token: jax.Array, p: jax.Array, is_learned: bool) -> Scores:
@@ -112,8 +131,12 @@ class Lookup(Stepwise):
 
     max_budget, looks_up = None, True
 
-    def __init__(self, learned: Stepwise | None = None, budget: int | None = None) -> None:
+    def __init__(
+        self, learned: Stepwise | None = None, budget: int | None = None, mixing: Mixing = Mixing()
+    ) -> None:
         self.learned = learned
+        # An array, so that drafters of one shape share their compiled programs.
+        self.mixing = Constant(np.array([(1, *mixing.boosts), (0, *mixing.odds)], np.float32))
         self.budget = budget or max(8, learned.budget if learned else 0)
         if learned:
             self.taps, self.scratch, self.branches = learned.taps, learned.scratch, learned.branches
@@ -147,7 +170,7 @@ class Lookup(Stepwise):
             )
             scores = jax.lax.cond(
                 heard,
-                lambda: _with_match(own, *found),
+                lambda: _with_match(own, *found, jnp.asarray(self.mixing[...])),
                 lambda: _alone(*found, own.logits.shape[-1] + 1),
             )
         if level.earlier:

@@ -92,6 +92,7 @@ class Recipe:
         "The share of the anchors from which a drafter that drafts a token at a time is unrolled. "
         "The others teach its first draft alone, which costs far less.",
     )
+    unrolled_steps: int = 7  # The most that they are unrolled for, unless --drafts says otherwise.
     quiet_start: bool = False  # What is added to its residual stream starts near zero.
 
     def __post_init__(self) -> None:
@@ -139,7 +140,7 @@ class Design(_Switches):
     drafts: int | None = option(
         None,
         "Drafts in a block, after which lookup goes on; or steps that EAGLE-3 unrolls. Default: "
-        "the budget less 1, and for EAGLE-3 at most 7.",
+        "the budget less 1, and at most 7 for EAGLE-3 and 3 for kestrel.",
     )
     mask_token: int | None = option(
         None, "The token whose embedding stands for the drafts that a block has yet to make."
@@ -167,7 +168,9 @@ class Training:
         None, "Tokens verified in a round, with the anchor. Default: 8, but 4 for llama_cpp."
     )
     design: Design = Design()
-    init: str | None = option(None, "A drafter to start from. Its shape and vocabulary are kept.")
+    init: str | None = option(
+        None, "A drafter to start from. Its shape is kept, and by default its vocabulary."
+    )
     steps: int | None = option(None, "Updates in all. Default: three epochs.")
     batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
     anchors: int | None = option(None, "Blocks a sequence. Default: 96 on a CPU, else 512.")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from specjax.drafters.interface import Drafter
-from specjax.drafters.lookup import Lookup
+from specjax.drafters.lookup import Lookup, Mixing
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.stepwise import Stepwise
 from specjax.drafters.tree import Tree
@@ -93,7 +93,7 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
 
     remembers = "suffix" in (name, *modifiers)
     lookup, int8, budget = remembers or "ngram" in modifiers, "int8" in modifiers, None
-    trained_branches, reach, for_engine = 0, None, False
+    trained_branches, reach, for_engine, mixing = 0, None, False, Mixing()
     inner: Stepwise
     if name in ("ngram", "suffix"):
         inner, lookup = Lookup(), False
@@ -102,12 +102,13 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
         inner, reach, blueprint = stored.build(), stored.reach, stored.blueprint
         trained_branches, int8 = blueprint.branches, int8 or blueprint.int8
         for_engine = stored.is_released or bool(stored.training.engine)
+        mixing = blueprint.mixing
         if blueprint.lookup:
             lookup, budget = True, blueprint.budget
     else:
         inner = _smaller_model(name, target)
     inner = quantized(inner) if int8 else inner
-    inner = Lookup(inner, budget) if lookup else inner
+    inner = Lookup(inner, budget, mixing) if lookup else inner
     branches = _branches(modifiers, trained_branches)
     require(
         branches == 0 or inner.branches,

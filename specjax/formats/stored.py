@@ -85,7 +85,7 @@ def save_drafter(
         "target": dataclasses.asdict(target.identity),
         "target_origin": target.adapter or target.origin,
         "target_norm": target.norm_digest,
-        **{name: getattr(blueprint, name) for name in _SWITCHES},
+        **{name: as_json(getattr(blueprint, name)) for name in _SWITCHES},
         "draft_vocabulary": None if blueprint.ids is None else len(blueprint.ids),
         kind_of(blueprint).name: dataclasses.asdict(blueprint.network),
         "training": training,

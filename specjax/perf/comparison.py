@@ -18,7 +18,7 @@ from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.io.errors import UserNotice
 from specjax.io.progress import Progress, silent
-from specjax.perf.contenders import SideBySide
+from specjax.perf.contenders import SideBySide, is_crowded
 from specjax.perf.costs import PLAIN, CostModel, RequestRounds, Step, Timings, join
 from specjax.perf.logged import LoggedRequest, answer_on_arrival, stretches
 from specjax.perf.results import EvaluationRow, LocalEvaluation, Percentiles, provenance_of
@@ -214,12 +214,18 @@ def compare_drafters(
             for budget in budgets or [drafter.budget]
         )
     )
-    speculative = [pair for pair in pairs if pair[1] != 1]
+    follows_load = not budgets and not as_logged
     if min(map(len, requests.values())) < max(concurrencies):
         message = f"A set has fewer than {max(concurrencies)} prompts, so the batch is never full."
         warnings.warn(message, UserNotice, stacklevel=2)
     rows, pooled, plain, profiles = [], [], [], []
     for concurrency in concurrencies:
+        speculative = [
+            (name, budget)
+            for name, budget in pairs
+            if budget != 1
+            and not (follows_load and is_crowded(decoding, target, drafters[name], concurrency))
+        ]
         contenders = SideBySide(
             target,
             drafters,
@@ -231,6 +237,7 @@ def compare_drafters(
             progress,
             paging,
             as_logged,
+            follows_load,
         )
         order = _in_turns({name: _laps(own, concurrency) for name, own in requests.items()})
         schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]

@@ -9,6 +9,7 @@ import scipy.optimize
 
 from specjax.decode import adaptive
 from specjax.decode.adaptive import AdaptiveBudget
+from specjax.decode.controls import floor_at_load
 from specjax.decode.pool import Paging
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
@@ -41,6 +42,11 @@ def as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
     return decoding
 
 
+def is_crowded(decoding: Decoding, target: Target, drafter: Drafter, concurrency: int) -> bool:
+    """Whether, by default, so many requests at a time are decoded plainly."""
+    return floor_at_load(as_served(decoding, drafter), target, concurrency) == 1
+
+
 class SideBySide:
     """Schedulers at one concurrency, and a profile that may be taken while they work."""
 
@@ -56,9 +62,13 @@ class SideBySide:
         progress: Progress = silent,
         paging: Paging | None = None,  # For `schedulers`. The profile is always of whole prompts.
         interactive: bool = False,  # Whether they are as in the server.
+        follows_load: bool = False,  # For `schedulers`, too.
     ) -> None:
         def scheduler(
-            drafter: Drafter, budget: int | AdaptiveBudget, paging: Paging | None = None
+            drafter: Drafter,
+            budget: int | AdaptiveBudget,
+            paging: Paging | None = None,
+            follows_load: bool = False,
         ) -> Scheduler:
             return Scheduler(
                 target,
@@ -69,6 +79,7 @@ class SideBySide:
                 concurrency=concurrency,
                 paging=paging,
                 interactive=interactive,
+                follows_load=follows_load,
             )
 
         def budgets(name: str, budget: int | str) -> list[int]:
@@ -98,7 +109,10 @@ class SideBySide:
             }
         self.schedulers = [scheduler(Drafter(), 1, paging)] + [
             scheduler(
-                drafters[name], budget if isinstance(budget, int) else self.tables[name], paging
+                drafters[name],
+                budget if isinstance(budget, int) else self.tables[name],
+                paging,
+                follows_load,
             )
             for name, budget in pairs
         ]

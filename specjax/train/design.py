@@ -148,6 +148,17 @@ def new_blueprint(
     return draw_up(order, tuning.drafter_layers, ids)
 
 
+def with_vocabulary(blueprint: Blueprint, size: int | None, examples: Examples) -> Blueprint:
+    """For --init: another size comes from this corpus, if no tensor has a row for each token."""
+    if blueprint.ids is None or blueprint.own_head or not kind_of(blueprint).autoregressive:
+        return blueprint
+    if size is None or size == len(blueprint.ids):
+        return blueprint
+    whole = blueprint.network.decoder.vocabulary
+    ids = commonest_tokens(examples, size, whole) if size else None
+    return dataclasses.replace(blueprint, ids=ids)
+
+
 def inherited(blueprint: Blueprint, training: Training, recipe: Recipe) -> tuple[Recipe, Blueprint]:
     """For --init, whose network the flags must not contradict. `recipe` says how it is trained."""
     fixed = design_of(blueprint) | {"budget": blueprint.budget}

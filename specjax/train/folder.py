@@ -13,6 +13,7 @@ from specjax.io.files import spare_others
 from specjax.target.loading import Target
 from specjax.train import held_out
 from specjax.train.batches import Batcher
+from specjax.train.mixing import fit_mixing
 from specjax.train.records import Score
 
 FORMAT = Format("specjax-run", 1)
@@ -77,11 +78,14 @@ class Keeper:
     best: Score
 
     def measure(self, step: int, drafter: Learned) -> float:
-        rounds, blueprint = held_out.walk(drafter, self.batcher), self.blueprint
+        blueprint = self.blueprint
+        rounds = held_out.walk(drafter, self.batcher, blueprint.lookup)
         if rounds.confidence is not None:
             temperatures = held_out.calibrate(rounds.confidence, rounds.accepted)
             head = dataclasses.replace(drafter.network.config.head, temperatures=temperatures)
             blueprint = blueprint.with_network(head=head)
+        if blueprint.lookup:
+            blueprint = dataclasses.replace(blueprint, mixing=fit_mixing(rounds.candidates))
         score = Score(step, rounds.acceptance_length)
         homes = [self.folder / "latest"]
         if score.acceptance_length >= self.best.acceptance_length:

@@ -5,6 +5,7 @@ through the teacher-forced drafts gives what live greedy decoding would. A falli
 promise a longer acceptance, which is why checkpoints are chosen by this.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from specjax.train.batches import (
     targets,
     with_hidden_states,
 )
+from specjax.train.mixing import Candidates, along
 
 _TEMPERATURES = np.geomspace(1 / 4, 4, 33)
 _BINS = 10
@@ -38,43 +40,58 @@ class Rounds(NamedTuple):
     tokens: int
     accepted: np.ndarray  # [R]
     confidence: np.ndarray | None  # [R,K]: the logits of a confidence head.
+    candidates: Candidates  # Lookup's, if they were asked for.
 
     @property
     def acceptance_length(self) -> float:
         return self.tokens / len(self.accepted)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="looks_up")
 def _blocks(
-    drafter: Learned, forward: Forward | None, microbatch: TrainingBatch
-) -> tuple[jax.Array, jax.Array | None]:
+    drafter: Learned, forward: Forward | None, microbatch: TrainingBatch, looks_up: bool
+) -> tuple[jax.Array, jax.Array | None, Candidates]:
     """How many drafts of each block are right [B,A], and their confidence [B,A,K]."""
     batch = with_hidden_states(jax.tree.map(lambda x: x[0], microbatch), forward)
     positions, mask = targets(batch, drafter.trained_drafts)
     ids = drafter.ids[...]
 
-    def best(unrolled: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        forecast = drafter.forecast(unrolled)
-        return ids[argmax(drafter.draftable(forecast))], forecast.confidence
+    looked_up = along(batch.tokens) if looks_up else (0 * batch.tokens,) * 2
+    token, matched, text = (take(own, positions) for own in (*looked_up, batch.tokens))
+
+    def best(some: tuple) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+        forecast = drafter.forecast(some[0])
+        logits, is_candidate = drafter.draftable(forecast), ids == some[1][..., None]
+        q = (
+            (jax.nn.softmax(logits.astype(jnp.float32)) * is_candidate).sum(-1)
+            if looks_up
+            else 0.0 * some[1]
+        )
+        return ids[argmax(logits)], forecast.confidence, q
 
     unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, batch.positions)
-    drafts, confidence = piecewise(best, unrolled, mask.shape[-1] * len(ids))
-    right = mask & (drafts == take(batch.tokens, positions))
-    return replicate(drafter.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence))
+    drafts, confidence, q = piecewise(best, (unrolled, token), mask.shape[-1] * len(ids))
+    right, is_found = mask & (drafts == text), (matched > 0) & (token == text)
+    misses = ~(right | is_found)
+    is_reached = mask & (jnp.cumsum(misses, axis=-1) == misses)  # With the better of both so far.
+    candidates = Candidates(matched * is_reached, q, is_found)
+    return replicate(drafter.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence, candidates))
 
 
-def walk(drafter: Learned, batcher: Batcher) -> Rounds:
+def walk(drafter: Learned, batcher: Batcher, looks_up: bool = False) -> Rounds:
     examples, mesh = batcher.examples, batcher.mesh
     anchors = {index: anchor_positions(examples.samples[index]) for index in examples.held_out}
     layout = batcher.unpacked(examples.held_out)
     size, rounds = mesh.size(DATA) if mesh else 1, []
+    seen = []
     for first in range(0, len(anchors), size):
         some = examples.held_out[first : first + size]
         padded = list(itertools.islice(itertools.cycle(some), size))
         batch = batcher.gather(padded, [anchors[index] for index in padded], layout)
-        accepted, confidence = jax.device_get(
-            _blocks(drafter, batcher.forward, in_microbatches(batch, 1, mesh))
+        accepted, confidence, candidates = jax.device_get(
+            _blocks(drafter, batcher.forward, in_microbatches(batch, 1, mesh), looks_up)
         )
+        seen.append([own[: len(some)][candidates.matched[: len(some)] > 0] for own in candidates])
         for row, index in enumerate(some):
             place = 0
             while place < len(anchors[index]):
@@ -84,7 +101,9 @@ def walk(drafter: Learned, batcher: Batcher) -> Rounds:
                 place += accepted[row, place] + 1
     lengths, logits = zip(*rounds, strict=True)
     tokens = sum(map(len, anchors.values()))
-    return Rounds(tokens, np.array(lengths), None if logits[0] is None else np.array(logits))
+    confidence = None if logits[0] is None else np.array(logits)
+    candidates = Candidates(*map(np.concatenate, zip(*seen, strict=True)))
+    return Rounds(tokens, np.array(lengths), confidence, candidates)
 
 
 def calibration_error(probabilities: np.ndarray, outcomes: np.ndarray) -> float:

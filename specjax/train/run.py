@@ -80,7 +80,8 @@ def _choose(
     recipe = design.checked_recipe(training)
     stored = StoredDrafter(training.init, target) if training.init else None
     if stored:
-        recipe, blueprint = design.inherited(stored.blueprint, training, recipe)
+        blueprint = design.with_vocabulary(stored.blueprint, training.design.vocabulary, examples)
+        recipe, blueprint = design.inherited(blueprint, training, recipe)
     else:
         tuning = target.backend.tuning
         blueprint = design.new_blueprint(training, recipe, target.config, tuning, examples)

@@ -23,7 +23,9 @@ def drawn(name, **flags):
 
 def another_value(switch):
     default, flag = getattr(Recipe, switch), SWITCHES[switch]["flag"]
-    return flag.__args__[-1] if isinstance(default, str) else flag(default + 1)
+    if isinstance(default, str):
+        return flag.__args__[-1]
+    return default / 2 if flag is float else flag(default + 1)
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
@@ -31,13 +33,14 @@ def test_a_switch_is_a_flag_and_reaches_what_it_decides(switch):
     value = another_value(switch)
     assert flatten(Training)[switch].field.metadata["help"]
     assert getattr(find_recipe("dflash", Design(**{switch: value})), switch) == value
-    blueprint = drawn("dflash", **{switch: value})
+    recipe = "eagle3" if switch == "unrolled_share" else "dflash"
+    blueprint = drawn(recipe, **{switch: value})
     if switch in switches("network"):
         assert recipe_of(blueprint) == dataclasses.replace(Recipe(), **{switch: value})
     elif switch in switches("decoding"):
         assert getattr(blueprint, switch) == value != getattr(Blueprint, switch)
     else:
-        assert blueprint.network == drawn("dflash").network
+        assert blueprint.network == drawn(recipe).network
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -16,14 +16,17 @@ from specjax.data.hidden_states import FromDecoder, HiddenStateSource, compute
 from specjax.decode.runner import Runner
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.learned import Forecast
+from specjax.drafters.lookup import Mixing
 from specjax.drafters.recipes import RECIPES, Recipe
 from specjax.drafters.settings import Design, Training
+from specjax.formats.stored import StoredDrafter
 from specjax.io.errors import Terminated
 from specjax.ops import pieces
 from specjax.ops.tuning import ACCELERATOR, CPU
 from specjax.settings import Decoding
 from specjax.train import design, held_out, step
 from specjax.train.batches import Batcher, Examples, anchor_positions, with_hidden_states
+from specjax.train.mixing import Candidates
 from specjax.train.packing import Layout
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
@@ -32,6 +35,7 @@ from tests.faults import full_after
 
 SHORT = Training(budget=4, steps=12, batch_size=2, design=Design(vocabulary=150, optimizer="adamw"))
 EVERY_FOUR = Bookkeeping(evaluate_every=4)
+NO_CANDIDATES = Candidates(*np.zeros((3, 0)))
 
 
 def answer(target, prompts, folder, thinking=False):
@@ -255,7 +259,7 @@ def test_the_cache_passes_over_a_users_copy_and_names_a_short_file(target, corpu
 
 def test_the_best_drafter_is_kept_beside_the_latest(target, corpus, tmp_path, monkeypatch):
     """github.com/deepseek-ai/DeepSpec/issues/84: acceptance fell while the loss still did."""
-    scores = (held_out.Rounds(tokens, np.zeros(10), None) for tokens in (12, 15, 14))
+    scores = (held_out.Rounds(tokens, np.zeros(10), None, NO_CANDIDATES) for tokens in (12, 15, 14))
     monkeypatch.setattr(held_out, "walk", lambda *_: next(scores))
     assert train(target, corpus, tmp_path, SHORT, EVERY_FOUR).step == 8
     steps = [
@@ -405,3 +409,21 @@ def test_an_impossible_run_is_refused_before_it_writes(target, corpus, tmp_path,
     with pytest.raises(specjax.UserError, match=message):
         train(target, corpus, tmp_path / "run", training, Bookkeeping(accumulate=2))
     assert not (tmp_path / "run").exists()
+
+
+def test_lookups_fitted_weights_are_stored_and_used(target, unbroken):
+    mixing = StoredDrafter(str(unbroken), target).blueprint.mixing
+    assert mixing != Mixing()
+    table = specjax.load_drafter(f"{unbroken}+chain", target).mixing[...]
+    np.testing.assert_allclose(table[:, 1:], [mixing.boosts, mixing.odds], rtol=1e-6)
+
+
+def test_a_drafter_that_borrows_the_head_may_start_with_another_vocabulary(
+    target, corpus, unbroken, tmp_path
+):
+    training = Training(init=str(unbroken), steps=0, design=Design(vocabulary=200))
+    train(target, corpus, tmp_path, training)
+    old, new = (StoredDrafter(str(own), target) for own in (unbroken, tmp_path))
+    assert len(new.blueprint.ids) == 200 and set(old.blueprint.ids) < set(new.blueprint.ids)
+    weights = (own.build(trainable=True).tensors() for own in (old, new))
+    jax.tree.map(np.testing.assert_array_equal, *weights)
