@@ -56,7 +56,9 @@ class Survey:
             decoding = as_served(self.decoding, drafter)
             if floor := floor_at_load(decoding, self.target, self.concurrency):
                 decoding = dataclasses.replace(decoding, min_confidence=floor)
-            return [*map(Rounds.of, replay(self.target, drafter, records, decoding))]
+            return [
+                *map(Rounds.of, replay(self.target, drafter, records, decoding, walks=floor > 0))
+            ]
 
         replays = {name: rounds_of(own) for name, own in self.drafters.items()}
         for index, (number, own) in enumerate(zip(numbers, records, strict=True)):

@@ -281,7 +281,7 @@ def _replay_batch(
         np.stack([own.taps[t] for t in drafter.taps], 1) if drafter.taps else none for own in padded
     ]
     known = _window([own.tokens[: own.start + 1] for own in padded], [0] * rows, capacity)
-    each = [controls(target, decoding, own.number, own.start, ()) for own in padded]
+    each = [controls(target, decoding, own.number, own.start, (), program.walks) for own in padded]
     batch = _start(
         drafter,
         History._make([known, start + 1, live]),
@@ -312,6 +312,7 @@ def replay(
     records: Iterable[Record],
     decoding: Decoding,  # That of the records, but for how drafts are chosen.
     budget: int | None = None,
+    walks: bool = False,  # Drafts may foresee the noise of records that `record` sampled.
 ) -> Iterator[Replay]:
     require(
         not drafter.remembers,
@@ -322,6 +323,7 @@ def replay(
         choose_budget(drafter, budget) - 1,
         samples_drafts=not decoding.sampling.for_drafts().greedy,
         verifies_blocks=decoding.sampling.block_verification,
+        walks=walks and not decoding.sampling.greedy,
     )
     waiting = iter(records)
     while some := list(itertools.islice(waiting, target.backend.tuning.replay_concurrency)):

@@ -10,7 +10,7 @@ from specjax.decode.batch import Batch, Models, Program, sharded
 from specjax.decode.controls import Stream
 from specjax.decode.grammar import Guide
 from specjax.decode.verify import verify, verify_greedy
-from specjax.decode.walk import walk
+from specjax.decode.walk import noise, walk
 from specjax.drafters.interface import (
     Commit,
     Drafter,
@@ -74,6 +74,7 @@ def draft(
         floor if prices is None else jnp.maximum(floor, prices[0]),
         earlier,
         backend,
+        noise(batch) if program.walks else None,
     )
     keys = round_keys(batch, Stream.DRAFTS)
     shown = history._replace(active=history.active & ~guide.rows) if guide else history

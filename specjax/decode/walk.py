@@ -6,7 +6,8 @@ logits are at hand already, and the walk goes on there.
 
 So drafts decide only how far a round gets. Whatever a token's distribution depends on (penalties,
 a grammar) is exact, and a seed gives plain decoding's sample with any drafter, budget or batch.
-A draft that was not sampled is accepted with probability p, as in rejection sampling.
+A draft that was not sampled is accepted with probability p, as in rejection sampling. But those
+random numbers are known before the round, and a drafter that is shown them does better than that.
 """
 
 from typing import NamedTuple
@@ -16,8 +17,8 @@ import jax.numpy as jnp
 
 from specjax.decode.batch import Batch
 from specjax.decode.choice import Logprobs, choose
-from specjax.decode.controls import Stream
-from specjax.drafters.interface import Proposal
+from specjax.decode.controls import Controls, Stream
+from specjax.drafters.interface import Noise, Proposal
 from specjax.ops import sampling as sample
 from specjax.ops.backend import Backend
 
@@ -29,6 +30,18 @@ class Walk(NamedTuple):
     text: jax.Array  # [B,S]: with the tokens so far...
     length: jax.Array  # [B]: ...which make it this long.
     logprobs: Logprobs
+
+
+def _keys(controls: Controls, position: jax.Array) -> jax.Array:
+    return sample.fold(controls.keys(position), Stream.NEXT_TOKEN)
+
+
+def noise(batch: Batch) -> Noise:
+    controls, length = batch.controls, batch.history.length
+    return Noise(
+        jnp.where(controls.walks, controls.sampler.temperature, 0),
+        lambda depth, tokens: sample.gumbel_at(_keys(controls, length + depth), tokens),
+    )
 
 
 def walk(
@@ -49,9 +62,8 @@ def walk(
         rows = jnp.nonzero(state.going, size=at_once, fill_value=size)[0]
         own = jax.tree.map(lambda x: x[rows], batch.controls)
         node, length, raw = state.node[rows], state.length[rows], logits[rows, state.node[rows]]
-        keys = sample.fold(own.keys(length), Stream.NEXT_TOKEN)
         mask = None if allowed is None else allowed[rows, node]
-        token = choose(raw, own, state.text[rows], length, keys, mask, backend)
+        token = choose(raw, own, state.text[rows], length, _keys(own, length), mask, backend)
         is_next = (parents[rows] == node[:, None]) & (proposal.tokens[rows] == token[:, None])
         child = (is_next * (draft + 1)).max(1, initial=0)
         return Walk(

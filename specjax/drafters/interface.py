@@ -1,6 +1,7 @@
 """What a round asks of a drafter."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -67,6 +68,13 @@ class Proposal(NamedTuple):
         return jnp.zeros((batch, drafts, vocabulary), values.dtype).at[where].add(values)
 
 
+class Noise(NamedTuple):
+    """What sampling will add to the target's logits is the product of these."""
+
+    temperature: jax.Array  # [B]: 0 where the noise is not known beforehand.
+    gumbel: Callable[[jax.Array, jax.Array], jax.Array]  # Of tokens [B,N], after so many drafts.
+
+
 @dataclasses.dataclass(frozen=True)
 class Drafting:
     """What a drafter is asked for."""
@@ -76,6 +84,7 @@ class Drafting:
     floor: jax.Array  # [B]: less likely drafts will be void, so need not be made.
     earlier: Earlier | None = None  # Only for a drafter that `remembers`.
     backend: Backend = XLA
+    noise: Noise | None = None
 
 
 def choose(

@@ -10,9 +10,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.interface import Commit, Drafter, Drafting, History, Proposal, State
+from specjax.drafters.interface import Commit, Drafter, Drafting, History, Noise, Proposal, State
 from specjax.drafters.stepwise import Cursor, Level, Scores, Stepwise
 from specjax.ops.trees import take
+
+# The weight of sampling's noise beside a drafter's logits, and the noise that the best of the
+# tokens that were not scored is taken to have. Both were chosen on held-out answers.
+_HEED, _LUCK = 0.75, 1.9
 
 
 def default_width(drafts: int) -> int:
@@ -32,6 +36,18 @@ class _Growth(NamedTuple):
     nodes: _Nodes  # Of this level, the likeliest first.
     ancestry: jax.Array  # As `Level` has it.
     found: _Nodes  # [B,depth,N²]: every candidate so far, with the number of its parent.
+
+
+def _with_noise(scores: Scores, level: Level, noise: Noise | None) -> Scores:
+    """The target will take the largest of its noisy logits, so that is what must be foreseen."""
+    if noise is None:
+        return scores
+    best, scale = scores.best(level.keep, level.count), _HEED * noise.temperature[:, None]
+    gumbel = noise.gumbel(level.depth, best.ids.reshape(len(scale), -1)).reshape(best.ids.shape)
+    noisy = best.log_acceptance + scale[..., None] * gumbel
+    others = jnp.log(jnp.maximum(1 - jnp.exp(best.log_acceptance).sum(-1), 0)) + scale * _LUCK
+    total = jnp.logaddexp(jax.nn.logsumexp(noisy, -1), others)
+    return Scores(noisy, best.ids, jnp.exp(noisy.max(-1) - total))
 
 
 def _children(scores: Scores, level: Level, count: int) -> tuple[jax.Array, jax.Array]:
@@ -84,7 +100,9 @@ class Tree(Drafter):
             count = live.sum(1, dtype=jnp.int32)
             asked = Level(level, nodes.tokens, count, ancestry, 2 * width, drafting.earlier)
             scores, cursor = self.inner.expand(cursor, history, asked)
-            tokens, probabilities = _children(scores, asked, width)
+            tokens, probabilities = _children(
+                _with_noise(scores, asked, drafting.noise), asked, width
+            )
             survivals = probabilities * (nodes.survival * live)[..., None]
             tokens, survivals = tokens.reshape(batch, -1), survivals.reshape(batch, -1)
             new = _Nodes(tokens, survivals, jnp.repeat(nodes.number, width, axis=1))

@@ -10,6 +10,7 @@ import numpy as np
 from specjax.settings import GREEDY_BELOW, Sampling
 
 _USUAL_TOP_K = 64  # Up to here, one partial sort serves every row's top-k.
+_TINY = np.finfo(np.float32).tiny
 
 
 class Sampler(NamedTuple):
@@ -115,8 +116,22 @@ def distribution(logits: jax.Array, sampler: Sampler, find: Leading = leading) -
 
 
 def draw(keys: jax.Array, weights: jax.Array) -> jax.Array:
-    """Indices [B,...] in proportion to `weights` [B,...,V], each row from its own key."""
-    return jax.vmap(jax.random.categorical)(keys, jnp.log(weights))
+    """Indices [B,...] in proportion to `weights` [B,...,V], each row from its own key.
+
+    This is `jax.random.categorical`'s Gumbel-max rule, with one logarithm in place of three.
+    """
+    uniform = jax.vmap(lambda key: jax.random.uniform(key, weights.shape[1:], minval=_TINY))(keys)
+    return argmax(weights / -jnp.log(uniform))
+
+
+def gumbel_at(keys: jax.Array, ids: jax.Array) -> jax.Array:
+    """The noise that `draw` would add to the logarithms of these `ids` [B,N] of weights [B,V].
+
+    JAX makes a draw's i-th random word from the two words of the key folded with i.
+    """
+    words = jax.random.key_data(jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, ids))
+    uniform = ((words[..., 0] ^ words[..., 1]) >> 9) * 2.0**-23
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, _TINY)))
 
 
 def uniforms(keys: jax.Array, count: int) -> jax.Array:
