@@ -14,6 +14,7 @@ from specjax.autotune.results import Advice, FreeOption, TrainingForecast
 from specjax.autotune.settings import AdviceOptions
 from specjax.autotune.survey import Answered, Survey
 from specjax.data.corpus import Dating
+from specjax.decode.controls import floor_at_load
 from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
 from specjax.formats.drafter import load_drafter
@@ -48,6 +49,8 @@ def _forecast(
 ) -> TrainingForecast | str:
     """Or why `tune` would refuse."""
     split, concurrency = traffic.split(survey.turns), survey.concurrency
+    if floor_at_load(survey.decoding, survey.target, concurrency) == 1:
+        return "At this concurrency the CPU is too busy for any drafter to pay, so none is run."
     training, test = (len(side) * requests // len(survey.turns) for side in split)
     if training < pace.FEWEST_ANSWERS or test < pace.fewest_test_prompts(concurrency):
         return "The log is too small to train on, so nothing is forecast for `specjax tune`."

@@ -15,6 +15,7 @@ from specjax.autotune.results import Tuned
 from specjax.autotune.settings import TuneOptions
 from specjax.autotune.workspace import DRAFTER, EXPORT, PAGE, Workspace
 from specjax.data.turns import Turn
+from specjax.decode.controls import floor_at_load
 from specjax.decode.requests import Request
 from specjax.decode.rows import paging_for
 from specjax.drafters.interface import Drafter
@@ -154,6 +155,11 @@ def _run(
         )
         return attempt.result
     split = traffic.split(turns, workspace.trained_on())
+    require(
+        bool(options.engine) or floor_at_load(decoding, target, workload.concurrency) < 1,
+        f"At --concurrency={workload.concurrency}, this CPU is too busy for any drafter to pay. "
+        "Give the load at which you want answers sooner, such as 1.",
+    )
     _require_enough_requests(split, options)
     training = Training(
         engine=options.engine, seed=decoding.seed, **_SERVED.get(options.engine, {})

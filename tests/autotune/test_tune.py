@@ -163,6 +163,7 @@ def test_for_an_engine_it_exports_or_hands_over_the_free_option(
     [
         (["--limit=20"], "is too small to tell whether training pays"),
         (["--minutes=0.1"], "--minutes=0.1 is too short to train in"),
+        (["--concurrency=8"], "too busy for any drafter to pay"),
         (["--engine=vllm", "--drafters=ngram+tree"], "must be a trained drafter as it is"),
     ],
 )
