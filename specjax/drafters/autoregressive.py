@@ -146,7 +146,7 @@ class Autoregressive(Learned):
         empty = jnp.zeros((*anchors.shape, steps, *context[0].shape[2:]), features.dtype)
         first = (take(features, anchors - 1)[:, :, None], (empty, empty))
         given = (jnp.arange(steps), jnp.moveaxis(fed(tokens, anchors, steps), 2, 0))
-        _, states = jax.lax.scan(
-            jax.checkpoint(advance) if rematerialize else advance, first, given
-        )
+        body = jax.checkpoint(advance) if rematerialize else advance
+        # A loop copies what the backward pass needs, and saves compiling only if it is long.
+        _, states = jax.lax.scan(body, first, given, unroll=steps <= 4 and not rematerialize)
         return jnp.moveaxis(states, 0, 2)
