@@ -93,7 +93,9 @@ class Recipe:
         "The others teach its first draft alone, which costs far less.",
     )
     unrolled_steps: int = 7  # The most that they are unrolled for, unless --drafts says otherwise.
-    quiet_start: bool = False  # What is added to its residual stream starts near zero.
+    quiet_start: bool = _switch(
+        False, "training", "Whether what is added to the residual stream starts near zero."
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

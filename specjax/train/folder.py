@@ -18,6 +18,7 @@ from specjax.train.records import Score
 
 FORMAT = Format("specjax-run", 1)
 _DRAFTERS = ("config.json", "*.safetensors", "latest/config.json", "latest/*.safetensors")
+_SAVED = (*_DRAFTERS, "checkpoints/*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,12 +52,23 @@ class RunSettings:
         )
 
 
+def _is_begun(folder: Path) -> bool:
+    return (folder / "run.json").exists() and any(any(folder.glob(own)) for own in _SAVED)
+
+
+def unrolls_in_full(folder: Path) -> bool:
+    """Whether it holds a run that the first release began, which is to go on as it did."""
+    path = folder / "run.json"
+    if not (_is_begun(folder) and FORMAT.wrote(path)):
+        return False
+    return "unrolled_share" not in FORMAT.load(path, RunSettings).design
+
+
 def open_run(folder: Path, settings: RunSettings) -> None:
     """Claims the folder, or checks that it holds this very run."""
     path = folder / "run.json"
-    saved = (*_DRAFTERS, "checkpoints/*")
-    if not (path.exists() and any(any(folder.glob(pattern)) for pattern in saved)):
-        names = (path.name, *saved, "metrics.jsonl", "tensorboard/*")
+    if not _is_begun(folder):
+        names = (path.name, *_SAVED, "metrics.jsonl", "tensorboard/*")
         spare_others(folder, *names, ours=FORMAT.wrote(path))
         FORMAT.write(path, settings)  # An earlier attempt, if there was one, saved nothing.
     for home in (folder, folder / "latest"):  # A model may have been put here since.

@@ -27,7 +27,7 @@ from specjax.target.loading import Target
 from specjax.train import briefing, design, hosts
 from specjax.train.batches import Batcher, Batches, Examples
 from specjax.train.curve import LearningCurve, fit_curve
-from specjax.train.folder import Keeper, RunSettings, open_run
+from specjax.train.folder import Keeper, RunSettings, open_run, unrolls_in_full
 from specjax.train.initial import initial_weights
 from specjax.train.loop import Loop
 from specjax.train.metrics import MetricsLog, TrainingMetrics
@@ -74,10 +74,15 @@ def _ignore(_: object) -> None:
 
 
 def _choose(
-    training: Training, target: Target, examples: Examples
+    training: Training, target: Target, examples: Examples, folder: Path
 ) -> tuple[Recipe, Blueprint, StoredDrafter | None]:
     """The recipe and the drafter's shape, which --init decides if it is given."""
     recipe = design.checked_recipe(training)
+    if hosts.anyone(hosts.is_chief() and unrolls_in_full(folder)):
+        share = training.design.unrolled_share or Recipe.unrolled_share
+        recipe = dataclasses.replace(
+            recipe, unrolled_share=share, unrolled_steps=Recipe.unrolled_steps
+        )
     stored = StoredDrafter(training.init, target) if training.init else None
     if stored:
         blueprint = design.with_vocabulary(stored.blueprint, training.design.vocabulary, examples)
@@ -144,7 +149,7 @@ def train(
     examples = Examples(corpus, min(training.max_length, target.context), training.held_out)
     if examples.cut:
         announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
-    recipe, blueprint, start_from = _choose(training, target, examples)
+    recipe, blueprint, start_from = _choose(training, target, examples, folder)
     sizes = design.sizes_for(training, recipe, target, examples)
     design.require_divisible(sizes.batch_size, bookkeeping, target)
 

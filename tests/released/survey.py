@@ -142,6 +142,9 @@ def specjax_runs():
             "specjax plan --study=study",
             "specjax report --study=study",
         )
+        if hasattr(specjax.custom.Recipe, "quiet_start"):  # The released training now takes flags.
+            shutil.rmtree("eagle")
+            printed(f"{train} --recipe=kestrel --output=eagle --noquiet_start --unrolled_share=1")
         losses = {
             run: [row["loss"] for row in map(json.loads, lines) if "loss" in row]
             for run in ("block", "eagle")

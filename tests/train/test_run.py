@@ -427,3 +427,18 @@ def test_a_drafter_that_borrows_the_head_may_start_with_another_vocabulary(
     assert len(new.blueprint.ids) == 200 and set(old.blueprint.ids) < set(new.blueprint.ids)
     weights = (own.build(trainable=True).tensors() for own in (old, new))
     jax.tree.map(np.testing.assert_array_equal, *weights)
+
+
+def test_a_run_of_the_first_release_goes_on_unrolling_every_anchor(target, corpus, tmp_path):
+    def trained(folder):
+        training = Training(steps=0, design=Design(vocabulary=150))
+        return train(target, corpus, folder, training).settings.design
+
+    assert trained(tmp_path)["unrolled_share"] == 0.5
+    assert StoredDrafter(str(tmp_path), target).blueprint.network.drafts == 3
+    document = json.loads((tmp_path / "run.json").read_text())
+    for newer in ("unrolled_share", "unrolled_steps", "quiet_start"):
+        del document["design"][newer]
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    assert trained(tmp_path)["unrolled_share"] == 1
+    assert StoredDrafter(str(tmp_path), target).blueprint.network.drafts == 7
