@@ -73,7 +73,11 @@ def main(options: Options) -> None:
     prompts: list[Any] = steps(options.requests, options.seed)
     if options.prompts:
         prompts = [own.messages for own in PromptSource(options.prompts, options.requests).read()]
-    settings = {"max_new_tokens": options.max_new_tokens, "concurrency": options.concurrency}
+    settings: dict[str, Any] = {
+        "max_new_tokens": options.max_new_tokens,
+        "concurrency": options.concurrency,
+    }
+    settings["min_confidence"] = target.min_confidence  # That of one request.
     print_header("Drafter", "Requests", "Acceptance length", "In the second half")
     for name in options.drafters:
         answers = specjax.generate_many(target, name, prompts, **settings)

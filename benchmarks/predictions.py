@@ -55,10 +55,11 @@ def race(schedulers: Sequence[Scheduler], prompts: Prompts) -> list[Lap[list[Tim
 
 
 def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
-    """What `specjax eval` predicts and measures, with its default confidence floor."""
+    """What `specjax eval` predicts and measures, with the confidence floor of one request."""
     drafters = {name: specjax.load_drafter(name, target) for name in ("none", *DRAFTERS)}
     sets = {"mix": prompts[: max(8, 3 * load)]}
-    rows = compare_drafters(target, drafters, sets, Decoding(TOKENS), concurrencies=[load]).results
+    decoding = Decoding(TOKENS, min_confidence=target.min_confidence)
+    rows = compare_drafters(target, drafters, sets, decoding, concurrencies=[load]).results
     return {
         row.drafter: {
             "tokens_per_second": row.tokens_per_second,

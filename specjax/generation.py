@@ -186,6 +186,12 @@ def generate_many(
     if not tokens:
         return []
     scheduler = _scheduler((target, drafter), tokens, decoding, budget, concurrency)
+    if budget is None and scheduler.budget < drafter.budget:
+        message = (
+            f"With {scheduler.concurrency} requests at a time no draft pays on this CPU, so "
+            "decoding is plain. To draft anyway, give a budget or a lower concurrency."
+        )
+        warnings.warn(message, UserNotice, stacklevel=2)
     return [_generation(answer, target) for answer in scheduler.answer(numbered(tokens))]
 
 

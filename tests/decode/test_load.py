@@ -39,7 +39,9 @@ def test_the_floor_rises_with_load_unless_it_is_given_or_drafts_are_sampled(smal
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_load_changes_the_rounds_and_no_token(small, temperature):
     plain = many(small, None, CROWD, temperature=temperature)
-    loads = [many(small, "ngram", load, temperature=temperature) for load in (1, 3, CROWD)]
+    loads = [many(small, "ngram", load, temperature=temperature) for load in (1, 3)]
+    with pytest.warns(specjax.UserNotice, match="With 8 requests at a time no draft pays"):
+        loads.append(many(small, "ngram", CROWD, temperature=temperature))
     for answers in loads:
         assert [own.token_ids for own in answers] == [own.token_ids for own in plain]
     alone, few, crowded = (sum(len(own.round_lengths) for own in answers) for answers in loads)
