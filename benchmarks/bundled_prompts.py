@@ -1,45 +1,72 @@
 """Mixes the prompts that the bundled drafter is trained on.
 
-    python benchmarks/bundled_prompts.py FOLDER [COUNT] > prompts.jsonl
+    python benchmarks/bundled_prompts.py FOLDER COUNT WRITTEN.jsonl > prompts.jsonl
 
-FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line.
+FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. The target
+writes some prompts itself, and WRITTEN.jsonl keeps those. Writing one costs as much as answering
+it, so the rest are composed from the model-written phrases in bundled_phrases.json. A larger COUNT
+only adds prompts. Any that overlaps a benchmark's is left out.
 """
 
+import itertools
 import json
 import random
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-# (file, source): how many prompts to take. Short prompts only: they cost as much as answers do.
-SHARES = {
-    ("math", "gsm8k_train"): 1000,
-    ("math", "svamp"): 150,
-    ("code", "mbpp_train"): 446,
-    ("code", "gpteacher"): 700,
-    ("chat", "oasst"): 330,
-    ("chat", "self_instruct"): 130,
-    ("chat", "gpteacher"): 700,
-}
-MAX_CHARACTERS = 360
-COUNT = 2400  # How many of the shuffled mixture the shipped drafter saw.
-# Mathematics is commonly asked with this instruction, which changes the style of the answer.
-STEP_BY_STEP = "\nPlease reason step by step, and put your final answer within \\boxed{}."
+import specjax
+from specjax.data.benchmarks import BENCHMARKS
+from specjax.data.inventing import built_in_openings, write_prompts
+from specjax.data.prompts import read_prompts
+from specjax.settings import DEFAULT_TARGET
+from specjax.study.protocol import Overlap
+
+SHARES = {"math": 2, "code": 4, "chat": 2, "written": 4, "composed": 10}  # While each lasts.
+MOST_WRITTEN = 1800
+MAX_CHARACTERS = 400  # A prompt's tokens cost as much as an answer's.
 
 
-def main(folder: Path, first: int = COUNT) -> None:
-    rng = random.Random(0)
-    mixture = []
-    for (task, source), count in SHARES.items():
-        with (folder / f"{task}.jsonl").open(encoding="utf-8") as lines:
-            rows = [json.loads(line) for line in lines]
-        rows = [r for r in rows if r["source"] == source and len(r["prompt"]) <= MAX_CHARACTERS]
-        for row in rng.sample(rows, min(count, len(rows))):
-            suffix = STEP_BY_STEP if task == "math" and rng.random() < 0.7 else ""
-            mixture.append({"prompt": row["prompt"] + suffix, "task": task, "source": source})
-    rng.shuffle(mixture)
-    for row in mixture[:first]:
+def public(path: Path) -> Iterator[str]:
+    rows = map(json.loads, path.read_bytes().splitlines())
+    prompts = [row["prompt"] for row in rows if len(row["prompt"]) <= MAX_CHARACTERS]
+    return iter(random.Random(0).sample(prompts, len(prompts)))
+
+
+def written(count: int, kept: Path) -> Iterator[str]:
+    rows = write_prompts(specjax.load_target(DEFAULT_TARGET), built_in_openings(), count, kept)
+    return (row["messages"][-1]["content"] for row in rows)
+
+
+def composed() -> Iterator[str]:
+    """Each {name} is replaced by a random phrase of that name."""
+    phrases = json.loads(Path(__file__).with_name("bundled_phrases.json").read_bytes())
+    rng, seen = random.Random(0), set()
+
+    def filled(text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda slot: filled(rng.choice(phrases[slot[1]])), text)
+
+    while True:
+        if (prompt := filled("{prompt}")) not in seen:
+            seen.add(prompt)
+            yield prompt
+
+
+def main(folder: Path, count: int, kept: Path) -> None:
+    pools = {task: public(folder / f"{task}.jsonl") for task in ("math", "code", "chat")}
+    pools["written"] = written(min(MOST_WRITTEN, count // 4), kept)
+    pools["composed"] = composed()
+    overlaps = Overlap([prompt for name in BENCHMARKS for prompt in read_prompts(name)])
+    rows = (
+        {"prompt": prompt, "task": task}
+        for task, share in itertools.cycle(SHARES.items())
+        for prompt in itertools.islice(pools[task], share)
+        if not overlaps(prompt)
+    )
+    for row in itertools.islice(rows, count):
         print(json.dumps(row))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

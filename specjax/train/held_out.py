@@ -51,7 +51,7 @@ class Rounds(NamedTuple):
 def _blocks(
     drafter: Learned, forward: Forward | None, microbatch: TrainingBatch, looks_up: bool
 ) -> tuple[jax.Array, jax.Array | None, Candidates]:
-    """How many drafts of each block are right [B,A], and their confidence [B,A,K]."""
+    """How many of each block's drafts are right [B,A], their confidence and candidates [B,A,K]."""
     batch = with_hidden_states(jax.tree.map(lambda x: x[0], microbatch), forward)
     positions, mask = targets(batch, drafter.trained_drafts)
     ids = drafter.ids[...]
@@ -60,13 +60,10 @@ def _blocks(
     token, matched, text = (take(own, positions) for own in (*looked_up, batch.tokens))
 
     def best(some: tuple) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-        forecast = drafter.forecast(some[0])
-        logits, is_candidate = drafter.draftable(forecast), ids == some[1][..., None]
-        q = (
-            (jax.nn.softmax(logits.astype(jnp.float32)) * is_candidate).sum(-1)
-            if looks_up
-            else 0.0 * some[1]
-        )
+        unrolled, token = some
+        forecast = drafter.forecast(unrolled)
+        logits = drafter.draftable(forecast).astype(jnp.float32)
+        q = (jax.nn.softmax(logits) * (ids == token[..., None])).sum(-1)
         return ids[argmax(logits)], forecast.confidence, q
 
     unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, batch.positions)
