@@ -13,7 +13,7 @@ from specjax.drafters.settings import Training
 from specjax.target.loading import Target
 from specjax.train.flops import head_parameters, layer_parameters, model_parameters
 
-# For the default recipe on SmolLM2-135M, with lookup and trees.
+# For the bundled drafter of commit 2885a54, with lookup and trees.
 INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 362_524, 0.15
 _MARGIN = 1.25  # The factor by which the acceptance length may be off.
 _DEPTH = 4  # The drafter's forward passes in a round.
