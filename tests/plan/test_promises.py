@@ -90,8 +90,9 @@ def test_each_prompt_set_has_its_own_promise():
 
 
 def test_a_released_eval_is_promised_too():
-    (_, measured) = json.loads((STORED / "sampled.json").read_text())["pooled"]
-    plan = make_plan(timings=STORED / "sampled.json")
+    released = Path(__file__).with_name("released_eval.json")  # As commit 2885a54 wrote it.
+    (_, measured) = json.loads(released.read_text())["pooled"]
+    plan = make_plan(timings=released)
     assert plan.choices[0].speedup == pytest.approx(measured["speedup"])
     assert plan.temperatures == "1|0"
 
