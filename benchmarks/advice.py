@@ -1,46 +1,119 @@
-"""Holds `advise`'s speed-ups for the free options against those that `eval` measures.
+"""Holds what `advise` and `tune` say against what is then measured, on logs of 1,000 requests.
 
-    python benchmarks/advice.py FOLDER [TARGET [PROMPTS [NEW_TOKENS [SECONDS]]]]
+    python benchmarks/advice.py --folder=FOLDER --work=WORK --output=advice.json
 
-FOLDER is as for traffic.py. `advise` samples a log of 1,000, and `eval` takes its first PROMPTS.
+For each workload, `eval` measures the free options that `advise` predicted, and `tune` runs for
+the minutes that it forecast. With --served, the command that `tune` printed is timed over HTTP, on
+prompts that are not in the log. WORK keeps each command's result, so a stopped run resumes.
 """
 
-import sys
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
+from processes import BIN, measure, serving
+from specjax_launch import cli
 from tables import print_header, print_row
-from traffic import WORKLOADS, conversations
+from traffic import WORKLOADS, Messages, conversations
 
-import specjax
-from specjax.perf.results import LocalEvaluation
+from specjax.io.documents import Format, Json, read_json
+from specjax.io.options import option, required
 from specjax.settings import DEFAULT_TARGET
 
-
-def shown(speedup: float, interval: list[float] | None) -> str:
-    return f"{speedup:.2f}×" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+LOGGED = 1000
 
 
-def main(
-    folder: Path, name: str, prompts: int = 48, new_tokens: int = 128, seconds: int = 120
-) -> None:
-    target = specjax.load_target(name)
-    print_header("Workload", "Drafter", "Predicted (95%)", "Measured (95%)", "Error")
-    for workload in WORKLOADS:
-        log, shared = conversations(folder, workload, 1000), {"max_new_tokens": new_tokens}
-        advice = specjax.advise(target=target, prompts=log, seconds=seconds, **shared)
-        names = [option.drafter for option in advice.options]
-        measured = specjax.evaluate(target=target, prompts=log[:prompts], drafters=names, **shared)
-        assert isinstance(measured, LocalEvaluation)
-        for option, row in zip(advice.options, measured.pooled, strict=True):
-            print_row(
-                workload,
-                option.drafter,
-                shown(option.predicted_speedup, option.speedup_interval),
-                shown(row.speedup, row.speedup_interval),
-                f"{option.predicted_speedup / row.speedup - 1:+.0%}",
-            )
-        print(advice, file=sys.stderr)
+@dataclasses.dataclass(frozen=True)
+class Options:
+    folder: str = required("As for traffic.py.")
+    work: str = required("A folder for this target's runs.")
+    target: str = option(DEFAULT_TARGET, "The model.")
+    workloads: tuple[str, ...] = option(WORKLOADS, "Of traffic.py.")
+    max_new_tokens: int = option(96, "The longest answer.")
+    prompts: int = option(40, "That `eval` is given.")
+    minutes: float = option(6.0, "That `tune` is given.")
+    served: int = option(0, "Prompts to send to the server.")
+    output: str | None = option(None, "Also write the result to this JSON file.")
+
+
+def _write_log(path: Path, log: Sequence[Messages]) -> Path:
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in log))
+    return path
+
+
+def _run(options: Options, kept: Path, verb: str, **flags: object) -> Json:
+    """What the command prints, with the seconds from its start to its exit."""
+    if not kept.exists():
+        flags |= {"target": options.target, "max_new_tokens": options.max_new_tokens}
+        cost = measure(BIN / "specjax", verb, "--json", *(f"--{n}={v}" for n, v in flags.items()))
+        kept.write_text(json.dumps(cost.result | {"seconds": cost.seconds}))
+    return read_json(kept)
+
+
+def _served(options: Options, home: Path, command: list[str], prompts: Path) -> Json:
+    """Its row, beside the same server without a drafter."""
+    command = [str(BIN / command[0]), *command[1:]]
+    with contextlib.ExitStack() as stack:
+        commands = (
+            [] if (home / "served.json").exists() else [[*command, "--drafter=none"], command]
+        )
+        urls = ",".join(stack.enter_context(serving(own)).url for own in commands)
+        flags = {"endpoint": urls, "prompts": prompts, "prefix_cache": True}
+        return _run(options, home / "served.json", "eval", **flags)["results"][-1]
+
+
+def _claim(what: str, said: float, row: Json) -> Json:
+    measured, interval = row["speedup"], row["speedup_interval"]
+    return {"what": what, "said": said, "measured": measured, "interval": interval}
+
+
+def measure_workload(options: Options, workload: str) -> Json:
+    home = Path(options.work) / workload
+    home.mkdir(parents=True, exist_ok=True)
+    traffic = conversations(Path(options.folder), workload, LOGGED + options.served)
+    log = _write_log(home / "log.jsonl", traffic[:LOGGED])
+    minutes = options.minutes
+    tuned = _run(
+        options, home / "tune.json", "tune", prompts=log, minutes=minutes, output=home / "tuned"
+    )
+    advice = _run(options, home / "advice.json", "advise", prompts=log, training_minutes=minutes)
+    said = {option["drafter"]: option["predicted_speedup"] for option in advice["options"]}
+    flags = {"prompts": log, "limit": options.prompts, "drafters": ",".join(sorted(said))}
+    free = _run(options, home / "eval.json", "eval", **flags)["pooled"]
+    claims = [_claim(row["drafter"], said[row["drafter"]], row) for row in free]
+    held_out = {row["drafter"]: row for row in tuned["evaluation"]["pooled"]}
+    forecast = advice["training"]["predicted_speedup"]
+    claims.append(_claim("trained", forecast, held_out["the new drafter"]))
+    if options.served:
+        others = _write_log(home / "others.jsonl", traffic[LOGGED:])
+        row = _served(options, home, tuned["command"], others)
+        claims.append(_claim("served", tuned["speedup"], row))
+    return {
+        "workload": workload,
+        "claims": claims,
+        "advice": {key: advice[key] for key in ("seconds", "answered", "training", "hardware")},
+        "tune": {key: tuned[key] for key in ("seconds", "is_new")}
+        | {key: tuned["training"][key] for key in ("answers", "answer_tokens", "steps")}
+        | {"held_out": {name: row["speedup"] for name, row in held_out.items()}},
+    }
+
+
+def main(options: Options) -> None:
+    print_header("Workload", "Drafter", "Said", "Measured (95%)", "Error")
+    results = []
+    for workload in options.workloads:
+        results.append(measure_workload(options, workload))
+        for claim in results[-1]["claims"]:
+            said, measured = claim["said"], claim["measured"]
+            shown = "{:.2f}× ({:.2f} to {:.2f})".format(measured, *claim["interval"])
+            print_row(workload, claim["what"], f"{said:.2f}×", shown, f"{said / measured - 1:+.0%}")
+    if options.output:
+        settings = ("target", "max_new_tokens", "prompts", "minutes", "served")
+        result = {name: getattr(options, name) for name in settings} | {"results": results}
+        Format("specjax-advice-benchmark", 1).write(options.output, result)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), (sys.argv[2:] or [DEFAULT_TARGET])[0], *map(int, sys.argv[3:]))
+    cli.script(Options, main)

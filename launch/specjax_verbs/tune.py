@@ -34,7 +34,7 @@ def decide(tuned: "Tuned") -> decision.Decision:
     if tuned.engine:
         where = (
             f" {ENGINES[tuned.engine].title}'s costs differ from our loop's: confirm the gain "
-            "there with `specjax eval --endpoint`."
+            "there with `specjax eval --endpoint --prefix_cache`."
         )
     return dataclasses.replace(
         measured,

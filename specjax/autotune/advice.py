@@ -15,7 +15,6 @@ from specjax.autotune.settings import AdviceOptions
 from specjax.autotune.survey import Answered, Survey
 from specjax.data.corpus import Dating
 from specjax.decode.controls import floor_at_load
-from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
 from specjax.formats.drafter import load_drafter
 from specjax.io.errors import require
@@ -31,10 +30,18 @@ _WORTH_A_CACHE = 0.2  # Of the time.
 
 
 def _option(
-    name: str, drafter: Drafter, answers: Sequence[Answered], predictor: Predictor, prefill: float
+    name: str,
+    survey: Survey,
+    answers: Sequence[Answered],
+    predictor: Predictor,
+    prefills: Mapping[str, float],
 ) -> FreeOption:
+    drafter, timed = survey.drafters[name], survey.timed_as(name)
+    if is_crowded(survey.decoding, survey.target, drafter, survey.concurrency):
+        return FreeOption(name, 1, 1.0, 1.0, [1.0, 1.0])
     rounds = [own.rounds[name] for own in answers]
-    speedup, interval = predictor.speedup(predictor.decoding(name, drafter.budget, rounds), prefill)
+    decoding = predictor.decoding(timed, drafter.budget, rounds)
+    speedup, interval = predictor.speedup(decoding, prefills[timed])
     length = (predictor.answers - 1).sum() / sum(own.number for own in rounds)
     return FreeOption(name, drafter.budget, float(length), speedup, interval)
 
@@ -63,8 +70,9 @@ def _forecast(
         return f"`specjax tune` would need {least / 60:.0f} minutes or more on this machine."
     share = pace.allot(budget - testing, guess, training)
     entropy = np.average([own.entropy for own in answers], weights=predictor.answers)
-    lookup = free["ngram"].acceptance_length
-    start = next((free[name].acceptance_length for name in ready_made(survey.target, None)), 0.0)
+    lookup = free["suffix"].acceptance_length
+    ready = ready_made(survey.target, None)
+    start = free[f"{ready[0]}+suffix"].acceptance_length if ready else 0.0
     return forecast(survey.target, predictor, share, float(entropy), lookup, start, testing)
 
 
@@ -101,7 +109,9 @@ def recommend(advice: Advice) -> str:
     )
 
 
-def _notes(options: AdviceOptions, predictor: Predictor, rendered: float) -> Iterator[str]:
+def _notes(
+    options: AdviceOptions, predictor: Predictor, suffix: FreeOption, rendered: float
+) -> Iterator[str]:
     without, cached = (
         (predictor.prefill(with_cache) + predictor.plain()).sum() for with_cache in (False, True)
     )
@@ -109,6 +119,11 @@ def _notes(options: AdviceOptions, predictor: Predictor, rendered: float) -> Ite
         yield (
             f"Keep your engine's prefix cache on: it alone gives {without / cached:.2f}×, and the "
             "speed-ups here are on top of that."
+        )
+    if suffix.budget > 1:
+        yield (
+            f"Suffix lookup is predicted for a server's first {len(predictor.answers)} requests. "
+            "It gains more as answers accumulate."
         )
     if rendered < 1:
         yield f"The figures are of the log's first {_MOST_ROWS:,} rows."
@@ -126,7 +141,7 @@ def _survey(options: AdviceOptions, progress: Progress) -> tuple[Survey, int]:
         workload.source, target, decoding.thinking, Dating.today(), _MOST_ROWS
     )
     if options.server.endpoint:
-        drafters = {"ngram": load_drafter("ngram", target)}
+        drafters = {name: load_drafter(name, target) for name in ("ngram", "suffix")}
         decoding = dataclasses.replace(decoding, min_confidence=decoding.min_confidence or 0.0)
     else:
         drafters = free_drafters(target, workload.drafters)
@@ -155,14 +170,9 @@ def advise(options: AdviceOptions, *, progress: Progress = silent) -> Advice:
     cached, numbers = traffic.cached_tokens(turns, target.end_tokens), [a.number for a in answers]
     lengths = np.array([own.tokens for own in answers])
     predictor = Predictor(model, survey.concurrency, prompts[numbers], cached[numbers], lengths)
-    free = {
-        name: FreeOption(name, 1, 1.0, 1.0, [1.0, 1.0])
-        if is_crowded(survey.decoding, target, drafter, survey.concurrency)
-        else _option(name, drafter, answers, predictor, prefills[name])
-        for name, drafter in survey.drafters.items()
-    }
+    free = {name: _option(name, survey, answers, predictor, prefills) for name in survey.drafters}
     training = None if endpoints else _forecast(options, survey, requests, predictor, answers, free)
-    notes = [*_notes(options, predictor, len(turns) / requests)]
+    notes = [*_notes(options, predictor, free["suffix"], len(turns) / requests)]
     machine = target.provenance()
     advice = Advice(
         recommendation="",

@@ -16,10 +16,15 @@ def ready_made(target: Target, engine: str | None) -> list[str]:
     return names + ["bundled"] * (not engine and default_drafter(target) == "bundled")
 
 
+def without_suffix(name: str) -> str:
+    return "ngram" if name == "suffix" else name.removesuffix("+suffix")
+
+
 def free_drafters(
     target: Target, given: Sequence[Any], engine: str | None = None
 ) -> dict[str, Drafter]:
-    """By the name that --drafter takes."""
-    named = (convert("drafters", own, str) for own in given)
-    names = dict.fromkeys(["ngram", *ready_made(target, engine), *named])
+    """By the name that --drafter takes. An engine's suffix lookup is not ours, and is left out."""
+    ready, named = ready_made(target, engine), (convert("drafters", own, str) for own in given)
+    remembering = [] if engine else ["suffix", *(f"{name}+suffix" for name in ready)]
+    names = dict.fromkeys(["ngram", *ready, *remembering, *named])
     return {name: load_drafter(name, target) for name in names if name != "none"}

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from specjax.autotune.pace import usual_outline
-from specjax.autotune.settings import TuneOptions
+from specjax.autotune.settings import TuneOptions, Workload
+from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
 from specjax.formats import serving
-from specjax.formats.drafter import is_trained, split_name
+from specjax.formats.drafter import is_trained, load_drafter, split_name
 from specjax.formats.engines import ENGINES
 from specjax.formats.export import export
 from specjax.formats.llama_cpp import served_target
@@ -33,16 +34,30 @@ def require_servable(target: Target, training: Training, names: Iterable[str]) -
         serving.require_servable(engine, StoredDrafter(name, target).blueprint, target, name)
 
 
-def command(
+def as_served(folder: Path, target: Target, engine: str | None) -> Drafter:
+    """Our server shows earlier answers to a drafter that has lookup."""
+    drafter = load_drafter(folder, target)
+    drafter.remembers = drafter.looks_up and not engine
+    return drafter
+
+
+def our_command(
+    target: Target, name: str, measured: Drafter | None, workload: Workload
+) -> list[str]:
+    flags = {"target": target.origin, "adapter": target.adapter}
+    flags |= {"tokenizer": target.tokenizer_origin, "drafter": name}
+    flags |= {"concurrency": str(workload.concurrency)} if workload.concurrency > 1 else {}
+    command = ["specjax", "serve", *(f"--{flag}={own}" for flag, own in flags.items() if own)]
+    forgets = measured and measured.looks_up and not measured.remembers
+    return [*command, "--nosuffix"] if forgets else command
+
+
+def engine_command(
     target: Target, drafter: str, verdict: Verdict, options: TuneOptions, export_folder: Path
 ) -> list[str]:
-    """For an engine, a trained drafter is exported first."""
+    """A trained drafter is exported first."""
     engine, workload = options.engine, options.workload
-    if not engine:
-        flags = {"target": target.origin, "adapter": target.adapter}
-        flags |= {"tokenizer": target.tokenizer_origin, "drafter": drafter}
-        flags |= {"concurrency": str(workload.concurrency)} if workload.concurrency > 1 else {}
-        return ["specjax", "serve", *(f"--{name}={own}" for name, own in flags.items() if own)]
+    assert engine
     if drafter not in ("none", "ngram", "mtp"):
         exported = export(drafter, target, engine, export_folder, gguf_target=options.gguf_target)
         return exported.command or []

@@ -79,6 +79,7 @@ class Learner:
     clock: Clock
     progress: Progress
     announce: Callable[[str], None]
+    bookkeeping: Bookkeeping = Bookkeeping()
 
     def _taps(self) -> tuple[int, ...]:
         """The final hidden state, which an MTP head reads, is cached in any case."""
@@ -182,7 +183,9 @@ class Learner:
                 load_corpus(home / "corpus"),
                 home / DRAFTER,
                 self._training(steps),
-                Bookkeeping(evaluate_every=math.ceil(steps / MEASUREMENTS)),
+                dataclasses.replace(
+                    self.bookkeeping, evaluate_every=math.ceil(steps / MEASUREMENTS)
+                ),
                 progress=self.progress,
                 announce=self.announce,
                 on_metrics=watch,

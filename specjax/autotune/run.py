@@ -20,7 +20,6 @@ from specjax.decode.requests import Request
 from specjax.decode.rows import paging_for
 from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
-from specjax.formats.drafter import load_drafter
 from specjax.formats.llama_cpp import served_target
 from specjax.io.errors import require
 from specjax.io.files import exclusive, local_path, spare_inputs
@@ -31,6 +30,8 @@ from specjax.perf.results import LocalEvaluation
 from specjax.perf.timing import FEWEST_LAPS
 from specjax.settings import Decoding
 from specjax.target.loading import Target
+from specjax.train.settings import Bookkeeping
+from specjax.train.trackers import require_library
 
 Announce = Callable[[str], None]
 _SERVED: dict[str | None, Any] = {"vllm": {"recipe": "merlin", "budget": 4}}  # As its preset.
@@ -91,9 +92,8 @@ def _compare(
     if options.engine and decoding.min_confidence is None:  # Engines verify every draft.
         decoding = dataclasses.replace(decoding, min_confidence=0.0)
     sets: dict[str, list[Request]] = {}
-    for (
-        turn
-    ) in split.test:  # A batch is filled from one set, so only lone requests are told by task.
+    # A batch is filled from one set, so only lone requests are told by task.
+    for turn in split.test:
         sets.setdefault(turn.task if concurrency == 1 else "all", []).append(_request(turn))
     first = min(split.training, key=lambda turn: len(turn.prompt))  # It leaves the system prompt.
     fewest = pace.FEWEST_TEST_PROMPTS if concurrency == 1 else FEWEST_LAPS
@@ -173,11 +173,24 @@ def _run(
     clock = Clock(workspace, attempt, began)
     progress = clock.saving(progress)
     learner = Learner(
-        target, split.training, decoding, training, workspace, attempt, clock, progress, announce
+        target,
+        split.training,
+        decoding,
+        training,
+        workspace,
+        attempt,
+        clock,
+        progress,
+        announce,
+        Bookkeeping(track=options.track),
     )
     _learn(learner, options, len(split.test), len(drafters))
     trained = {PREVIOUS: workspace.previous(), NEW: workspace.home() / DRAFTER}
-    drafters |= {name: load_drafter(path, target) for name, path in trained.items() if path}
+    drafters |= {
+        name: handover.as_served(path, target, options.engine)
+        for name, path in trained.items()
+        if path
+    }
     evaluation = _compare(target, drafters, split, options, clock, progress)
     verdict = choose(evaluation)
 
@@ -185,7 +198,10 @@ def _run(
     if is_new:
         workspace.publish()
     drafter = str(folder / DRAFTER) if verdict.drafter in trained else verdict.drafter
-    command = handover.command(target, drafter, verdict, options, folder / EXPORT)
+    if options.engine:
+        command = handover.engine_command(target, drafter, verdict, options, folder / EXPORT)
+    else:
+        command = handover.our_command(target, drafter, drafters.get(verdict.drafter), workload)
     attempt.result = Tuned(
         drafter=drafter,
         speedup=verdict.speedup,
@@ -219,6 +235,8 @@ def tune(
     """
     began, folder = time.monotonic(), local_path(options.output)
     spare_inputs(folder / PAGE, ours=True, prompts=options.workload.source.sources)
+    if options.track:
+        require_library(options.track)
     target = options.workload.model.load()
     with exclusive(folder):
         return priced(_run(options, target, began, progress, announce), options.price_per_hour)

@@ -18,8 +18,8 @@ class Workload:
     decoding: Decoding
     drafters: tuple[str | Object, ...] = option(
         (),
-        "Ready-made drafters to try as well, such as a smaller model or a released drafter. Lookup "
-        "is always tried, and so are mtp and bundled where the target has them.",
+        "Ready-made drafters to try as well, such as a smaller model or a released drafter. Both "
+        "kinds of lookup are always tried, and so are mtp and bundled where the target has them.",
     )
     concurrency: int = option(1, "How many requests your server decodes at a time.")
 
@@ -67,6 +67,9 @@ class TuneOptions:
     )
     price_per_hour: float | None = option(
         None, "The machine's price, to say what the drafter saves and when it has paid for itself."
+    )
+    track: Literal["wandb", "mlflow"] | None = option(
+        None, "Also send training's metrics to Weights & Biases or MLflow."
     )
 
     def __post_init__(self) -> None:

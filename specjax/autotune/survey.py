@@ -1,15 +1,17 @@
 """What `advise` measures: a few of the log's requests, answered here or by the user's server."""
 
 import dataclasses
+import itertools
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from specjax.autotune.free import without_suffix
 from specjax.autotune.prediction import Rounds
 from specjax.data.endpoint import Endpoint
 from specjax.data.replaying import records_of
@@ -49,30 +51,44 @@ class Survey:
     concurrency: int
     progress: Progress
 
-    def _replayed(self, numbers: Sequence[int], records: Sequence[Record]) -> Iterator[Answered]:
-        """`numbers` are the turns of the `records`."""
+    def timed_as(self, name: str) -> str:
+        """Looking in earlier answers takes no time to speak of, so it is not compiled for."""
+        twin = self.drafters.get(without_suffix(name))
+        return without_suffix(name) if twin and twin.looks_up else name
 
-        def rounds_of(drafter: Drafter) -> list[Rounds]:
-            decoding = as_served(self.decoding, drafter)
-            if floor := floor_at_load(decoding, self.target, self.concurrency):
-                decoding = dataclasses.replace(decoding, min_confidence=floor)
-            return [
-                *map(Rounds.of, replay(self.target, drafter, records, decoding, walks=floor > 0))
-            ]
+    def _rounds(
+        self, drafter: Drafter, records: Sequence[Record], earlier: Sequence[Record]
+    ) -> Iterator[Rounds]:
+        """Suffix lookup sees the other half of `records` too, as it would on average in turn."""
+        decoding = as_served(self.decoding, drafter)
+        if floor := floor_at_load(decoding, self.target, self.concurrency):
+            decoding = dataclasses.replace(decoding, min_confidence=floor)
+        middle = len(records) // 2 if drafter.remembers else 0
+        for own, others in itertools.permutations([records[:middle], records[middle:]]):
+            seen = [*earlier, *others]
+            replays = replay(self.target, drafter, own, decoding, walks=floor > 0, earlier=seen)
+            yield from map(Rounds.of, replays)
 
-        replays = {name: rounds_of(own) for name, own in self.drafters.items()}
-        for index, (number, own) in enumerate(zip(numbers, records, strict=True)):
-            rounds = {name: each[index] for name, each in replays.items()}
-            yield Answered(number, len(own.answer), float(own.entropy.mean()), rounds)
+    def _replayed(self, batches: Iterable[Sequence[Record]]) -> Iterator[Answered]:
+        """Records are numbered by their turns."""
+        earlier: list[Record] = []
+        for batch in batches:
+            records = [r._replace(salt=self.turns[r.number].settings.cache_scope) for r in batch]
+            replays = {
+                n: [*self._rounds(own, records, earlier)] for n, own in self.drafters.items()
+            }
+            for index, own in enumerate(records):
+                rounds = {name: each[index] for name, each in replays.items()}
+                yield Answered(own.number, len(own.answer), float(own.entropy.mean()), rounds)
+            earlier += (own._replace(taps={}) for own in records)
 
     def _order(self) -> list[int]:
         return np.random.default_rng(0).permutation(len(self.turns))[:_MOST_ANSWERS].tolist()
 
-    def answer_here(self, deadline: float) -> list[Answered]:
+    def _recorded(self, deadline: float) -> Iterator[list[Record]]:
         """Whole batches, or long answers would be missing: one, and more while they fit."""
         taps = sorted({tap for drafter in self.drafters.values() for tap in drafter.taps})
         order, size = self._order(), self.target.backend.tuning.record_concurrency
-        answered: list[Answered] = []
         began = time.monotonic()
         for done, start in enumerate(range(0, len(order), size)):
             now = time.monotonic()
@@ -80,14 +96,17 @@ class Survey:
                 break
             self.progress("Answering", now - began, max(deadline, now) - began)
             requests = [Request(n, self.turns[n].prompt.tolist()) for n in order[start:][:size]]
-            records = list(record(self.target, requests, self.decoding, taps))
-            answered += self._replayed([own.number for own in records], records)
-        return answered
+            records = record(self.target, requests, self.decoding, taps)
+            yield sorted(records, key=lambda own: order.index(own.number))
+
+    def answer_here(self, deadline: float) -> list[Answered]:
+        return list(self._replayed(self._recorded(deadline)))
 
     def time_here(self) -> tuple[CostModel, dict[str, float]]:
         """The cost model, and each drafter's time for prefill over plain decoding's."""
         lengths = [len(self.turns[number].prompt) for number in self._order()]
-        pairs = [(name, drafter.budget) for name, drafter in self.drafters.items()]
+        names = [name for name in self.drafters if self.timed_as(name) == name]
+        pairs = [(name, self.drafters[name].budget) for name in names]
         timed = SideBySide(
             self.target,
             self.drafters,
@@ -105,7 +124,7 @@ class Survey:
             seconds[turn, index] = time.perf_counter() - began
         plain, *drafted = seconds.min(0)
         factors = (max(1.0, own / plain) for own in drafted)
-        return timed.model(), dict(zip(self.drafters, factors, strict=True))
+        return timed.model(), dict(zip(names, factors, strict=True))
 
     def ask(self, endpoint: Endpoint) -> tuple[CostModel, list[Answered]]:
         """The server's answers and costs.
@@ -125,7 +144,9 @@ class Survey:
             )
         records = list(records_of(corpus, self.target, None, self.decoding))
         require(bool(records), f"{endpoint.server.url} gave no answer of two or more tokens.")
-        answered = self._replayed([int(corpus.tasks[own.number]) for own in records], records)
+        records = [own._replace(number=int(corpus.tasks[own.number])) for own in records]
+        size = self.target.backend.tuning.replay_concurrency
+        answered = self._replayed(records[n:][:size] for n in range(0, len(records), size))
 
         briefly = dataclasses.replace(
             self.decoding, max_new_tokens=min(self.decoding.max_new_tokens, _TIMED_TOKENS)

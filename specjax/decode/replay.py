@@ -22,7 +22,7 @@ import numpy as np
 from specjax.decode.batch import Batch, Program
 from specjax.decode.controls import Controls, Stream, controls
 from specjax.decode.requests import Request
-from specjax.decode.round import draft, round_keys
+from specjax.decode.round import Hints, draft, round_keys
 from specjax.decode.rows import paging_for
 from specjax.decode.runner import Runner, choose_budget
 from specjax.decode.scheduler import Scheduler
@@ -30,6 +30,7 @@ from specjax.decode.verify import follow
 from specjax.drafters.interface import Commit, Drafter, History, Proposal
 from specjax.drafters.recorder import Recorder
 from specjax.drafters.stepwise import Stepwise
+from specjax.drafters.suffixes import Earlier, hashed, new_table, remember
 from specjax.io.errors import require
 from specjax.ops import sampling as sample
 from specjax.ops import trees
@@ -48,6 +49,7 @@ class Record(NamedTuple):
     probability: np.ndarray  # [answer]: the target's, of each token.
     entropy: np.ndarray  # [answer]: of the target at temperature 1, where each was chosen.
     taps: Mapping[int, np.ndarray]  # [n − 1,D] by layer, unrounded.
+    salt: str = ""  # The request's.
 
     @property
     def start(self) -> int:
@@ -145,7 +147,7 @@ def record(
         tokens = np.array([*prompt, *answer.token_ids], np.int32)
         states = answer.drafter_state[: len(tokens) - 1]
         own = recorded(target, number, tokens, len(prompt), layers, states, decoding)
-        yield own._replace(taps={tap: own.taps[tap] for tap in taps})
+        yield own._replace(taps={tap: own.taps[tap] for tap in taps}, salt=answer.request.salt)
 
 
 def with_taps(target: Target, own: Record, taps: Sequence[int]) -> Record:
@@ -195,6 +197,7 @@ def _score(
     text: jax.Array,  # [B,T+K]: the tokens after the anchor...
     probabilities: jax.Array,  # [B,T+K]: ...and their p.
     count: jax.Array,  # [B]: anchors among the T.
+    hints: Hints,
     program: Program,
 ) -> Batch:
     """Leaves each anchor's accepted drafts in `round_lengths`, and its drafts in `round_widths`."""
@@ -206,7 +209,7 @@ def _score(
         batch = batch._replace(history=History(tokens, length, active))
         coming = jax.lax.dynamic_slice_in_dim(text, t, program.drafts, 1)
         p = jax.lax.dynamic_slice_in_dim(probabilities, t, program.drafts, 1)
-        proposal, state = draft(drafter, batch, program, forced=coming if forces else None)
+        proposal, state = draft(drafter, batch, program, hints, coming if forces else None)
         assert forces or proposal.probabilities is None, "sampled drafts must be stepwise"
         uniforms = sample.uniforms(round_keys(batch, Stream.ACCEPTANCE), program.drafts)
         accepted = accepted_drafts(proposal, coming, p, uniforms, program.verifies_blocks)
@@ -262,12 +265,21 @@ def _capacity(target: Target, needed: int) -> int:
     return size
 
 
+def _suffix_table(target: Target, earlier: Iterable[Record]) -> jax.Array:
+    table = new_table()
+    for own in earlier:
+        tokens = _window([own.tokens], [0], _capacity(target, len(own.tokens)))[0]
+        table = remember(table, hashed(own.salt), tokens, own.start, len(own.tokens))
+    return table
+
+
 def _replay_batch(
     target: Target,
     drafter: Drafter,
     records: Sequence[Record],
     decoding: Decoding,
     program: Program,
+    suffixes: jax.Array | None,
 ) -> Iterator[Replay]:
     rows = target.backend.tuning.replay_concurrency
     live = np.arange(rows) < len(records)
@@ -282,6 +294,8 @@ def _replay_batch(
     ]
     known = _window([own.tokens[: own.start + 1] for own in padded], [0] * rows, capacity)
     each = [controls(target, decoding, own.number, own.start, (), program.walks) for own in padded]
+    salts = np.stack([hashed(own.salt) for own in padded])
+    hints = Hints(earlier=None if suffixes is None else Earlier(suffixes, salts))
     batch = _start(
         drafter,
         History._make([known, start + 1, live]),
@@ -299,6 +313,7 @@ def _replay_batch(
             _window([own.answer for own in padded], after, size),
             _window([own.probability for own in padded], after, size),
             np.clip(anchors - done, 0, _CHUNK),
+            hints,
             program,
         )
     accepted, drafted = np.array(batch.round_lengths), np.array(batch.round_widths)
@@ -313,12 +328,14 @@ def replay(
     decoding: Decoding,  # That of the records, but for how drafts are chosen.
     budget: int | None = None,
     walks: bool = False,  # Drafts may foresee the noise of records that `record` sampled.
+    earlier: Iterable[Record] | None = None,  # What suffix lookup has seen before each record.
 ) -> Iterator[Replay]:
     require(
-        not drafter.remembers,
-        "Suffix lookup draws on earlier answers, which replay does not show it. Measure it with "
-        "`specjax eval --prompts`, or use ngram.",
+        earlier is not None or not drafter.remembers,
+        "Suffix lookup draws on earlier answers, which this replay does not show it. Measure it "
+        "with `specjax eval --prompts`, or use ngram.",
     )
+    suffixes = _suffix_table(target, earlier or ()) if drafter.remembers else None
     program = Program(
         choose_budget(drafter, budget) - 1,
         samples_drafts=not decoding.sampling.for_drafts().greedy,
@@ -327,4 +344,4 @@ def replay(
     )
     waiting = iter(records)
     while some := list(itertools.islice(waiting, target.backend.tuning.replay_concurrency)):
-        yield from _replay_batch(target, drafter, some, decoding, program)
+        yield from _replay_batch(target, drafter, some, decoding, program, suffixes)

@@ -1,8 +1,8 @@
 """Throughput, latency and acceptance length of a running server, at one concurrency."""
 
 import dataclasses
-import itertools
 import math
+import secrets
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,14 +36,14 @@ def _run(
     decoding: Decoding,
     concurrency: int,
     progress: Progress,
+    prefix_cache: bool,
 ) -> list[_Exchange]:
     def ask(number: int) -> _Exchange:
         starts: list[float] = []
 
         def attempt() -> Reply:
             starts.append(time.perf_counter())
-            # A prompt comes again at each load, and must not find itself in the prefix cache.
-            reply = endpoint.ask(turns[number], decoding, number, uncached=True)
+            reply = endpoint.ask(turns[number], decoding, number, uncached=not prefix_cache)
             has_output = reply.first_token_seconds or reply.completion_tokens
             if not has_output and reply.finish != "filtered":
                 raise Transient("sent an empty answer")
@@ -60,6 +60,20 @@ def _run(
         done.append(exchange)
         progress(f"{endpoint.server.url}, concurrency {concurrency}", len(done), len(turns))
     return done
+
+
+def _newly_salted(turns: Sequence[Turn], endpoint: Endpoint) -> list[Turn]:
+    """They share prefixes as their own salts allow, and find nothing of an earlier run cached."""
+    if not endpoint.dialect.takes_salt:
+        endpoint.notice("takes no cache_salt, so a prompt that it has seen before seems quicker.")
+        return list(turns)
+    new = secrets.token_hex(8)
+    return [
+        turn._replace(
+            settings=dataclasses.replace(turn.settings, cache_salt=new + turn.settings.cache_scope)
+        )
+        for turn in turns
+    ]
 
 
 def throughput_margin(tokens: np.ndarray, seconds: np.ndarray) -> float | None:
@@ -87,13 +101,15 @@ def _check_label(endpoint: Endpoint, drafter: str | None, seen: Speculation | No
         endpoint.notice(f"is not drafting, although --drafters calls it {drafter}.")
 
 
-def _check_replies(endpoint: Endpoint, done: Sequence[_Exchange], concurrency: int) -> None:
+def _check_replies(
+    endpoint: Endpoint, done: Sequence[_Exchange], concurrency: int, prefix_cache: bool
+) -> None:
     if retries := sum(exchange.failed_tries for exchange in done):
         endpoint.notice(
             f"had {retries} faults at concurrency {concurrency}, which its times include."
         )
     for _, reply, _ in done:
-        if reply.cached_tokens:
+        if reply.cached_tokens and not prefix_cache:
             endpoint.notice("found prompts in its prefix cache, which shortens its TTFT.")
         if reply.finish == "filtered":
             reason = endpoint.server.quote(reply.finish_reason)
@@ -107,17 +123,26 @@ def measure_load(
     decoding: Decoding,
     concurrency: int,
     progress: Progress = silent,
+    prefix_cache: bool = False,
 ) -> ServedLoad:
-    """Keeps `concurrency` requests in flight until each prompt has been answered equally often."""
+    """Keeps `concurrency` requests in flight until each prompt has been answered equally often.
+
+    A prompt comes again at each load, and must not find itself in the prefix cache. With
+    `prefix_cache` only those of the warm-up do, which leaves the system prompt there for the rest.
+    """
+    repeats = math.ceil(_REFILLS * concurrency / len(turns))
+    asked = [
+        turn
+        for _ in range(repeats)
+        for turn in (_newly_salted(turns, endpoint) if prefix_cache else turns)
+    ]
     briefly = dataclasses.replace(
         decoding, max_new_tokens=min(_WARM_UP_TOKENS, decoding.max_new_tokens)
     )
-    warm_up = list(itertools.islice(itertools.cycle(turns), concurrency))
-    _run(endpoint, warm_up, briefly, concurrency, silent)
+    _run(endpoint, asked[:concurrency], briefly, concurrency, silent, prefix_cache)
 
-    repeats = math.ceil(_REFILLS * concurrency / len(turns))
     before, start = read_counters(endpoint.server), time.perf_counter()
-    done = _run(endpoint, [*turns] * repeats, decoding, concurrency, progress)
+    done = _run(endpoint, asked, decoding, concurrency, progress, prefix_cache)
     seconds, after = time.perf_counter() - start, read_counters(endpoint.server)
 
     lengths = np.array(
@@ -133,7 +158,7 @@ def measure_load(
     decoded = max(tokens - len(done), 1)  # Prefill gives each request its first token.
     seen = after.speculation(before, decoded)
     _check_label(endpoint, drafter, seen)
-    _check_replies(endpoint, done, concurrency)
+    _check_replies(endpoint, done, concurrency, prefix_cache)
     if not retries and after.generated(before) > 1.05 * tokens + 16:
         endpoint.notice("is answering others too, which disturbs its times and its counters.")
     if seen is None and drafter == "none":

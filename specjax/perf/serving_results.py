@@ -52,6 +52,7 @@ class ServedEvaluation:
     versions: dict[str, str]
     hardware: Json  # The client's.
     prompts: int | None = None
+    prefix_cache: bool = False  # Whether requests could share prefixes.
 
     @property
     def timings(self) -> Timings:

@@ -15,3 +15,8 @@ class ServerComparison:
     compare: bool = option(
         True, "With --endpoint: also decode here with each drafter, to compare acceptance length."
     )
+    prefix_cache: bool = option(
+        False,
+        "With --endpoint: let requests share cached prefixes, such as a system prompt, as they do "
+        "in production.",
+    )

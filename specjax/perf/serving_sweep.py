@@ -59,6 +59,7 @@ def _read_baseline(
     changes = [
         *differences(as_json(earlier.settings), as_json(now.settings)),
         *differences({"the target": earlier.target.name}, {"the target": now.target.name}),
+        *differences(*({"--prefix_cache": own.prefix_cache} for own in (earlier, now))),
     ]
     mean_prompt = sum(len(turn.prompt) for turn in turns) / len(turns)
     if not math.isclose(plain[0].prompt_tokens or mean_prompt, mean_prompt):
@@ -187,7 +188,13 @@ def evaluate_servers(
 
     machine = card.provenance()
     result = ServedEvaluation(
-        [], decoding, card.identity, machine["versions"], machine["hardware"], len(turns)
+        [],
+        decoding,
+        card.identity,
+        machine["versions"],
+        machine["hardware"],
+        len(turns),
+        served.prefix_cache,
     )
     earlier = _read_baseline(served.baseline, result, turns, concurrency) if served.baseline else []
 
@@ -201,7 +208,9 @@ def evaluate_servers(
         for level in concurrency:  # Servers take turns, so that drift hits all alike.
             for index, endpoint in enumerate(endpoints):
                 name = drafters[index] if drafters else None
-                load = measure_load(endpoint, name, turns, decoding, level, progress)
+                load = measure_load(
+                    endpoint, name, turns, decoding, level, progress, served.prefix_cache
+                )
                 if load.budget is None and budgets:
                     load = dataclasses.replace(load, budget=int(budgets[index]))
                 keep(with_speedups([*result.results, load], earlier))

@@ -71,6 +71,10 @@ class EvaluationOptions:
             not self.as_logged or (self.data is None and not self.served.server.endpoint),
             "--as_logged runs our own loop, so it takes neither --data nor --endpoint.",
         )
+        require(
+            bool(self.served.server.endpoint) or not self.served.prefix_cache,
+            "--prefix_cache needs --endpoint. Our own loop always reuses prefixes.",
+        )
         require(bool(self.concurrency), "--concurrency needs at least one number.")
         require(
             self.data is not None or self.extraction.needs_layers,

@@ -27,7 +27,8 @@ def advice(target):
 @pytest.mark.slow
 def test_its_figures_agree_with_each_other_and_with_decoding(advice, target, capsys):
     document = advice.to_json()
-    assert [row["drafter"] for row in document["options"]] == ["ngram"]
+    lengths = {row["drafter"]: row["acceptance_length"] for row in document["options"]}
+    assert lengths.keys() == {"ngram", "suffix"} and lengths["suffix"] > lengths["ngram"]
     # A tiny model's prefill may be timed as all overhead, of which a cache saves nothing.
     assert 0 < advice.cached_prefill_share <= advice.prefill_share < 1
     tokens = sum(len(target.chat.encode(messages)) for messages in LOG)

@@ -13,7 +13,7 @@ import pytest
 import specjax
 from launch import flags
 from launch.specjax_verbs import main, serve
-from specjax.autotune import run
+from specjax.autotune import handover, run
 from specjax.autotune.choice import NEW, PREVIOUS, choose
 from specjax.autotune.workspace import FORMAT, Manifest
 from tests.browser import look_at
@@ -54,7 +54,7 @@ def give_speeds(monkeypatch, speeds):
     compare = run._compare
 
     def given(own):
-        new = row(own.drafter, laps(speeds[own.drafter]))
+        new = row(own.drafter, laps(({"suffix": 1.2} | speeds)[own.drafter]))
         names = ("speedup", "speedup_interval", "tokens_per_second", "laps")
         return dataclasses.replace(own, **{name: getattr(new, name) for name in names})
 
@@ -140,6 +140,13 @@ def test_a_newer_log_adapts_the_drafter_and_replaces_it_only_if_that_is_faster(
     assert (found["drafter"], found["is_new"]) == (str(folder / "drafter"), is_replaced)
     served = folder / "attempts" / ("2" if is_replaced else "1") / weights
     assert (folder / weights).read_bytes() == served.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["none", "ngram", "suffix"])
+def test_the_command_serves_the_drafter_as_it_was_measured(target, name):
+    measured, workload = specjax.load_drafter(name, target), types.SimpleNamespace(concurrency=1)
+    options = flags.parse(serve.Options, handover.our_command(target, name, measured, workload)[2:])
+    assert (options.server.suffix and measured.looks_up) == measured.remembers
 
 
 @pytest.mark.slow

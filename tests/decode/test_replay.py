@@ -89,6 +89,25 @@ def test_greedy_replay_has_the_very_rounds_of_live_decoding(small, name, floor):
         assert cut == live(small, drafter, asked, decoding, 3)
 
 
+def test_suffix_lookup_replays_as_it_decodes_after_the_same_answers(small):
+    asked = [
+        dataclasses.replace(own, salt="ab"[own.number % 2]) for own in requests(5, 6, 7, 8, 9, 10)
+    ]
+    drafter, decoding = specjax.load_drafter("suffix", small), Decoding(40)
+    records = recorded(small, asked, decoding)
+    answers = Scheduler(small, drafter, decoding, longest_prompt=100).answer(asked)
+
+    def rounds(seen):
+        return [
+            next(replay.replay(small, drafter, [own], decoding, earlier=seen(n))).round_lengths()
+            for n, own in enumerate(records)
+        ]
+
+    assert rounds(lambda n: records[:n]) == [own.round_lengths for own in answers]
+    assert rounds(lambda n: records[:n]) != rounds(lambda n: [])
+    assert rounds(lambda n: records[1 - n % 2 :: 2]) == rounds(lambda n: [])  # The other salt's.
+
+
 @pytest.mark.slow
 def test_sampled_replay_accepts_as_live_decoding_does(small):
     def acceptance(rounds):

@@ -58,6 +58,17 @@ def test_a_sweep_reads_latency_and_the_engines_counters(run, engine):
         assert len({request["cache_salt"] for request in fast.requests}) == len(fast.requests)
 
 
+def test_with_a_prefix_cache_prompts_share_a_salt_but_never_meet_themselves(run):
+    with serving() as plain:
+        status, result, _ = run(f"--endpoint={plain.url}", "--prefix_cache", "--output=a.json")
+        warm_up, *timed = [(own["cache_salt"], tuple(own["prompt"])) for own in plain.requests]
+        assert "--prefix_cache" in run(f"--endpoint={plain.url}", "--baseline=a.json")[2]
+    assert (status, result["prefix_cache"]) == (0, True)
+    assert warm_up == timed[0] and len(set(timed)) == 6
+    assert [salt for salt, _ in timed] == [timed[0][0]] * 3 + [timed[-1][0]] * 3
+    assert "--prefix_cache needs --endpoint" in run("--prefix_cache")[2]
+
+
 def test_rounds_in_which_lookup_drafted_nothing_count():
     names = ("drafts", "draft_tokens", "accepted_tokens")
     after = {f"spec_decode_num_{n}_total": v for n, v in zip(names, (10, 30, 20), strict=True)}

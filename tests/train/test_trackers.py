@@ -40,6 +40,22 @@ def train(target, tmp_path_factory):
     )
 
 
+def test_tune_tracks_its_training_and_not_its_pilot(target, tmp_path, monkeypatch):
+    runs = []
+
+    def connect(library, key, folder, settings):
+        runs.append([])
+        return trackers.Connection(lambda step, values: runs[-1].append(step), lambda: None)
+
+    monkeypatch.setitem(trackers.TRACKERS, "mlflow", connect)
+    prompts = [f"Order {n}?" for n in range(64)]
+    tuned = specjax.tune(
+        target=target, prompts=prompts, max_new_tokens=12, output=tmp_path / "run", track="mlflow"
+    )
+    (steps,) = runs
+    assert tuned.training.steps in steps
+
+
 def test_a_resumed_run_is_one_run_in_mlflow(train, tmp_path):
     def stop(metrics):
         if metrics.step == 3:
