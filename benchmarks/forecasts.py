@@ -4,7 +4,7 @@
 
 FOLDER is as for traffic.py, and WORK keeps the runs, which resume. For each workload, a drafter is
 trained with the default settings on ANSWERS answers and on four times as many. Both drafters are
-then replayed on 64 other answers.
+then replayed on 64 other answers: in chains as long as the curve is of, and in longer ones.
 """
 
 import gzip
@@ -16,19 +16,22 @@ from pathlib import Path
 import numpy as np
 import scipy.stats
 from tables import print_header, print_row
-from traffic import conversations
+from traffic import Messages, conversations
 
 import specjax
+from specjax.decode.replay import record
+from specjax.decode.requests import Request
 from specjax.formats.stored import StoredDrafter
 from specjax.perf.replayed import ReplayedEvaluation
-from specjax.settings import DEFAULT_TARGET
+from specjax.settings import DEFAULT_TARGET, Decoding
+from specjax.target.loading import Target
 
 STUDY = Path(__file__).with_name("results") / "study_135m.json.gz"
-TEST = 64
+TEST, LONG_CHAIN = 64, 7
 
 
-def fit_entropy() -> None:
-    """The bundled drafter's rounds for a token, on the study's tasks."""
+def fit_entropy() -> tuple[float, float]:
+    """The line of one drafter's rounds for a token, over the study's tasks."""
     study = json.loads(gzip.decompress(STUDY.read_bytes()))
     rows = [
         (study["tasks"][row["task"]]["entropy"], 1 / row["acceptance_length"])
@@ -38,6 +41,13 @@ def fit_entropy() -> None:
     ]
     line = scipy.stats.linregress(*np.transpose(rows))
     print(f"INTERCEPT {line.intercept:.2f}, PER_NAT {line.slope:.2f}, r {line.rvalue:.2f}")
+    return line.intercept, line.slope
+
+
+def entropy(target: Target, log: list[Messages], new_tokens: int) -> float:
+    requests = [Request(n, target.chat.encode(messages)) for n, messages in enumerate(log)]
+    records = record(target, requests, Decoding(new_tokens), ())
+    return float(np.concatenate([own.entropy for own in records]).mean())
 
 
 def replayed(**keywords: object) -> list[float]:
@@ -49,17 +59,11 @@ def replayed(**keywords: object) -> list[float]:
 def main(
     folder: Path, work: Path, workloads: str = "chat,code", answers: int = 128, new_tokens: int = 96
 ) -> None:
-    fit_entropy()
+    intercept, per_nat = fit_entropy()
+    scaling = []  # Each run's tokens, and its acceptance length over the line's.
     target = specjax.load_target(DEFAULT_TARGET)
-    print_header(
-        "Workload",
-        "Answers",
-        "Acceptance length",
-        "At four times",
-        "Predicted",
-        "Error",
-        "EXPONENT",
-    )
+    measured = (f"On {answers} answers", f"Predicted for {4 * answers}", "Measured", "Error")
+    print_header("Workload", "Drafts", *measured)
     for workload in workloads.split(","):
         log, home = conversations(folder, workload, TEST + 4 * answers), work / workload
         shared = {"target": target, "max_new_tokens": new_tokens}
@@ -74,24 +78,30 @@ def main(
             runs.append(specjax.train_drafter(target=target, data=corpus, output=home / str(size)))
         paths = [run.output for run in runs]
         networks = {path: StoredDrafter(path, target).build() for path in paths}
-        small, large = replayed(target=target, data=test, drafters=networks, min_confidence=0)
-        floor = target.backend.tuning.min_confidence
-        served = replayed(target=target, data=test, drafters=paths, min_confidence=floor)
         assert runs[0].learning_curve
         outlook = runs[0].learning_curve.four_times_the_data
-        # The curve is of the run's own few held-out answers, so its ratio is what carries over.
-        scale = small / runs[0].acceptance_length
-        predicted, low, high = scale * np.array([outlook.acceptance_length, *outlook.interval])
-        print_row(
-            workload,
-            str(answers),
-            f"{small:.2f}",
-            f"{large:.2f}",
-            f"{predicted:.2f} ({low:.2f} to {high:.2f})",
-            f"{predicted / large - 1:+.1%}",
-            f"{np.log(served[1] / served[0]) / np.log(4):.2f}",
+        # The curve is of the run's own few held-out answers, so its ratios are what carries over.
+        ratios = np.divide(
+            [outlook.acceptance_length, *outlook.interval], runs[0].acceptance_length
         )
-        print(f"With lookup and trees: {served[0]:.2f} and {served[1]:.2f}", file=sys.stderr)
+        for drafts in (networks[paths[0]].trained_drafts, LONG_CHAIN):
+            small, large = replayed(target=target, data=test, drafters=networks, budgets=drafts + 1)
+            predicted, low, high = small * ratios
+            print_row(
+                workload,
+                str(drafts),
+                f"{small:.2f}",
+                f"{predicted:.2f} ({low:.2f} to {high:.2f})",
+                f"{large:.2f}",
+                f"{predicted / large - 1:+.1%}",
+            )
+        floor = target.backend.tuning.min_confidence
+        served = replayed(target=target, data=test, drafters=paths, min_confidence=floor)
+        rounds = intercept + per_nat * entropy(target, log[: TEST // 2], new_tokens)
+        tokens = (run.settings.corpus_answer_tokens for run in runs)
+        scaling += zip(tokens, rounds * np.array(served), strict=True)
+    line = scipy.stats.linregress(*np.log(scaling).T)
+    print(f"\nTOKENS {np.exp(-line.intercept / line.slope):.2g}, EXPONENT {line.slope:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """What `tune` would reach, from the target's entropy on the traffic and the size of the corpus.
 
 The rounds that a token takes, which is 1 over the acceptance length, rise in a line with the
-entropy, and fall as a power of the corpus's tokens. `benchmarks/forecasts.py` fits the line. The
-power is an assumption, which that benchmark can test.
+entropy, and fall as a power of the corpus's tokens. `benchmarks/forecasts.py` fits both, on
+SmolLM2-135M.
 """
 
 from specjax.autotune.pace import Allotment, usual_outline
@@ -13,8 +13,8 @@ from specjax.drafters.settings import Training
 from specjax.target.loading import Target
 from specjax.train.flops import head_parameters, layer_parameters, model_parameters
 
-# For the bundled drafter of commit 2885a54, with lookup and trees.
-INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 362_524, 0.15
+# For the default recipe, with lookup and trees.
+INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 270_000, 0.14
 _MARGIN = 1.25  # The factor by which the acceptance length may be off.
 _DEPTH = 4  # The drafter's forward passes in a round.
 

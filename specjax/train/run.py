@@ -209,7 +209,8 @@ def train(
     best, throughput = keeper.best, run.stopwatch.throughput(batches, blueprint, target)
     if throughput:
         announce(str(throughput))
-    curve = fit_curve(log.measured, sizes.batch_size / len(examples.training), blueprint.budget)
+    epochs_a_step = sizes.batch_size / len(examples.training)
+    curve = fit_curve(log.measured, epochs_a_step, blueprint.network.drafts + 1)
     return TrainedDrafter(
         str(folder), best.step, best.acceptance_length, settings, provenance, curve, throughput
     )
