@@ -7,19 +7,22 @@ the minutes that it forecast. With --served, the command that `tune` printed is 
 prompts that are not in the log. WORK keeps each command's result, so a stopped run resumes.
 """
 
-import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from processes import BIN, measure, serving
+from serving import Contender
 from specjax_launch import cli
 from tables import print_header, print_row
 from traffic import WORKLOADS, Messages, conversations
 
 from specjax.io.documents import Format, Json, read_json
 from specjax.io.options import option, required
+from specjax.perf.timing import interleave, speedup
 from specjax.settings import DEFAULT_TARGET
 
 LOGGED = 1000
@@ -52,16 +55,22 @@ def _run(options: Options, kept: Path, verb: str, **flags: object) -> Json:
     return read_json(kept)
 
 
-def _served(options: Options, home: Path, command: list[str], prompts: Path) -> Json:
-    """Its row, beside the same server without a drafter."""
-    command = [str(BIN / command[0]), *command[1:]]
-    with contextlib.ExitStack() as stack:
-        commands = (
-            [] if (home / "served.json").exists() else [[*command, "--drafter=none"], command]
+def _served(options: Options, kept: Path, command: list[str], log: Sequence[Messages]) -> Json:
+    """It takes turns with the same server without a drafter. The first request warms them up."""
+    if not kept.exists():
+        command = [str(BIN / command[0]), *command[1:]]
+        with serving(command) as drafting, serving([*command, "--drafter=none"]) as plain:
+            clients = [
+                functools.partial(Contender(server, None).ask, limit=options.max_new_tokens)
+                for server in (drafting, plain)
+            ]
+            laps = interleave(clients, log)
+        ours, base = (
+            np.array([(lap.result.tokens, lap.seconds) for lap in own[1:]]) for own in laps
         )
-        urls = ",".join(stack.enter_context(serving(own)).url for own in commands)
-        flags = {"endpoint": urls, "prompts": prompts, "prefix_cache": True}
-        return _run(options, home / "served.json", "eval", **flags)["results"][-1]
+        gain, interval = speedup(ours, base)
+        kept.write_text(json.dumps({"speedup": gain, "speedup_interval": interval}))
+    return read_json(kept)
 
 
 def _claim(what: str, said: float, row: Json) -> Json:
@@ -72,7 +81,7 @@ def _claim(what: str, said: float, row: Json) -> Json:
 def measure_workload(options: Options, workload: str) -> Json:
     home = Path(options.work) / workload
     home.mkdir(parents=True, exist_ok=True)
-    traffic = conversations(Path(options.folder), workload, LOGGED + options.served)
+    traffic = conversations(Path(options.folder), workload, LOGGED + 1 + options.served)
     log = _write_log(home / "log.jsonl", traffic[:LOGGED])
     minutes = options.minutes
     tuned = _run(
@@ -87,8 +96,7 @@ def measure_workload(options: Options, workload: str) -> Json:
     forecast = advice["training"]["predicted_speedup"]
     claims.append(_claim("trained", forecast, held_out["the new drafter"]))
     if options.served:
-        others = _write_log(home / "others.jsonl", traffic[LOGGED:])
-        row = _served(options, home, tuned["command"], others)
+        row = _served(options, home / "served.json", tuned["command"], traffic[LOGGED:])
         claims.append(_claim("served", tuned["speedup"], row))
     return {
         "workload": workload,

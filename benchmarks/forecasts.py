@@ -8,6 +8,7 @@ then replayed on 64 other answers: in chains as long as the curve is of, and in 
 """
 
 import gzip
+import itertools
 import json
 import shutil
 import sys
@@ -19,7 +20,7 @@ from tables import print_header, print_row
 from traffic import Messages, conversations
 
 import specjax
-from specjax.decode.replay import record
+from specjax.decode.replay import record, replay
 from specjax.decode.requests import Request
 from specjax.formats.stored import StoredDrafter
 from specjax.perf.replayed import ReplayedEvaluation
@@ -44,10 +45,22 @@ def fit_entropy() -> tuple[float, float]:
     return line.intercept, line.slope
 
 
-def entropy(target: Target, log: list[Messages], new_tokens: int) -> float:
+def survey(target: Target, log: list[Messages], new_tokens: int) -> tuple[float, float]:
+    """The entropy, and suffix lookup's acceptance length over prompt lookup's."""
     requests = [Request(n, target.chat.encode(messages)) for n, messages in enumerate(log)]
-    records = record(target, requests, Decoding(new_tokens), ())
-    return float(np.concatenate([own.entropy for own in records]).mean())
+    decoding = Decoding(new_tokens)
+    records = list(record(target, requests, decoding, ()))
+    prompt, suffix = (
+        sum(
+            len(own.round_lengths())
+            for some, others in itertools.permutations([records[::2], records[1::2]])
+            for own in replay(
+                target, specjax.load_drafter(name, target), some, decoding, earlier=others
+            )
+        )
+        for name in ("ngram", "suffix")
+    )
+    return float(np.concatenate([own.entropy for own in records]).mean()), prompt / suffix
 
 
 def replayed(**keywords: object) -> list[float]:
@@ -97,7 +110,8 @@ def main(
             )
         floor = target.backend.tuning.min_confidence
         served = replayed(target=target, data=test, drafters=paths, min_confidence=floor)
-        rounds = intercept + per_nat * entropy(target, log[: TEST // 2], new_tokens)
+        entropy, resemblance = survey(target, log[:TEST], new_tokens)
+        rounds = (intercept + per_nat * entropy) / resemblance
         tokens = (run.settings.corpus_answer_tokens for run in runs)
         scaling += zip(tokens, rounds * np.array(served), strict=True)
     line = scipy.stats.linregress(*np.log(scaling).T)

@@ -8,7 +8,7 @@ import numpy as np
 
 from specjax.autotune import pace, traffic
 from specjax.autotune.forecast import forecast
-from specjax.autotune.free import free_drafters, ready_made
+from specjax.autotune.free import free_drafters
 from specjax.autotune.prediction import Predictor
 from specjax.autotune.results import Advice, FreeOption, TrainingForecast
 from specjax.autotune.settings import AdviceOptions
@@ -68,12 +68,10 @@ def _forecast(
     testing = pace.testing_seconds(budget, guess, len(free) + 2, test, concurrency)
     if (least := pace.least_seconds(guess) + testing) > budget:
         return f"`specjax tune` would need {least / 60:.0f} minutes or more on this machine."
-    share = pace.allot(budget - testing, guess, training)
+    aside = testing + pace.pilot_seconds(guess)
+    share = pace.allot(budget - aside, guess, training)
     entropy = np.average([own.entropy for own in answers], weights=predictor.answers)
-    lookup = free["suffix"].acceptance_length
-    ready = ready_made(survey.target, None)
-    start = free[f"{ready[0]}+suffix"].acceptance_length if ready else 0.0
-    return forecast(survey.target, predictor, share, float(entropy), lookup, start, testing)
+    return forecast(survey.target, predictor, share, float(entropy), free, aside)
 
 
 def _pays(option: FreeOption) -> bool:

@@ -13,6 +13,7 @@ from specjax.autotune.pace import (
     FEWEST_ANSWERS,
     MEASURED_ANSWERS,
     MEASUREMENTS,
+    PILOT_STEPS,
     Pace,
     allot,
     usual_outline,
@@ -33,8 +34,7 @@ from specjax.train.metrics import TrainingMetrics
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
 
-_PILOT_STEPS = 6
-_SMALLEST_GROWTH, _GROWTH = 1.1, 4  # Of the corpus, before its pace is taken again.
+_GROWTH = 4  # Of the corpus, before its pace is taken again.
 _WORTH_STARTING_FROM = 1.25  # The acceptance length that a new drafter has after a few minutes.
 _WARM_RATE, _HEAD_RATE = 0.5, 1e-4  # A share of the usual learning rate; and an MTP head's own.
 _SAVE_SECONDS = 10
@@ -126,12 +126,12 @@ class Learner:
             self.target,
             corpus,
             home / "pilot",
-            self._training(_PILOT_STEPS),
+            self._training(PILOT_STEPS),
             progress=lambda _, done, total: self.progress("Timing a few steps", done, total),
             on_metrics=lambda metrics: steps.append((self.clock.spent, metrics)),
         )
         step = float(np.median(np.diff([when for when, _ in steps])))  # Compiling stays out.
-        start = max(0.0, self.clock.spent - began - _PILOT_STEPS * step)
+        start = max(0.0, self.clock.spent - began - PILOT_STEPS * step)
         attempt.pace = Pace(guess.request, answer, step, start, pilot.settings.batch_size)
         untrained = steps[0][1].acceptance_length
         if attempt.init and may_start_afresh and (untrained or 0) < _WORTH_STARTING_FROM:
@@ -147,11 +147,9 @@ class Learner:
             assert attempt.pace
             left = deadline - self.clock.spent
             share = allot(left, attempt.pace, len(self.turns), attempt.turns)
-            if (
-                share.answers
-                >= min(len(self.turns), _SMALLEST_GROWTH * attempt.turns)
-                > attempt.turns
-            ):
+            # Fewer answers would not fill a batch, and would have a program compiled for them.
+            worthwhile = min(len(self.turns), attempt.turns + FEWEST_ANSWERS)
+            if share.answers >= worthwhile > attempt.turns:
                 answer = self._grow(min(share.answers, _GROWTH * attempt.turns))
                 attempt.pace = dataclasses.replace(attempt.pace, answer=answer)
             else:

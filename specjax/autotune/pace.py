@@ -21,13 +21,17 @@ from specjax.train.design import Outline, outline
 from specjax.train.flops import model_parameters
 
 FEWEST_ANSWERS, FEWEST_STEPS, FEWEST_TEST_PROMPTS = 32, 16, 5
+PILOT_STEPS = 6
 MEASUREMENTS, MEASURED_ANSWERS = 6, 16  # Of held-out acceptance, in a run.
 _MEASUREMENT_STEPS = 3  # One of them takes about as long as this many steps.
 _EPOCHS, _MOST_EPOCHS = 2, 6  # While the log lasts, a third epoch teaches less than new answers.
-_TEST_SHARE = 0.12  # Of the budget, for the final comparison.
-_COMPILING_SECONDS = 15  # For each of training and that comparison, until they have been timed.
-_BATCHING_GAIN = 4  # A corpus is answered in batches, so a token costs this many times less.
-_TRAINING_EFFICIENCY = 0.35  # Training's rate of arithmetic, over prefill's.
+# Of the budget, for the final comparison. Halving it would add about 2% to the drafter's
+# acceptance length, and 40% to the error of its speed-up.
+_TEST_SHARE = 0.2
+_COMPILING_SECONDS = 15  # For training, until that has been timed.
+_CONTENDERS_COMPILED = 3  # In as long as training takes to start.
+_BATCHING_GAIN = 3  # A corpus is answered in batches, so a token costs this many times less.
+_TRAINING_EFFICIENCY = 0.25  # Training's rate of arithmetic, over prefill's.
 _PROBED_PROMPT, _PROBED_TOKENS = 128, 16
 
 
@@ -108,11 +112,17 @@ def testing_seconds(
     """What is set aside to compare `contenders`, plain decoding among them."""
     each = contenders * max(pace.request / concurrency, pace.answer)
     least, most = fewest_test_prompts(concurrency) * each, prompts * each
-    return _COMPILING_SECONDS + min(max(least, _TEST_SHARE * budget), most)
+    compiling = contenders * pace.start / _CONTENDERS_COMPILED
+    return min(max(compiling + least, _TEST_SHARE * budget), compiling + most)
 
 
 def training_seconds(pace: Pace, steps: float) -> float:
     return pace.start + (steps + MEASUREMENTS * _MEASUREMENT_STEPS) * pace.step
+
+
+def pilot_seconds(pace: Pace) -> float:
+    """What passes before the pace is known, but for the answers, which are kept."""
+    return 2 * pace.start + PILOT_STEPS * pace.step  # The corpus's loop is compiled too.
 
 
 def least_seconds(pace: Pace) -> float:

@@ -166,6 +166,8 @@ def _run(
     )
     served_target(options.gguf_target, target)  # A wrong one is refused now.
     drafters = free_drafters(target, workload.drafters, options.engine)
+    if "bundled+suffix" in drafters:  # It is what the server makes of bundled.
+        del drafters["bundled"]
     handover.require_servable(target, training, [*drafters, *filter(None, [options.init])])
     if attempt.seconds:
         announce(f"Resuming after {attempt.seconds / 60:.1f} of {options.minutes:g} minutes.")

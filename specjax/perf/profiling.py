@@ -24,7 +24,7 @@ _REPEATS = 5
 _OUTLIER = 1.5  # A time counts for at most so many medians.
 _EVERY_SIZE = 16  # Up to here each number of tokens is timed, since kernels work in tiles.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
-_LONGEST_PREFILL = 512
+_SHORT_PREFILL, _LONGEST_PREFILL = 32, 512
 
 
 def _passes(models: Models, batch: Batch, rounds: jax.Array, count: jax.Array, width: int) -> Batch:
@@ -181,6 +181,8 @@ class Profiler:
         shapes = [(size, self._context) for size in sorted(sizes) if size <= most]
         shapes += [(size, context) for size in {rows, most} for context in self._contexts]
         lengths = [*np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])]
+        # After a cached prefix little is left to run, so a prefill's fixed cost must be known too.
+        lengths.append(min(_SHORT_PREFILL, lengths[0]))
         # Attention makes prefill grow faster than short prompts show, and plans use the mean.
         if (mean := np.mean(self._prompts)) > _LONGEST_PREFILL:
             lengths.append(mean)
