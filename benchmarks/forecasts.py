@@ -7,60 +7,34 @@ trained with the default settings on ANSWERS answers and on four times as many. 
 then replayed on 64 other answers: in chains as long as the curve is of, and in longer ones.
 """
 
-import gzip
-import itertools
-import json
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-import scipy.stats
+import scipy.optimize
 from tables import print_header, print_row
-from traffic import Messages, conversations
+from traffic import conversations
 
 import specjax
-from specjax.decode.replay import record, replay
-from specjax.decode.requests import Request
+from specjax.autotune.forecast import acceptance_length, novelty
+from specjax.data.corpus import load_corpus
 from specjax.formats.stored import StoredDrafter
 from specjax.perf.replayed import ReplayedEvaluation
-from specjax.settings import DEFAULT_TARGET, Decoding
-from specjax.target.loading import Target
+from specjax.settings import DEFAULT_TARGET
+from specjax.train.run import TrainedDrafter
 
-STUDY = Path(__file__).with_name("results") / "study_135m.json.gz"
 TEST, LONG_CHAIN = 64, 7
 
 
-def fit_entropy() -> tuple[float, float]:
-    """The line of one drafter's rounds for a token, over the study's tasks."""
-    study = json.loads(gzip.decompress(STUDY.read_bytes()))
-    rows = [
-        (study["tasks"][row["task"]]["entropy"], 1 / row["acceptance_length"])
-        for row in study["acceptance"]
-        if (row["drafter"], row["budget"], row["temperatures"]) == ("bundled", 8, "0|0")
-        if row["task"] in study["tasks"]
-    ]
-    line = scipy.stats.linregress(*np.transpose(rows))
-    print(f"INTERCEPT {line.intercept:.2f}, PER_NAT {line.slope:.2f}, r {line.rvalue:.2f}")
-    return line.intercept, line.slope
+def fit_forecast(runs: list[tuple[float, int, float]]) -> None:
+    """Each has its traffic's novelty, its corpus's tokens and its acceptance length."""
 
+    def errors(constants: np.ndarray) -> list[float]:
+        return [acceptance_length(v, n, 1, *constants) / length - 1 for v, n, length in runs]
 
-def survey(target: Target, log: list[Messages], new_tokens: int) -> tuple[float, float]:
-    """The entropy, and suffix lookup's acceptance length over prompt lookup's."""
-    requests = [Request(n, target.chat.encode(messages)) for n, messages in enumerate(log)]
-    decoding = Decoding(new_tokens)
-    records = list(record(target, requests, decoding, ()))
-    prompt, suffix = (
-        sum(
-            len(own.round_lengths())
-            for some, others in itertools.permutations([records[::2], records[1::2]])
-            for own in replay(
-                target, specjax.load_drafter(name, target), some, decoding, earlier=others
-            )
-        )
-        for name in ("ngram", "suffix")
-    )
-    return float(np.concatenate([own.entropy for own in records]).mean()), prompt / suffix
+    fit = scipy.optimize.least_squares(errors, [1, 1000], bounds=(1e-3, np.inf), x_scale="jac")
+    print("\nGAIN {:.2f}, TOKENS {:.0f}; errors".format(*fit.x), *(f"{e:+.0%}" for e in fit.fun))
 
 
 def replayed(**keywords: object) -> list[float]:
@@ -70,10 +44,9 @@ def replayed(**keywords: object) -> list[float]:
 
 
 def main(
-    folder: Path, work: Path, workloads: str = "chat,code", answers: int = 128, new_tokens: int = 96
+    folder: Path, work: Path, workloads: str, answers: int = 128, new_tokens: int = 96
 ) -> None:
-    intercept, per_nat = fit_entropy()
-    scaling = []  # Each run's tokens, and its acceptance length over the line's.
+    fitted = []
     target = specjax.load_target(DEFAULT_TARGET)
     measured = (f"On {answers} answers", f"Predicted for {4 * answers}", "Measured", "Error")
     print_header("Workload", "Drafts", *measured)
@@ -81,7 +54,7 @@ def main(
         log, home = conversations(folder, workload, TEST + 4 * answers), work / workload
         shared = {"target": target, "max_new_tokens": new_tokens}
         test = specjax.build_corpus(prompts=log[:TEST], output=home / "test", **shared)
-        runs = []
+        runs: list[TrainedDrafter] = []
         for size in (answers, 4 * answers):
             if runs and not (home / f"corpus_{size}").exists():  # It goes on from the smaller one.
                 shutil.copytree(home / f"corpus_{answers}", home / f"corpus_{size}")
@@ -110,13 +83,12 @@ def main(
             )
         floor = target.backend.tuning.min_confidence
         served = replayed(target=target, data=test, drafters=paths, min_confidence=floor)
-        entropy, resemblance = survey(target, log[:TEST], new_tokens)
-        rounds = (intercept + per_nat * entropy) / resemblance
-        tokens = (run.settings.corpus_answer_tokens for run in runs)
-        scaling += zip(tokens, rounds * np.array(served), strict=True)
-    line = scipy.stats.linregress(*np.log(scaling).T)
-    print(f"\nTOKENS {np.exp(-line.intercept / line.slope):.2g}, EXPONENT {line.slope:.2f}")
+        novel = novelty(load_corpus(home / "test").samples)
+        for run, length in zip(runs, served, strict=True):
+            fitted.append((novel, run.settings.corpus_answer_tokens, length))
+    fit_forecast(fitted)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:4], *map(int, sys.argv[4:]))
+    workloads = (sys.argv[3:] or ["chat,code"])[0]
+    main(Path(sys.argv[1]), Path(sys.argv[2]), workloads, *map(int, sys.argv[4:]))

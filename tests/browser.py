@@ -13,10 +13,12 @@ PROBE = """<iframe src="%s" width="400" onload="
   const heights = [1200, 400].map(width => (this.width = width, page.body.scrollHeight));
   const first = [400, 1200].map(width => (this.width = width, all('header')[0].offsetHeight));
   this.width = 400;
+  const cut = all('header .scroll').map(table => table.scrollWidth - table.clientWidth);
   all('details').forEach(element => element.open = true);
   document.body.textContent = JSON.stringify({
     folded_heights: heights,
     first_screen: {400: first[0], 1200: first[1]},
+    cut_from_first_screen: Math.max(0, ...cut),
     sections: all('header, section').map(element => element.id),
     charts: all('svg').map(svg => svg.getBoundingClientRect().height),
     foreign: all('script, img, link').length,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path, spare_inputs
-from specjax.io.options import at_least, option
+from specjax.io.options import option
 from specjax.perf.settings import EvaluationOptions
 
 from .. import console
@@ -20,15 +20,14 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True)
 class Options:
     evaluation: EvaluationOptions
+    costs: decision.Costs
     report: str | None = option(None, "Also write a page to decide from, to this HTML file.")
-    price_per_hour: float | None = option(None, "The machine's price, to say what a drafter saves.")
     json: bool = option(False, "Print the result as one JSON document.")
 
     def __post_init__(self) -> None:
-        at_least(0, self, "price_per_hour")
         require(
-            self.evaluation.data is None or not (self.report or self.price_per_hour),
-            "--data times nothing, so it has no --report and no use for --price_per_hour.",
+            self.evaluation.data is None or (not self.report and self.costs == decision.Costs()),
+            "--data times nothing, so drop --report, --price_per_hour and --training_minutes.",
         )
         output = self.evaluation.output
         require(
@@ -57,15 +56,16 @@ def _show_replay(evaluation: "ReplayedEvaluation") -> None:
 def _show(result: "LocalEvaluation | ServedEvaluation", options: Options) -> None:
     from specjax.perf.results import LocalEvaluation
 
-    verdict = result.verdict(options.price_per_hour)
+    price, minutes = options.costs.price_per_hour, options.costs.training_minutes
+    verdict = result.verdict(price, minutes)
     if isinstance(result, LocalEvaluation):
         tables, notes = speeds.tables(result), list(speeds.notes(result))
-        decided = decision.of_evaluation(result, verdict)
+        decided = decision.of_evaluation(result, verdict, minutes)
     else:
         tables, notes = speeds.served_tables(result), []
-        decided = decision.of_servers(result, verdict)
+        decided = decision.of_servers(result, verdict, minutes)
     if options.json:
-        console.print_json(result.to_json(options.price_per_hour))
+        console.print_json(result.to_json(price, minutes))
     else:
         for table in tables:
             table.show()

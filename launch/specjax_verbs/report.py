@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specjax.io.files import write_text
-from specjax.io.options import at_least, option
+from specjax.io.options import option
 from specjax.study.settings import ReportOptions
 
 from .. import console, pages
@@ -18,14 +18,11 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True)
 class Options:
     report: ReportOptions
-    price_per_hour: float | None = option(None, "The machine's price, to say what a drafter saves.")
+    costs: decision.Costs
     json: bool = option(False, "Print the plan, and where the page is, as one JSON document.")
 
-    def __post_init__(self) -> None:
-        at_least(0, self, "price_per_hour")
 
-
-def write_page(results: "StudyResults", folder: Path, price_per_hour: float | None = None) -> Path:
+def write_page(results: "StudyResults", folder: Path, costs: decision.Costs) -> Path:
     from specjax.io.figures import to_svg
     from specjax.study import plots, report
 
@@ -34,7 +31,7 @@ def write_page(results: "StudyResults", folder: Path, price_per_hour: float | No
         "specjax_report.html",
         results=results,
         plan=results.plan,
-        decision=decision.of_study(results, results.plan, price_per_hour),
+        decision=decision.of_study(results, results.plan, costs),
         figures={name: to_svg(figure) for name, figure in plots.draw(results).items()},
         tables=views.tables(results, results.plan),
     )
@@ -46,7 +43,7 @@ def run(options: Options) -> None:
     from specjax.study.report import write_report
 
     report = write_report(options=options.report)
-    page = write_page(report.results, report.folder, options.price_per_hour)
+    page = write_page(report.results, report.folder, options.costs)
     plan = report.results.plan
     assert plan
     if options.json:

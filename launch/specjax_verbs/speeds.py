@@ -43,7 +43,7 @@ def speeds(evaluation: "LocalEvaluation") -> Table:
     lines += [_speed(row, "all" if len(sets) > 1 else sets[0]) for row in _with_plain(evaluation)]
     speed = ["Tokens/s (predicted)", views.speedup_heading(evaluation.pooled)]
     return Table(
-        f"{evaluation.target.name}, {evaluation.dtype}, prefill included",
+        f"Speed of {evaluation.target.name}, in {evaluation.dtype}, prefill included",
         ["Prompts", *_SHAPE, "Acceptance length", *speed, "Same text"],
         lines,
         labels=2,

@@ -13,7 +13,7 @@ from specjax.plan.settings import ALL
 from specjax.study.settings import StudyOptions
 
 from .. import console
-from . import plan, report, views
+from . import decision, plan, report, views
 
 if TYPE_CHECKING:
     from specjax.plan.study_results import StudyResults
@@ -43,7 +43,7 @@ def _show_dry_run(found: "DryRun", as_json: bool) -> None:
 def _show(results: "StudyResults", as_json: bool) -> None:
     """As much of a study as its finished cells allow."""
     if results.plan:
-        console.note(f"Wrote {report.write_page(results, results.folder)}.")
+        console.note(f"Wrote {report.write_page(results, results.folder, decision.Costs())}.")
     if as_json:
         return console.print_json(results.to_json())
     for table in views.rankings(results, ALL):

@@ -50,7 +50,8 @@ def _training_note(tuned: "Tuned") -> str:
     return (
         f"The new drafter started from {own.init or 'random weights'}, and took {own.steps:,} "
         f"steps on {own.answers:,} answers of {own.answer_tokens:,} tokens. Its network alone has "
-        f"an acceptance length of {own.acceptance_length:.2f}."
+        f"an acceptance length of {own.acceptance_length:.2f}. The tables count its lookup and "
+        "trees too, where it has them."
     )
 
 
@@ -63,6 +64,11 @@ def run(options: Options) -> None:
     page, decided = local_path(options.tuning.output) / PAGE, decide(tuned)
     tables = speeds.tables(tuned.evaluation)
     notes = [_training_note(tuned), *speeds.notes(tuned.evaluation)]
+    if not tuned.engine:
+        notes.append(
+            "As in `specjax serve`, a trained drafter's lookup drew on earlier answers, of which "
+            "there were none at first. It gains more as they accumulate."
+        )
     decision.write_page(page, decided, tables, notes)
     if options.json:
         console.print_json(tuned.to_json() | {"page": str(page)})

@@ -70,8 +70,7 @@ def _forecast(
         return f"`specjax tune` would need {least / 60:.0f} minutes or more on this machine."
     aside = testing + pace.pilot_seconds(guess)
     share = pace.allot(budget - aside, guess, training)
-    entropy = np.average([own.entropy for own in answers], weights=predictor.answers)
-    return forecast(survey.target, predictor, share, float(entropy), free, aside)
+    return forecast(survey.target, predictor, share, [own.sample for own in answers], free, aside)
 
 
 def _pays(option: FreeOption) -> bool:
@@ -128,7 +127,7 @@ def _notes(
     if options.server.endpoint:
         yield (
             "Lookup's acceptance is that of ours, which your engine's may not reach. Training is "
-            "not forecast, as a server does not show the target's entropy."
+            "not forecast, as its pace is timed on our own decoder."
         )
 
 

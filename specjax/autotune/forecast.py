@@ -1,34 +1,51 @@
-"""What `tune` would reach, from the target's entropy on the traffic and the size of the corpus.
+"""What `tune` would reach, from how alike the traffic's answers are and the size of the corpus.
 
-The rounds that a token takes, which is 1 over the acceptance length, rise in a line with the
-entropy, and fall as a power of the corpus's tokens. Where answers resemble each other, a drafter
-gains by that as suffix lookup does over prompt lookup. `benchmarks/forecasts.py` fits the
-constants, on SmolLM2-135M.
+The drafts that a round accepts rise with the logarithm of the corpus's tokens, as in
+train/curve.py. The slope is in proportion to −ln of the traffic's novelty: the share of an answer's
+pairs of tokens that are neither in its own text so far nor in a few other answers.
+`benchmarks/forecasts.py` fits the two constants, on SmolLM2-135M.
 """
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from specjax.autotune.free import ready_made
 from specjax.autotune.pace import Allotment, usual_outline
 from specjax.autotune.prediction import Predictor
 from specjax.autotune.results import FreeOption, TrainingForecast
+from specjax.data.corpus import Sample
 from specjax.drafters.blueprint import Blueprint
 from specjax.drafters.settings import Training
 from specjax.target.loading import Target
 from specjax.train.flops import head_parameters, layer_parameters, model_parameters
 
-# For the default recipe, with lookup and trees.
-INTERCEPT, PER_NAT, TOKENS, EXPONENT = 0.17, 0.24, 740_000, 0.14
+GAIN, TOKENS = 0.54, 1060  # For the default recipe, with lookup and trees.
+_OTHER_TOKENS = 1000  # Fixed, so that a faster machine's larger sample has the same novelty.
+_LEAST_NOVELTY = 0.01
 _MARGIN = 1.25  # The factor by which the acceptance length may be off.
 _DEPTH = 4  # The drafter's forward passes in a round.
 
 
+def novelty(samples: Sequence[Sample]) -> float:
+    prompts = [itertools.pairwise(tokens[:start].tolist()) for tokens, start in samples]
+    answers = [[*itertools.pairwise(tokens[start - 1 :].tolist())] for tokens, start in samples]
+    new = 0
+    for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        others = itertools.chain(*answers[index + 1 :], *answers[:index])
+        new += len(set(answer).difference(prompt, itertools.islice(others, _OTHER_TOKENS)))
+    return max(new / sum(map(len, answers)), _LEAST_NOVELTY)
+
+
 def acceptance_length(
-    entropy: float, corpus_tokens: float, resemblance: float, start: float
+    novel: float, corpus_tokens: float, start: float = 1, gain: float = GAIN, tokens: float = TOKENS
 ) -> float:
     """A drafter to `start` from counts as the corpus that would give its acceptance length."""
-    afresh = resemblance * (corpus_tokens / TOKENS) ** EXPONENT / (INTERCEPT + PER_NAT * entropy)
-    return (afresh ** (1 / EXPONENT) + start ** (1 / EXPONENT)) ** EXPONENT
+    if not (slope := -gain * math.log(novel)):
+        return start
+    return 1 + slope * float(np.logaddexp((start - 1) / slope, math.log(corpus_tokens / tokens)))
 
 
 def _drafting(blueprint: Blueprint, target: Target) -> float:
@@ -41,7 +58,7 @@ def forecast(
     target: Target,
     predictor: Predictor,
     share: Allotment,
-    entropy: float,
+    samples: Sequence[Sample],
     free: Mapping[str, FreeOption],
     seconds_aside: float,  # Of the budget, which `share` leaves out.
 ) -> TrainingForecast:
@@ -50,12 +67,8 @@ def forecast(
     is_cut = bool(target.backend.tuning.min_confidence)
     lookup = free["suffix"].acceptance_length  # The drafter has that too, so it is a floor.
     ready = next((free[f"{name}+suffix"] for name in ready_made(target, None)), None)
-    start = ready.acceptance_length if ready else 0.0
-    tokens, resemblance = (
-        share.answers * predictor.answers.mean(),
-        lookup / free["ngram"].acceptance_length,
-    )
-    middle = acceptance_length(entropy, tokens, resemblance, start)
+    start = ready.acceptance_length if ready else 1.0
+    middle = acceptance_length(novelty(samples), share.answers * predictor.answers.mean(), start)
     lengths = [
         min(max(own, lookup, start), budget) for own in (middle / _MARGIN, middle, middle * _MARGIN)
     ]

@@ -98,13 +98,22 @@ def _compare(
     first = min(split.training, key=lambda turn: len(turn.prompt))  # It leaves the system prompt.
     fewest = pace.FEWEST_TEST_PROMPTS if concurrency == 1 else FEWEST_LAPS
     deadline = 60 * options.minutes * (1 - _LAST_WORDS)
+    began = clock.spent
+
+    def by_the_clock(task: str, done: float, total: float) -> None:
+        """It ends with the prompts or with the time, whichever run out first."""
+        share = max(done / total, (clock.spent - began) / max(deadline - began, 1))
+        if task.startswith("Decoding"):
+            task, done, total = "Comparing, in percent", 100 * min(share, 1), 100
+        progress(task, done, total)
+
     return compare_drafters(
         target,
         drafters,
         sets,
         decoding,
         concurrencies=[concurrency],
-        progress=progress,
+        progress=by_the_clock,
         paging=paging_for([turn.prompt.tolist() for turn in split.test], target),
         earlier=[dataclasses.replace(_request(first), decoding=Decoding(1))],
         enough=lambda laps: laps >= fewest and clock.spent > deadline,

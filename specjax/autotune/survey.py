@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from specjax.autotune.free import without_suffix
 from specjax.autotune.prediction import Rounds
+from specjax.data.corpus import Sample
 from specjax.data.endpoint import Endpoint
 from specjax.data.replaying import records_of
 from specjax.data.rewriting import served
@@ -37,9 +38,12 @@ _SERVED_ANSWERS, _TIMED_PROMPTS, _TIMED_TOKENS = 32, 8, 64  # What a server is a
 
 class Answered(NamedTuple):
     number: int  # Of its turn in the log.
-    tokens: int
-    entropy: float  # The target's mean, along it. NaN if a server answered.
+    sample: Sample
     rounds: Mapping[str, Rounds]  # By drafter.
+
+    @property
+    def tokens(self) -> int:
+        return len(self.sample.tokens) - self.sample.prompt_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,38 +73,34 @@ class Survey:
             replays = replay(self.target, drafter, own, decoding, walks=floor > 0, earlier=seen)
             yield from map(Rounds.of, replays)
 
-    def _replayed(self, batches: Iterable[Sequence[Record]]) -> Iterator[Answered]:
+    def _replayed(self, recorded: Iterator[Record]) -> Iterator[Answered]:
         """Records are numbered by their turns."""
         earlier: list[Record] = []
-        for batch in batches:
+        while batch := [*itertools.islice(recorded, self.target.backend.tuning.replay_concurrency)]:
             records = [r._replace(salt=self.turns[r.number].settings.cache_scope) for r in batch]
             replays = {
                 n: [*self._rounds(own, records, earlier)] for n, own in self.drafters.items()
             }
             for index, own in enumerate(records):
                 rounds = {name: each[index] for name, each in replays.items()}
-                yield Answered(own.number, len(own.answer), float(own.entropy.mean()), rounds)
+                yield Answered(own.number, Sample(own.tokens, own.start), rounds)
             earlier += (own._replace(taps={}) for own in records)
 
     def _order(self) -> list[int]:
         return np.random.default_rng(0).permutation(len(self.turns))[:_MOST_ANSWERS].tolist()
 
-    def _recorded(self, deadline: float) -> Iterator[list[Record]]:
-        """Whole batches, or long answers would be missing: one, and more while they fit."""
-        taps = sorted({tap for drafter in self.drafters.values() for tap in drafter.taps})
-        order, size = self._order(), self.target.backend.tuning.record_concurrency
-        began = time.monotonic()
-        for done, start in enumerate(range(0, len(order), size)):
-            now = time.monotonic()
-            if done and now + (now - began) / done / 2 > deadline:
-                break
-            self.progress("Answering", now - began, max(deadline, now) - began)
-            requests = [Request(n, self.turns[n].prompt.tolist()) for n in order[start:][:size]]
-            records = record(self.target, requests, self.decoding, taps)
-            yield sorted(records, key=lambda own: order.index(own.number))
-
     def answer_here(self, deadline: float) -> list[Answered]:
-        return list(self._replayed(self._recorded(deadline)))
+        """One batch, and more while they fit. Each that begins ends, or long ones would be few."""
+        taps = sorted({tap for drafter in self.drafters.values() for tap in drafter.taps})
+        size, began = self.target.backend.tuning.record_concurrency, time.monotonic()
+
+        def enough(begun: int) -> bool:
+            now = time.monotonic()
+            self.progress("Answering", now - began, max(deadline, now) - began)
+            return begun >= size and now + (now - began) * size / begun > deadline
+
+        requests = [Request(n, self.turns[n].prompt.tolist()) for n in self._order()]
+        return list(self._replayed(record(self.target, requests, self.decoding, taps, enough)))
 
     def time_here(self) -> tuple[CostModel, dict[str, float]]:
         """The cost model, and each drafter's time for prefill over plain decoding's."""
@@ -144,9 +144,7 @@ class Survey:
             )
         records = list(records_of(corpus, self.target, None, self.decoding))
         require(bool(records), f"{endpoint.server.url} gave no answer of two or more tokens.")
-        records = [own._replace(number=int(corpus.tasks[own.number])) for own in records]
-        size = self.target.backend.tuning.replay_concurrency
-        answered = self._replayed(records[n:][:size] for n in range(0, len(records), size))
+        answered = self._replayed(r._replace(number=int(corpus.tasks[r.number])) for r in records)
 
         briefly = dataclasses.replace(
             self.decoding, max_new_tokens=min(self.decoding.max_new_tokens, _TIMED_TOKENS)

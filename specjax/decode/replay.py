@@ -12,7 +12,7 @@ ended.
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -126,7 +126,11 @@ def recorded(
 
 
 def record(
-    target: Target, requests: Sequence[Request], decoding: Decoding, taps: Sequence[int]
+    target: Target,
+    requests: Sequence[Request],
+    decoding: Decoding,
+    taps: Sequence[int],
+    enough: Callable[[int], bool] = lambda begun: False,  # Asked before each request begins.
 ) -> Iterator[Record]:
     """Decodes plainly, and yields the records as they finish."""
     layers, width = (*taps, target.config.layers), target.config.width
@@ -142,7 +146,8 @@ def record(
         keep_drafter_state=True,
         paging=paging_for([request.prompt for request in requests], target),
     )
-    for answer in scheduler.run(requests):
+    begun = itertools.takewhile(lambda index: not enough(index), range(len(requests)))
+    for answer in scheduler.run(requests[index] for index in begun):
         number, prompt = answer.request.number, answer.request.prompt
         tokens = np.array([*prompt, *answer.token_ids], np.int32)
         states = answer.drafter_state[: len(tokens) - 1]

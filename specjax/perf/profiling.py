@@ -21,6 +21,7 @@ from specjax.perf.costs import OURS, Pass, Prefill, Step, Timings
 
 Measurement = Callable[[], Pass | Prefill | Step]
 _REPEATS = 5
+_STEADY_MS = 1000  # A prefill that takes so long is not repeated.
 _OUTLIER = 1.5  # A time counts for at most so many medians.
 _EVERY_SIZE = 16  # Up to here each number of tokens is timed, since kernels work in tiles.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -116,7 +117,10 @@ class Profiling:
     def advance(self, share: float) -> None:
         count = len(self._measurements)
         while len(self._taken) < int(share * _REPEATS * count):
-            self._taken.append(self._measurements[len(self._taken) % count]())
+            last = self._taken[-count] if len(self._taken) >= count else None
+            if not (isinstance(last, Prefill) and last.ms > _STEADY_MS):
+                last = self._measurements[len(self._taken) % count]()
+            self._taken.append(last)
 
     def finish(self) -> Timings:
         """Takes the turns that are left. After it, the profile starts again."""

@@ -90,8 +90,10 @@ class LocalEvaluation(Provenance):
     plain: list[EvaluationRow] = dataclasses.field(default_factory=list)  # Pooled, at each load.
     as_logged: bool = False  # Then a concurrency is a limit, and speeds are of the busy time.
 
-    def verdict(self, price_per_hour: float | None = None) -> Verdict:
-        return judge(self.pooled, self.results, price_per_hour=price_per_hour)
+    def verdict(self, price_per_hour: float | None = None, training_minutes: float = 0) -> Verdict:
+        return judge(self.pooled, self.results, price_per_hour, training_minutes)
 
-    def to_json(self, price_per_hour: float | None = None) -> Json:
-        return FORMAT.stamp(self) | {"verdict": as_json(self.verdict(price_per_hour))}
+    def to_json(self, price_per_hour: float | None = None, training_minutes: float = 0) -> Json:
+        return FORMAT.stamp(self) | {
+            "verdict": as_json(self.verdict(price_per_hour, training_minutes))
+        }

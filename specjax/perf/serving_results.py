@@ -72,11 +72,11 @@ class ServedEvaluation:
         engine = next((load.engine for load in self.results if load.engine != "unknown"), None)
         return Timings(steps, engine=engine, target=self.target.name)
 
-    def verdict(self, price_per_hour: float | None = None) -> Verdict:
-        return judge(self.results, price_per_hour=price_per_hour)
+    def verdict(self, price_per_hour: float | None = None, training_minutes: float = 0) -> Verdict:
+        return judge(self.results, (), price_per_hour, training_minutes)
 
-    def to_json(self, price_per_hour: float | None = None) -> Json:
-        verdict = as_json(self.verdict(price_per_hour))
+    def to_json(self, price_per_hour: float | None = None, training_minutes: float = 0) -> Json:
+        verdict = as_json(self.verdict(price_per_hour, training_minutes))
         return FORMAT.stamp(self) | {"timings": self.timings.to_json(), "verdict": verdict}
 
 

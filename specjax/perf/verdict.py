@@ -8,6 +8,7 @@ from specjax.perf.costs import PLAIN
 
 Row = Any  # An `EvaluationRow` or a `ServedLoad`, which name their speeds alike.
 _POOR = 0.5  # A task is poor if it has less than this share of the overall gain.
+_FREE = (PLAIN, "ngram", "suffix", "bundled", "mtp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,12 @@ def pays(row: Row) -> bool:
     return row.drafter != PLAIN and bool(row.speedup_interval) and row.speedup_interval[0] > 1
 
 
+def took_training(drafter: str) -> bool:
+    return drafter.partition("+")[0] not in _FREE
+
+
 def saving_of(row: Row, price_per_hour: float, training_seconds: float = 0) -> Saving:
+    training_seconds *= took_training(row.drafter)
     plain_seconds, seconds = row.speedup / row.tokens_per_second, 1 / row.tokens_per_second
     price = price_per_hour / 3600
     payback_tokens = training_seconds / (plain_seconds - seconds)
@@ -84,6 +90,7 @@ def judge(
     pooled: Sequence[Row],
     by_task: Sequence[Row] = (),
     price_per_hour: float | None = None,
+    training_minutes: float = 0,
 ) -> Verdict:
     """Chooses the fastest of the `pooled` rows that clearly pay."""
     lowest = min(row.concurrency for row in pooled)
@@ -100,7 +107,7 @@ def judge(
         if row.speedup - 1 < _POOR * (chosen.speedup - 1)
     ]
     advice = [
-        f"Use {chosen.drafter}: {chosen.speedup:.2f}× plain decoding {_at(lowest)}.",
+        f"Use {chosen.drafter}: {chosen.speedup:.2f}× as fast as plain decoding {_at(lowest)}.",
         *_under_load(chosen, pooled),
     ]
     if poor:
@@ -114,5 +121,5 @@ def judge(
         chosen.speedup_interval,
         advice,
         [row.prompt_set for row in poor],
-        saving_of(chosen, price_per_hour) if price_per_hour else None,
+        saving_of(chosen, price_per_hour, 60 * training_minutes) if price_per_hour else None,
     )

@@ -55,7 +55,8 @@ def headline_choice(planner: Planner, task: str, drafter: str) -> BestChoice:
 def _headline(planner: Planner, task: str, drafter: str, end_to_end: bool) -> Iterator[str]:
     best = headline_choice(planner, task, drafter)
     load = best.concurrency
-    yield f"Use {drafter}: {best.speedup:.2f}× plain decoding with {_requests([load])} at a time."
+    gain = f"{best.speedup:.2f}× as fast as plain decoding"
+    yield f"Use {drafter}: {gain} with {_requests([load])} at a time."
     measured = planner.candidates[planner.choose(task, drafter)[load - 1]].tasks[task].measured
     if any(row.concurrency == load for row in measured):
         yield f"That is as measured, end to end (interval {_interval(best)})."

@@ -120,6 +120,7 @@ def test_it_ends_in_a_drafter_and_the_command_that_serves_it(tuned, command, tar
 
     seen = look_at(tuned / "report.html", "top: all('header')[0].textContent,")
     assert seen["first_screen"]["1200"] < 800 and seen["first_screen"]["400"] < 1300
+    assert seen["cut_from_first_screen"] == 0
     gain = f"{found['speedup']:.2f}×"
     assert seen["top"].count(gain) == 2 and shlex.join(found["command"]) in html.unescape(
         seen["top"]

@@ -44,7 +44,8 @@ def test_the_budget_falls_with_the_load_and_each_engine_is_told_in_its_own_terms
         [5, 10, "mine", 2],
         [11, 32, "none", 1],
     ]
-    assert found["advice"][0] == "Use mine: 2.00× plain decoding with 1 request at a time."
+    headline = "Use mine: 2.00× as fast as plain decoding with 1 request at a time."
+    assert found["advice"][0] == headline
     assert found["pays_up_to"] == {"all": 10}
     assert json.loads((tmp_path / "vllm.json").read_text()) == {
         "method": "eagle3",

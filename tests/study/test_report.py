@@ -24,6 +24,7 @@ def test_no_table_is_cut_off_and_no_heading_promises_what_its_column_lacks(tmp_p
             row.cells[head.cellIndex].textContent.includes(' to '))),""",
     )
     assert len(seen["hidden"]) > 15 and max(seen["hidden"]) == 0
+    assert seen["cut_from_first_screen"] == 0
     assert seen["folded_heights"][0] < 1200 and seen["folded_heights"][1] < 2000
     assert seen["promised"] and all(seen["promised"])
 
