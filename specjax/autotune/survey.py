@@ -46,6 +46,19 @@ class Answered(NamedTuple):
         return len(self.sample.tokens) - self.sample.prompt_length
 
 
+def with_fair_baseline(timings: Timings) -> Timings:
+    """Beside the forward pass, a plain round does no work that a drafter's round does not.
+
+    Where it was timed as doing more, that is a stall, which would flatter every drafter.
+    """
+    plain, *drafted = timings.steps
+    spare = min(
+        max(0.0, own.round_ms - (own.verify_ms or 0) - (own.draft_ms or 0)) for own in timings.steps
+    )
+    plain = dataclasses.replace(plain, round_ms=(plain.verify_ms or 0) + spare)
+    return dataclasses.replace(timings, steps=(plain, *drafted))
+
+
 @dataclasses.dataclass(frozen=True)
 class Survey:
     target: Target
@@ -124,7 +137,8 @@ class Survey:
             seconds[turn, index] = time.perf_counter() - began
         plain, *drafted = seconds.min(0)
         factors = (max(1.0, own / plain) for own in drafted)
-        return timed.model(), dict(zip(names, factors, strict=True))
+        model = CostModel(with_fair_baseline(timed.model().timings))
+        return model, dict(zip(names, factors, strict=True))
 
     def ask(self, endpoint: Endpoint) -> tuple[CostModel, list[Answered]]:
         """The server's answers and costs.

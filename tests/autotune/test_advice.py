@@ -12,6 +12,7 @@ from launch.specjax_verbs import main
 from specjax.autotune.advice import recommend
 from specjax.autotune.prediction import Predictor, Rounds
 from specjax.autotune.results import FreeOption, TrainingForecast
+from specjax.autotune.survey import with_fair_baseline
 from specjax.perf.costs import CostModel, Prefill, Step, Timings
 from tests import servers
 
@@ -77,6 +78,14 @@ def test_a_prediction_counts_prefill_and_spares_what_is_cached():
     assert cold.speedup(cold.decoding("ngram", 4, rounds))[0] == pytest.approx(2000 / 1500)
     assert warm.speedup(warm.decoding("ngram", 4, rounds))[0] == pytest.approx(1100 / 600)
     assert cold.at_acceptance(4, 4) < cold.ceiling() < 2
+
+
+@pytest.mark.parametrize(("timed", "fair"), [(13.0, 10.5), (10.2, 10.2), (9.0, 10.0)])
+def test_a_stall_in_plain_decoding_does_not_flatter_the_drafters(timed, fair):
+    plain = Step("none", 1, 1, timed, draft_ms=0.0, verify_ms=10.0)
+    drafted = Step("ngram", 8, 1, 13.5, draft_ms=1.0, verify_ms=12.0)
+    steps = with_fair_baseline(Timings((plain, drafted))).steps
+    assert steps == (dataclasses.replace(plain, round_ms=pytest.approx(fair)), drafted)
 
 
 @pytest.mark.slow
