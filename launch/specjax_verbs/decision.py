@@ -80,7 +80,7 @@ def _in_brief(waits: Table) -> Table:
 def saving_tiles(saving: "Saving") -> Iterator[Tile]:
     yield Tile(
         _money(saving.saving),
-        f"saved on each million output tokens, of {_money(saving.plain_cost)}, with the machine at "
+        f"saved on each million output tokens, of plain decoding's {_money(saving.plain_cost)}, at "
         f"{saving.price_per_hour:g} an hour",
     )
     if saving.training_cost:

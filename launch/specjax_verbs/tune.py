@@ -48,10 +48,10 @@ def decide(tuned: "Tuned") -> decision.Decision:
 def _training_note(tuned: "Tuned") -> str:
     own = tuned.training
     return (
-        f"The new drafter started from {own.init or 'random weights'}, and took {own.steps:,} "
-        f"steps on {own.answers:,} answers of {own.answer_tokens:,} tokens. Its network alone has "
-        f"an acceptance length of {own.acceptance_length:.2f}. The tables count its lookup and "
-        "trees too, where it has them."
+        f"The new drafter started from {own.init or 'random weights'}, and was at its best after "
+        f"{own.steps:,} steps on {own.answers:,} answers of {own.answer_tokens:,} tokens. That "
+        f"step was chosen by an acceptance length of {own.acceptance_length:.2f} on a few of those "
+        "answers, with no draft cut. The tables' is of other prompts, as served: go by that one."
     )
 
 

@@ -25,6 +25,7 @@ from specjax.plan.forecast import RESOLUTION
 from specjax.target.loading import Target
 
 _MOST_ROWS = 2000  # Of a log, rendered to find shared prefixes.
+_FEW_ANSWERS = 16
 _WORTH_TRAINING = 1.1  # Over the best free option.
 _WORTH_A_CACHE = 0.2  # Of the time.
 
@@ -122,6 +123,8 @@ def _notes(
             f"Suffix lookup is predicted for a server's first {len(predictor.answers)} requests. "
             "It gains more as answers accumulate."
         )
+    if len(predictor.answers) < _FEW_ANSWERS:
+        yield "So few answers may be unlike the rest. A longer log, or more --seconds, gives more."
     if rendered < 1:
         yield f"The figures are of the log's first {_MOST_ROWS:,} rows."
     if options.server.endpoint:
@@ -170,6 +173,8 @@ def advise(options: AdviceOptions, *, progress: Progress = silent) -> Advice:
     free = {name: _option(name, survey, answers, predictor, prefills) for name in survey.drafters}
     training = None if endpoints else _forecast(options, survey, requests, predictor, answers, free)
     notes = [*_notes(options, predictor, free["suffix"], len(turns) / requests)]
+    if isinstance(training, TrainingForecast) and training.minutes < 0.9 * options.training_minutes:
+        notes.append(f"The log has enough to train on for only {training.minutes:.0f} minutes.")
     machine = target.provenance()
     advice = Advice(
         recommendation="",

@@ -70,8 +70,8 @@ def _require_enough_time(needed: float, options: TuneOptions) -> None:
     require(
         needed <= 60 * options.minutes,
         f"--minutes={options.minutes:g} is too short to train in: on this machine, the smallest "
-        f"corpus, run and comparison take about {math.ceil(needed / 60)}. Give more, or lower "
-        "--max_new_tokens. `specjax advise` judges the free options in two minutes.",
+        f"corpus, run and comparison take about {math.ceil(needed / 60)} minutes. Give more, or "
+        "lower --max_new_tokens. `specjax advise` judges the free options in two minutes.",
     )
 
 

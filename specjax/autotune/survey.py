@@ -109,7 +109,7 @@ class Survey:
 
         def enough(begun: int) -> bool:
             now = time.monotonic()
-            self.progress("Answering", now - began, max(deadline, now) - began)
+            self.progress("Answering", now - began, max(deadline, now + 1) - began)
             return begun >= size and now + (now - began) * size / begun > deadline
 
         requests = [Request(n, self.turns[n].prompt.tolist()) for n in self._order()]
