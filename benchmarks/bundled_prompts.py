@@ -4,7 +4,7 @@
 
 FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. The target
 writes some prompts itself, and WRITTEN.jsonl keeps those. Writing one costs as much as answering
-it, so the rest are composed from the model-written phrases in bundled_phrases.json. A larger COUNT
+it, so the rest are composed from the model-written phrases in bundled_phrases*.json. A larger COUNT
 only adds prompts. Any that overlaps a benchmark's is left out.
 """
 
@@ -25,6 +25,8 @@ from specjax.study.protocol import Overlap
 
 SHARES = {"math": 2, "code": 4, "chat": 2, "written": 4, "composed": 10}  # While each lasts.
 MOST_WRITTEN = 1800
+# Each file replaces the lists that it names, for so many prompts: by then its subjects repeat.
+PHRASES = {"bundled_phrases.json": 4600, "bundled_phrases_wider.json": None}
 MAX_CHARACTERS = 400  # A prompt's tokens cost as much as an answer's.
 
 
@@ -41,16 +43,21 @@ def written(count: int, kept: Path) -> Iterator[str]:
 
 def composed() -> Iterator[str]:
     """Each {name} is replaced by a random phrase of that name."""
-    phrases = json.loads(Path(__file__).with_name("bundled_phrases.json").read_bytes())
+    phrases: dict[str, list[str]] = {}
     rng, seen = random.Random(0), set()
 
     def filled(text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda slot: filled(rng.choice(phrases[slot[1]])), text)
 
-    while True:
-        if (prompt := filled("{prompt}")) not in seen:
-            seen.add(prompt)
-            yield prompt
+    def distinct() -> Iterator[str]:
+        while True:
+            if (prompt := filled("{prompt}")) not in seen:
+                seen.add(prompt)
+                yield prompt
+
+    for name, count in PHRASES.items():
+        phrases |= json.loads(Path(__file__).with_name(name).read_bytes())
+        yield from itertools.islice(distinct(), count)
 
 
 def main(folder: Path, count: int, kept: Path) -> None:
