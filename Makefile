@@ -4,7 +4,7 @@ GPU := .venv/gpu-compiler
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: install demo test test-slow lint oracle gpu-compiler h100 accelerator-check
+.PHONY: install demo figures test test-slow lint oracle gpu-compiler h100 accelerator-check
 
 install: .venv/installed
 
@@ -40,6 +40,10 @@ demo: install
 	$(BIN)/specjax eval --prompts=examples --limit=3 --max_new_tokens=128
 	$(BIN)/retention optimize
 	$(BIN)/specjax study --flagfile=study_demo --output=runs/demo
+
+# Every figure of the manual, or those of ONLY=NAME,NAME. BUILD_NOTES.md says what they need.
+figures: install
+	$(BIN)/python benchmarks/figures.py --only=$(ONLY)
 
 test: install
 	$(PYTEST) -m 'not slow'

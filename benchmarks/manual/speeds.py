@@ -1,0 +1,5 @@
+"""To come."""
+
+MEASUREMENTS: dict = {}
+BLOCKS: tuple = ()
+PICTURES: tuple = ()
