@@ -76,8 +76,9 @@ LLAMA_CPP = Dialect(
         "repeat_penalty": 1.0,
         "mirostat": 0,
         "dynatemp_range": 0.0,
-        # Its own chain has six more samplers, and applies the temperature last.
-        "samplers": ["temperature", "top_k", "top_p"],
+        # Its own chain has more, and applies the temperature last. It ignores the settings of any
+        # sampler that is not listed.
+        "samplers": ["penalties", "temperature", "top_k", "min_p", "top_p"],
     },
     every_token=0,
     takes_template_keywords=True,

@@ -6,14 +6,15 @@ import warnings
 import numpy as np
 import pytest
 
+from benchmarks.gguf_target import write_target as write_gguf
 from specjax.chat.records import Dialogue, RequestSettings
 from specjax.data.endpoint import Endpoint
 from specjax.data.turns import Turn
 from specjax.io.errors import UserNotice
 from specjax.io.http import Server
-from specjax.settings import Decoding, Sampling
+from specjax.settings import Decoding, Penalties, Sampling
 from specjax.target.card import open_card
-from tests import tiny
+from tests import engines, tiny
 from tests.servers import CONTEXT, serving
 from tests.templates import with_template
 
@@ -80,6 +81,7 @@ def test_what_an_engine_behind_a_router_reserves_is_learnt_from_its_refusal(card
 
 VLLM = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 LLAMA_CPP = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "mirostat": 0}
+LLAMA_CPP["samplers"] = ["penalties", "temperature", "top_k", "min_p", "top_p"]
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
@@ -87,7 +89,7 @@ LLAMA_CPP = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "mirostat": 0}
     ("engine", "neutral"),
     [
         *((engine, VLLM) for engine in ("vllm", "sglang", "gateway")),
-        ("llamacpp", LLAMA_CPP | {"samplers": ["temperature", "top_k", "top_p"]}),
+        ("llamacpp", LLAMA_CPP),
         ("ollama", {}),
         ("strict", {}),
     ],
@@ -114,6 +116,24 @@ def test_ollama_thinks_only_if_the_target_is_to(card, thinking, effort):
 def test_llama_cpp_is_told_to_keep_special_tokens(card):
     with serving(engine="llamacpp") as mock:
         assert "</s>" in ask(mock, card)[0]["preserved_tokens"]
+
+
+@engines.needs_llama_cpp
+def test_llama_cpp_applies_min_p_and_penalties(tmp_path):
+    """It takes the settings of a sampler that the request does not list, and ignores them."""
+    folder = tiny.write_target(tmp_path / "tiny")
+    write_gguf(folder, tmp_path / "tiny.gguf", "f32")
+    card = open_card(folder)
+    with engines.llama_server(["--model", tmp_path / "tiny.gguf"], tmp_path / "log") as url:
+        endpoint = Endpoint(Server(url, "NO_KEY"), card)
+
+        def text(**decoding):
+            return endpoint.ask(TURN, Decoding(max_new_tokens=32, **decoding), 0).text
+
+        greedy = text()
+        assert text(sampling=Sampling(5)) != greedy
+        assert text(sampling=Sampling(5, min_p=1)) == greedy
+        assert text(penalties=Penalties(presence_penalty=-2)) != greedy
 
 
 def test_salts_that_vllm_would_refuse_still_keep_requests_apart(card):
