@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,8 @@ def _whole(value: Any) -> int:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(str, listed)) if isinstance(listed := unpacked(value), list) else (str(value),)
+    listed = unpacked(value)
+    return tuple(map(str, listed)) if isinstance(listed, list) else (str(value),)
 
 
 def _object(value: Any) -> Json:
@@ -97,14 +99,14 @@ def lift_options(fields: Fields) -> None:
     if isinstance(keywords, dict):
         own = ("tools", "enable_thinking", "add_generation_prompt", "continue_final_message")
         fields.discard("chat_template_kwargs")
-        for key in keywords:
-            if key in own or _RESERVED.fullmatch(str(key)):
-                fields.add(key if key in own else f"chat_template_kwargs.{key}", keywords[key])
-        others = {
-            str(key): value
-            for key, value in keywords.items()
-            if not (key in own or _RESERVED.fullmatch(str(key)) or value is None)
-        }
+        others: Json = {}
+        for key, value in keywords.items():
+            if key in own:
+                fields.add(key, value)
+            elif _RESERVED.fullmatch(str(key)):
+                fields.add(f"chat_template_kwargs.{key}", value)
+            elif value is not None:
+                others[str(key)] = value
         fields.add("chat_template_kwargs", others)
 
 
@@ -137,6 +139,8 @@ def _moment(value: Any, unit: str | None = None) -> datetime.datetime | float | 
         return value
     with contextlib.suppress(ValueError, TypeError, OverflowError):
         number = to_float(value)
+        if not math.isfinite(number):  # NaN is how tables spell a missing value.
+            return None
         for seconds in (number / count for count in _PER_SECOND.values()):
             if _UNIX[0] <= seconds <= _UNIX[1]:
                 return datetime.datetime.fromtimestamp(seconds, datetime.UTC)

@@ -172,6 +172,17 @@ def test_a_request_keeps_its_settings_and_its_arrival():
     assert read(row) == (same, noon)
 
 
+@pytest.mark.parametrize("missing", [float("nan"), "NaN", "inf", "", None])
+def test_a_missing_time_is_no_arrival(missing):
+    """A request that arrives at NaN is never due, so a replay would wait for it for ever."""
+
+    def arrival(**row):
+        return read_conversations({"prompt": "Hi", "timestamp": missing, **row}, "here")[0].arrival
+
+    assert arrival() is None
+    assert arrival(time_ms=1500) == 1.5
+
+
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
