@@ -70,7 +70,7 @@ def read_choice(choice: Json, reader: MessageReader, has_stop_strings: bool) -> 
     )
 
 
-def _with_facts(response: Response, body: Json) -> Response:
+def _with_model_and_usage(response: Response, body: Json) -> Response:
     """Adds what the APIs of OpenAI and Anthropic all say of a request."""
     usage = unpacked(body.get("usage"))
     names = ("prompt_tokens",) if response.api in ("chat", "completions") else _INPUT_TOKENS
@@ -86,28 +86,34 @@ def _openai(body: Json) -> Response:
         raise ValueError(f"choices must be a list of objects, not {choices!r:.40}")
     choices = sorted(choices, key=lambda choice: int(choice.get("index") or 0))
     is_text = choices and all("text" in c and not c.get("message") for c in choices)
-    facts = body.get("prompt_token_ids"), body.get("created")
-    return _with_facts(Response("completions" if is_text else "chat", tuple(choices), *facts), body)
+    response = Response(
+        "completions" if is_text else "chat",
+        tuple(choices),
+        prompt_ids=body.get("prompt_token_ids"),
+        created=body.get("created"),
+    )
+    return _with_model_and_usage(response, body)
 
 
 def _responses(body: Json) -> Response:
     reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
     choice = {"message": body.get("output"), "finish_reason": reason}
-    return _with_facts(Response("responses", (choice,), created=body.get("created_at")), body)
+    response = Response("responses", (choice,), created=body.get("created_at"))
+    return _with_model_and_usage(response, body)
 
 
 def _anthropic(body: Json) -> Response:
     message = {"role": "assistant", "content": body.get("content")}
     choice = {"message": message, "finish_reason": body.get("stop_reason")}
-    return _with_facts(Response("anthropic", (choice,)), body)
+    return _with_model_and_usage(Response("anthropic", (choice,)), body)
 
 
 def _sglang(outputs: list[Json]) -> Response:
     choices = []
     for output in outputs:
-        facts = output["meta_info"]
-        finish, ids = facts.get("finish_reason") or {}, output.get("output_ids") or []
-        count = facts.get("completion_tokens") or len(ids)
+        meta = output["meta_info"]
+        finish, ids = meta.get("finish_reason") or {}, output.get("output_ids") or []
+        count = meta.get("completion_tokens") or len(ids)
         choice = {"text": output.get("text"), "token_ids": ids[-count:]}
         choice |= {"finish_reason": finish.get("type"), "matched_stop": finish.get("matched")}
         # The log shortens long lists, and of a stream it may have only the last piece.

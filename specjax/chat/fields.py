@@ -85,7 +85,8 @@ def _is_inert(name: str) -> bool:
 
 
 def _wrapped(value: Any) -> Json | None:
-    return value if isinstance(value := unpacked(value), dict) else None
+    inner = unpacked(value)
+    return inner if isinstance(inner, dict) else None
 
 
 def unwrapped(row: Mapping[str, Any]) -> Json:

@@ -17,11 +17,7 @@ from specjax.chat.answers import (
 from specjax.chat.fields import Fields, field_name, unwrapped, whole_numbers
 from specjax.chat.messages import MessageReader, is_message
 from specjax.chat.records import OPEN, Conversation, Dialogue, LoggedAnswer, Tokens
-from specjax.chat.settings import (
-    lift_options,
-    read_arrival,
-    read_settings,
-)
+from specjax.chat.settings import lift_options, read_arrival, read_settings
 from specjax.chat.shapes import ANSWER_IDS, MASKS, SHAPES, LoggedRow, prompt_key, several_prompts
 from specjax.io.documents import Json
 from specjax.io.ledger import Unusable
@@ -79,7 +75,8 @@ def _answered(
         plain = take_plain_answer(fields)
         if isinstance(content, Tokens) and (ids := fields.take(*ANSWER_IDS)) is not None:
             plain = (plain or take_finish(fields)) | {"token_ids": ids}
-        choices, has_stop_strings = (plain,) if plain else (), False
+        choices = (plain,) if plain else ()
+        has_stop_strings = False
     echoes = choices and isinstance(content, Dialogue) and fields.take_switch("echo")
     for choice in choices or [None]:
         answer = None if choice is None else read_choice(choice, row.reader, has_stop_strings)
@@ -125,11 +122,23 @@ def _read(row: LoggedRow, key: str, where: str, default_task: str) -> list[Conve
     if len(answered) > 1 or row.of_cache:
         fields.discard("n")
     unread = tuple(dict.fromkeys([*fields.unread(), *row.reader.unread]))
-    shape, task = _API_SHAPES.get(response.api, shape), task or default_task
     ids = whole_numbers(response.prompt_ids, "prompt_token_ids") if response.prompt_ids else None
-    told = unread, ids, response.prompt_tokens, response.failed
     return [
-        Conversation(whole, shape, task, where, label, settings, arrival, answer, choice, *told)
+        Conversation(
+            whole,
+            shape=_API_SHAPES.get(response.api, shape),
+            task=task or default_task,
+            where=where,
+            label=label,
+            settings=settings,
+            arrival=arrival,
+            last_answer=answer,
+            choice=choice,
+            unread=unread,
+            prompt_ids=ids,
+            prompt_tokens=response.prompt_tokens,
+            failed=response.failed,
+        )
         for choice, (whole, answer) in enumerate(answered)
     ]
 
@@ -168,9 +177,11 @@ def read_conversations(
     conversations, each = [], len(response.choices) // len(prompts)
     for index, prompt in enumerate(prompts):
         own = Fields(_separated(fields.given, len(prompts), index) | {key: prompt})
-        own.discard(*((*ANSWER_KEYS, "choices") if response.api else ()))
-        part = logged(own, response._replace(choices=response.choices[index * each :][:each]))
-        place = where + f", prompt {index + 1}" * (len(prompts) > 1)
+        if response.api:
+            own.discard(*ANSWER_KEYS, "choices")
+        choices = response.choices[index * each : (index + 1) * each]
+        part = logged(own, response._replace(choices=choices))
+        place = f"{where}, prompt {index + 1}" if len(prompts) > 1 else where
         conversations += _read(part, key, place, default_task)
     if len(prompts) == 1 or is_call or part.is_completion:
         return conversations

@@ -6,17 +6,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from specjax.chat.answers import (
-    Response,
-    turns_of,
-)
+from specjax.chat.answers import Response, turns_of
 from specjax.chat.fields import Fields, is_filled, whole_numbers
 from specjax.chat.messages import MessageReader, is_message, is_prefill, require_whole
 from specjax.chat.records import OPEN, Dialogue, Tokens
-from specjax.chat.settings import (
-    TEMPLATE_FIELDS,
-    read_template_options,
-)
+from specjax.chat.settings import TEMPLATE_FIELDS, read_template_options
 from specjax.io.cells import unpacked, with_messages
 from specjax.io.documents import Json
 from specjax.io.ledger import Unusable
@@ -69,7 +63,8 @@ def _dialogue(value: Any, row: LoggedRow) -> Dialogue:
     for is_text, run in itertools.groupby(turns, lambda turn: isinstance(turn, str)):
         if not is_text:
             messages += row.reader.messages(run)
-        for text in run if is_text else ():
+            continue
+        for text in run:
             asked = row.reader.messages([{"role": "user", "content": text}])
             messages += [OPEN, *asked] if messages else asked
     asks = any(m["role"] == "user" and m["content"].strip() for m in messages)

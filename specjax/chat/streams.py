@@ -1,6 +1,5 @@
 """A response that was logged as it streamed, gathered into the object that its API would return."""
 
-import contextlib
 import json
 import re
 from typing import Any
@@ -23,12 +22,14 @@ def events_of(logged: Any) -> list[Json]:
             for item in logged
         )
         return logged if is_stream else []
+    if not (isinstance(logged, str) and _OPENS.match(logged)):
+        return []
     events = []
-    for data in _DATA.findall(logged) if isinstance(logged, str) and _OPENS.match(logged) else ():
-        with contextlib.suppress(ValueError):
+    for data in _DATA.findall(logged):
+        try:
             events.append(json.loads(data))
-            continue
-        return events or [{}]  # Text after a damaged event would have a hole in it.
+        except ValueError:  # Text after a damaged event would have a hole in it.
+            return events or [{}]
     return events
 
 
@@ -49,8 +50,8 @@ def _merge(whole: Json, piece: Json) -> None:
             _merge(whole[name], value)
         elif key in _GROWING and whole.get(key):
             whole[key] = whole[key] + value
-        else:
-            whole[key] = value or whole.get(key) or value
+        elif value or not whole.get(key):  # An empty value undoes no earlier one.
+            whole[key] = value
 
 
 def _openai(events: list[Json]) -> Json:

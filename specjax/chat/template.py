@@ -14,17 +14,17 @@ from typing import Any
 from specjax.chat.dates import dated_template
 from specjax.chat.messages import MessageReader, is_message
 from specjax.chat.records import Dialogue, reasoning
-from specjax.chat.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
+from specjax.chat.tokenizer import has_tokenizer, load_tokenizer
 from specjax.io import limits
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.ledger import Unusable
 
-__all__ = ["TOKENIZER_FILES", "Chat", "Dialogue", "Messages", "has_tokenizer"]
+__all__ = ["Chat", "Messages", "has_tokenizer"]
 
 Messages = Sequence[Mapping[str, Any]]
 _SAID = ("content", "tool_calls", "reasoning_content")
-_JOINT = 256  # Characters of a prompt's end that an answer is tokenised after.
+_JOINT_CHARACTERS, _JOINT_TOKENS = 256, 16  # Of a prompt's end: an answer is tokenised after it.
 _CUT = "\U0010fffdcut\U0010fffd"  # Marks, through a template, where an answer stopped.
 
 
@@ -167,7 +167,8 @@ class Chat:
             self._notice("has no enable_thinking in its chat template, so --thinking has no effect")
         request.thinking = thinking if request.thinking is None else request.thinking
         special = request.special_tokens
-        special = request.raw or not self.has_template if special is None else special
+        if special is None:  # A template prints the start token itself.
+            special = request.raw or not self.has_template
         return self.tokenize(self.render(request, where=where), where, special)
 
     def encode_answer(
@@ -218,13 +219,20 @@ class Chat:
             return self.continuation(prompt, whole[len(header) :], where)
         tokens = self.tokenize(whole, where)
         columns = zip(tokens, *map(self.tokenize, others), strict=False)
-        return tokens[len(list(itertools.takewhile(lambda c: len(set(c)) == 1, columns))) :]
+        shared = list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+        return tokens[len(shared) :]
 
     def continuation(self, prompt: str, text: str, where: str = "It") -> list[int]:
         """The tokens of `text` after a prompt. Alone, SentencePiece would put a space before it."""
-        end = prompt[-_JOINT:]
+        end = prompt[-_JOINT_CHARACTERS:]
         before, joined = self.tokenize(end, where), self.tokenize(end + text, where)
         return joined[len(before) :] if joined[: len(before)] == before else self.tokenize(text)
+
+    def continuation_of_tokens(
+        self, prompt: Sequence[int], text: str, where: str = "It"
+    ) -> list[int]:
+        """As `continuation`, of a prompt that is token ids."""
+        return self.continuation(self.decode(prompt[-_JOINT_TOKENS:], special=True), text, where)
 
     @functools.cached_property
     def _byte_tokens(self) -> dict[int, int]:

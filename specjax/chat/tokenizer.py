@@ -60,9 +60,8 @@ def end_token(folder: Path) -> int | None:
     if not has_tokenizer(folder):
         return None
     config = _document(folder / "tokenizer_config.json")
-    token = config.get("eos_token") or _document(folder / "special_tokens_map.json").get(
-        "eos_token"
-    )
+    stating = config if config.get("eos_token") else _document(folder / "special_tokens_map.json")
+    token = stating.get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
     if not text:
         return None

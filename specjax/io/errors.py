@@ -25,6 +25,11 @@ def require(condition: bool, message: str) -> None:
         raise UserError(message)
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about `word`, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

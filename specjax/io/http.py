@@ -240,9 +240,14 @@ class Server:
                 raise Transient(f"fails in mid-reply ({self.quote(_message(error))})")
             yield event
 
+    def last_event(self, path: str, body: Json | None = None) -> Json:
+        """One try at a reply that is one object. Empty if it has none."""
+        events = list(self.events(path, body))
+        return events[-1] if events else {}
+
     def document(self, path: str, body: Json | None = None, retries: int | None = None) -> Json:
-        """A reply that is one object, tried again after transient faults."""
-        return self.persist(lambda: [{}, *self.events(path, body)][-1], retries)
+        """As `last_event`, but tried again after transient faults."""
+        return self.persist(lambda: self.last_event(path, body), retries)
 
     def persist(self, attempt: Callable[[], Result], retries: int | None = None) -> Result:
         """Tries again after each `Transient` fault, waiting twice as long each time."""

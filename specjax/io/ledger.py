@@ -58,9 +58,10 @@ class RowLedger:
 
     def lines(self, most: int = 12) -> list[str]:
         counts = self.counts()
-        shown = [f"{c.count} {c.action}, first at {c.first}: {c.reason}." for c in counts]
-        rest = sum(c.count for c in counts[most:])
-        return shown[:most] + [f"{rest} more, for other reasons."] * bool(rest)
+        shown = [f"{c.count} {c.action}, first at {c.first}: {c.reason}." for c in counts[:most]]
+        if rest := sum(c.count for c in counts[most:]):
+            shown.append(f"{rest} more, for other reasons.")
+        return shown
 
     def warn(self) -> None:
         if self.entries:

@@ -191,7 +191,7 @@ class Packed:
         ):
             for entry in filter(tarfile.TarInfo.isfile, archive):
                 names.append(entry.name)
-                if choose([*chosen[:1], entry.name]).count(entry.name):
+                if entry.name in choose([*chosen[:1], entry.name]):
                     chosen.append(entry.name)
                     yield self._inner(f"{self.name}:{entry.name}", archive.extractfile(entry))
         while self.stream.read(_BUFFER_BYTES):  # A compression's checksum comes last.

@@ -4,10 +4,16 @@ from collections.abc import Callable
 
 # Called with the name of a task, the units done and the units in all.
 Progress = Callable[[str, float, float], None]
+# Called with a sentence for the user.
+Announce = Callable[[str], None]
 
 
 def silent(task: str, done: float, total: float) -> None:
     """The `Progress` that shows nothing."""
+
+
+def unannounced(message: str) -> None:
+    """The `Announce` that says nothing."""
 
 
 def duration(seconds: float) -> str:

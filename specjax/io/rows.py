@@ -128,12 +128,14 @@ def csv_rows(
     named = [column for column in columns if column]
     twice = next((column for column in named if named.count(column) > 1), None)
     require(not twice, f"{name}, line {above}: two columns are called {twice}. Rename one.")
-    needed, last = 0 if ragged else columns.index(named[-1]) + 1, "\n"
+    needed = 0 if ragged else columns.index(named[-1]) + 1
+    last = "\n"  # The line that was read last.
 
     def body() -> Iterator[str]:
         nonlocal last
         for line in itertools.islice(lines, above, None):
-            yield (last := line)
+            last = line
+            yield line
 
     def repeats_header(cells: list[str]) -> bool:  # As files that were joined do.
         return all(n in (c, column_name(c[:200])) for c, n in zip(cells, columns, strict=False))

@@ -43,14 +43,13 @@ def with_suffix(names: Sequence[str], suffixes: Collection[str]) -> list[str]:
 def _listed(source: str, choose: Choice) -> dict[str, int]:
     system, path = fsspec.core.url_to_fs(source)
 
+    def is_ours(file: str, info: dict[str, Any]) -> bool:
+        is_json = file.endswith(".json") and info["type"] == "file" and info["size"]
+        return bool(is_json and stamp_of(system.cat_file(file, 0, STAMP_BYTES)))
+
     def without_ours(listed: dict[str, Any]) -> dict[str, Any]:
         """A command's results may lie beside the log that it reads."""
-        return {
-            file: info
-            for file, info in listed.items()
-            if not (file.endswith(".json") and info["type"] == "file" and info["size"])
-            or not stamp_of(system.cat_file(file, 0, STAMP_BYTES))
-        }
+        return {file: info for file, info in listed.items() if not is_ours(file, info)}
 
     if system.isdir(path):
         listed = without_ours(system.find(path, detail=True))
@@ -86,7 +85,9 @@ def _begins_with(file: str, other: str, choose: Choice) -> bool:
 def _without_copies(files: dict[str, int], choose: Choice) -> dict[str, int]:
     """Less each file whose content is also in a packed or unpacked one of its name."""
     namesakes: dict[str, list[str]] = {}
-    for file in filter(files.__getitem__, files):  # A pipe has no size, and is read only once.
+    for file, size in files.items():
+        if not size:  # A pipe has none, and can be read only once.
+            continue
         unpacked = _PACKING.sub("", file)
         namesakes.setdefault(unpacked.removesuffix(suffix_of(unpacked)), []).append(file)
     kept = dict(files)

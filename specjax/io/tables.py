@@ -88,7 +88,8 @@ class RowStream:
         if is_json or has_objects or (named_json and reader.bare):
             if self._is_document(filled):
                 return self._by_rows(self._document(lines))
-            numbered = self._untaken(head, text) if reader.take_all else enumerate(lines, 1)
+            take_all = reader.take_all
+            numbered = self._untaken(head, text, take_all) if take_all else enumerate(lines, 1)
             return self._by_rows(rows.json_lines(numbered, reader.on_bad))
         if named_csv or not reader.bare:
             raise UserError(f"{name}, line 1: {reader.no_header}")
@@ -141,11 +142,13 @@ class RowStream:
                 return enumerate(items, 1)
         return iter(values)
 
-    def _untaken(self, head: list[str], text: IO[str]) -> Iterator[tuple[int, str]]:
+    def _untaken(
+        self, head: list[str], text: IO[str], take_all: Callable[[Any, int], bool]
+    ) -> Iterator[tuple[int, str]]:
         yield from enumerate(head, 1)
-        number, take_all = len(head) + 1, self._reader.take_all
+        number = len(head) + 1
         while stretch := text.read(_STRETCH_CHARACTERS) + limits.line(self._name, text):
-            if not (take_all and take_all(stretch, number)):
+            if not take_all(stretch, number):
                 yield from enumerate(io.StringIO(stretch), number)
             number += stretch.count("\n")
 

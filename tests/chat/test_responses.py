@@ -6,7 +6,8 @@ import pandas
 import pytest
 
 import retention
-from specjax.chat.template import Chat, Dialogue
+from specjax.chat.records import Dialogue
+from specjax.chat.template import Chat
 from specjax.io.errors import UserError, UserNotice
 from tests import tiny
 from tests.chat.test_requests import ASK, QUIET, reply, write
