@@ -139,21 +139,20 @@ class Adapter:
     ) -> np.ndarray:
         """The merged tensor. If the base is `tied`, its embedding is its head."""
         module, _, leaf = name.rpartition(".")
-        origin = _EMBEDDING if tied and module == _HEAD else module
-        copies = (name, f"{module}.base_layer.{leaf}", f"{origin}.base_layer.{leaf}")
+        in_base = _EMBEDDING if tied and module == _HEAD else module
+        copies = (name, f"{module}.base_layer.{leaf}", f"{in_base}.base_layer.{leaf}")
         if copy := next(filter(self._shape, copies), None):  # The adapter trained all of it.
             tensor = self._read(copy, *shape)
-            base.pass_over(f"{origin}.{leaf}")
+            base.pass_over(f"{in_base}.{leaf}")
         else:
-            tensor = base.read(f"{origin}.{leaf}", shape)
+            tensor = base.read(f"{in_base}.{leaf}", shape)
         if len(shape) != 2 or (update := self._update(module, *shape, experts)) is None:
             return tensor
         merged = np.float32(tensor) + update
         if self._shape(lengths := f"{module}.lora_magnitude_vector"):
             rows = merged.T if module == _EMBEDDING else merged
-            rows *= (np.float32(self._read(lengths, len(rows))) / np.linalg.norm(rows, axis=1))[
-                :, None
-            ]
+            stretch = np.float32(self._read(lengths, len(rows))) / np.linalg.norm(rows, axis=1)
+            rows *= stretch[:, None]  # In place, and so in `merged`.
         return merged
 
     def require_all_read(self) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from specjax.chat.records import Dialogue
@@ -84,6 +85,10 @@ class ModelCard:
         request = Dialogue([{"role": "user", "content": "x"}])
         tokens = self.chat.encode_answer(request, {"role": "assistant", "content": "x"})
         return [*(token for token in tokens if token in self.end_tokens), *self.end_tokens][:1]
+
+    def has_tokens(self, ids: Sequence[int]) -> bool:
+        """Whether all of these ids are in its vocabulary."""
+        return not ids or 0 <= min(ids) <= max(ids) < self.identity.vocabulary
 
     def provenance(self) -> Json:
         return {"target": dataclasses.asdict(self.identity), **provenance("transformers")}

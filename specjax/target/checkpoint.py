@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 
 from specjax.io.documents import read_json
-from specjax.io.errors import UserError, require
+from specjax.io.errors import UserError, first_line, require
 from specjax.ops.quantized import Stored
 from specjax.target import fp8
 
@@ -52,12 +52,14 @@ def _from_hub(name: str, patterns: Sequence[str]) -> Path:
     """A whole cached copy, else a download, else whatever is cached if it has the weights."""
     import huggingface_hub
 
-    fetch = functools.partial(huggingface_hub.snapshot_download, name, allow_patterns=[*patterns])
+    snapshot = functools.partial(
+        huggingface_hub.snapshot_download, name, allow_patterns=[*patterns]
+    )
     with contextlib.suppress(OSError):
-        if _is_whole(folder := Path(fetch(local_files_only=True)), patterns):
+        if _is_whole(folder := Path(snapshot(local_files_only=True)), patterns):
             return folder
     try:
-        return Path(fetch())
+        return Path(snapshot())
     except OSError:
         for file in ("config.json", ADAPTER_CONFIG):
             config = huggingface_hub.try_to_load_from_cache(name, file)
@@ -77,10 +79,9 @@ def locate(name: str, patterns: Sequence[str], role: str) -> Path:
     try:
         return _from_hub(name, patterns)
     except Exception as error:  # The hub's client raises its own types, httpx's and OSError.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
-            f"{unknown} ({reason}). Check the name and the network; for a gated model, run "
-            "`hf auth login`."
+            f"{unknown} ({first_line(error)}). Check the name and the network; for a gated model, "
+            "run `hf auth login`."
         ) from None
 
 
@@ -95,8 +96,7 @@ def fetch(name: str, folder: Path, file: str) -> bool:
     except huggingface_hub.errors.RemoteEntryNotFoundError:
         return False
     except Exception as error:  # The hub's client raises its own types, httpx's and OSError.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(f"{file} of {name} cannot be fetched ({reason}).") from None
+        raise UserError(f"{file} of {name} cannot be fetched ({first_line(error)}).") from None
     return True
 
 

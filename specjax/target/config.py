@@ -31,13 +31,12 @@ def _family(document: Json) -> Family:
 def _windows(keys: Keys) -> tuple[int, ...]:
     if not keys.use_sliding_window:
         return (0,) * keys.num_hidden_layers
-    kinds = keys.every(1, "sliding_attention")
-    return tuple(
-        keys.sliding_window or 0
-        if (kind == "sliding_attention" if keys.layer_types else index >= keys.max_window_layers)
-        else 0
-        for index, kind in enumerate(kinds)
-    )
+    if keys.layer_types:
+        sliding = [kind == "sliding_attention" for kind in keys.every(1, "sliding_attention")]
+    else:
+        sliding = [index >= keys.max_window_layers for index in range(keys.num_hidden_layers)]
+    window = keys.sliding_window or 0
+    return tuple(window if slides else 0 for slides in sliding)
 
 
 def _experts(keys: Keys) -> Json:
@@ -57,9 +56,7 @@ def _experts(keys: Keys) -> Json:
 
 def _shape(keys: Keys, family: Family, rope: Rope) -> DecoderConfig:
     rotary, context = rope.rotary(), keys.max_position_embeddings
-    if (
-        rotary.kind == "yarn"
-    ):  # Qwen's instructions add the scaling and leave the context as it was.
+    if rotary.kind == "yarn":  # Qwen's instructions add the scaling, and leave the context be.
         context = max(context, int(rotary.original_context * rotary.factor))
     return DecoderConfig(
         vocabulary=keys.vocab_size,

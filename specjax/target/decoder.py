@@ -25,6 +25,13 @@ class Decoded(NamedTuple):
     states: list[LayerState]  # Not yet committed.
 
 
+def _tapped(streams: list[jax.Array], taps: tuple[int, ...]) -> jax.Array:
+    """[B,T,F,D], of `streams` [B,T,D] that begin with the embedding. F may be 0."""
+    if not taps:
+        return streams[0][:, :, None][:, :, :0]
+    return jnp.stack([streams[tap + 1] for tap in taps], 2)
+
+
 class Decoder(Ends):
     def __init__(
         self, source: Source, config: DecoderConfig, architecture: Architecture | None = None
@@ -32,10 +39,8 @@ class Decoder(Ends):
         """Without an `architecture`, it is the plain one that `config` describes."""
         architecture = architecture or plain_architecture(config)
         super().__init__(source, config, architecture.conventions)
-        body, specs = (
-            with_gains(source, architecture.conventions).scope("model"),
-            architecture.layers,
-        )
+        body = with_gains(source, architecture.conventions).scope("model")
+        specs = architecture.layers
         self.layers = nnx.List(
             DecoderLayer(
                 body.scope(f"layers.{index}"), spec, config.width, config.epsilon, index=index
@@ -75,8 +80,7 @@ class Decoder(Ends):
             x, states[owner] = layer(x, states[owner], forward, own)
             streams.append(x)
         streams.append(self.norm(x))
-        tapped = jnp.stack([streams[t + 1] for t in taps], 2) if taps else x[:, :, None][:, :, :0]
-        return Decoded(streams[-1], tapped, states)
+        return Decoded(streams[-1], _tapped(streams, taps), states)
 
     def read(
         self,
@@ -106,4 +110,4 @@ class Decoder(Ends):
             _, outputs = jax.lax.scan(functools.partial(run, structures[0]), streams[-1], stacked)
             streams += jnp.unstack(outputs)
         streams.append(self.norm(streams[-1]))
-        return jnp.stack([streams[t + 1] for t in taps], 2)
+        return _tapped(streams, taps)

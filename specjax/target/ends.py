@@ -49,8 +49,7 @@ class Ends(nnx.Module):
         self.config, self.mesh, self.backend = config, source.mesh, source.backend
         source, tokens, width = with_gains(source, conventions), config.vocabulary, config.width
         self.embedding = Embedding(source, tokens, width, EMBEDDING, conventions.embedding_scale)
-        self.norm = (LayerNorm if conventions.centered else Norm)(
-            source, NORM, width, config.epsilon
-        )
+        norm = LayerNorm if conventions.centered else Norm
+        self.norm = norm(source, NORM, width, config.epsilon)
         name = EMBEDDING if config.tied_head else HEAD
         self.head = OutputHead(source, name, tokens, width, conventions)

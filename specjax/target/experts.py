@@ -90,9 +90,10 @@ def _mix_grouped(stack: Mlp, x: jax.Array, chosen: jax.Array, shares: jax.Array)
     return jnp.where(is_held[..., None], weighted, 0).sum(1)
 
 
-def _mix(stack: Mlp, *tokens: jax.Array) -> jax.Array:
-    is_grouped = isinstance(stack.down.weight, Grouped)
-    return (_mix_grouped if is_grouped else _mix_in_tiles)(stack, *tokens)
+def _mix(stack: Mlp, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+    """[N,D], of `x` [N,D] and each token's A experts with their shares [N,A]."""
+    mix = _mix_grouped if isinstance(stack.down.weight, Grouped) else _mix_in_tiles
+    return mix(stack, x, chosen, shares)
 
 
 @jax.custom_vjp
@@ -144,8 +145,11 @@ class Experts(nnx.Module):
         if count is not None:
             chosen = jnp.where(jnp.arange(x.shape[1])[:, None] < count[:, None, None], chosen, -1)
         flat = [array.reshape(-1, array.shape[-1]) for array in (x, chosen, shares)]
-        mix = _mix if self.mesh is None else self._mix_on_mesh
-        return mix(self.stack, *flat).reshape(x.shape).astype(x.dtype)
+        if self.mesh is None:
+            mixed = _mix(self.stack, *flat)
+        else:
+            mixed = self._mix_on_mesh(self.stack, *flat)
+        return mixed.reshape(x.shape).astype(x.dtype)
 
     def _mix_on_mesh(self, stack: Mlp, *flat: jax.Array) -> jax.Array:
         assert self.mesh

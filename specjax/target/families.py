@@ -1,7 +1,6 @@
 """The families that our decoder runs: each a row of defaults, and a function to its layers."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from specjax.target.architecture import (
     MlpSpec,
     plain_architecture,
 )
-from specjax.target.keys import Keys, LayerType, Rope
+from specjax.target.keys import Keys, LayerType, Rope, yarn_amplitude
 from specjax.target.shape import DecoderConfig
 
 Ropes = Callable[[LayerType], Rope]
@@ -29,9 +28,13 @@ def _attention(layer: LayerSpec, **changes: object) -> LayerSpec:
     return dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, **changes))  # type: ignore[arg-type]
 
 
+def _require_silu(keys: Keys) -> None:
+    require(keys.hidden_act in ("silu", "swish"), f"hidden_act {keys.hidden_act} is not silu")
+
+
 def _plain(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec]:
     rope = ropes("full_attention")
-    require(keys.hidden_act in ("silu", "swish"), f"hidden_act {keys.hidden_act} is not silu")
+    _require_silu(keys)
     require(rope.partial_rotary_factor == 1, "partial_rotary_factor is not supported")
     return list(plain_architecture(config).layers)
 
@@ -59,7 +62,7 @@ def _qwen_hybrid(interleaved: bool) -> Layers:
     """Gated DeltaNet, with gated attention in every fourth layer."""
 
     def layers(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec]:
-        require(keys.hidden_act in ("silu", "swish"), f"hidden_act {keys.hidden_act} is not silu")
+        _require_silu(keys)
         require(
             keys.linear_num_value_heads % keys.linear_num_key_heads == 0,
             "linear_num_key_heads does not divide linear_num_value_heads",
@@ -87,7 +90,7 @@ def _qwen_hybrid(interleaved: bool) -> Layers:
 
 
 def _with_grouped_experts(keys: Keys, attention: AttentionSpec) -> list[LayerSpec]:
-    require(keys.hidden_act in ("silu", "swish"), f"hidden_act {keys.hidden_act} is not silu")
+    _require_silu(keys)
     in_group, rest = divmod(keys.n_routed_experts, keys.n_group)
     require(
         in_group > 1
@@ -118,7 +121,6 @@ def _deepseek(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec
     rope, head_dim = ropes("full_attention"), keys.qk_nope_head_dim + keys.qk_rope_head_dim
     require(not keys.attention_bias, "attention_bias is not supported in latent attention")
     require(keys.v_head_dim <= head_dim, "v_head_dim is wider than a key")
-    growth = 0.1 * rope.mscale_all_dim * math.log(max(config.rotary.factor, 1))
     attention = LatentAttentionSpec(
         config.heads,
         config.heads,
@@ -128,7 +130,7 @@ def _deepseek(keys: Keys, config: DecoderConfig, ropes: Ropes) -> list[LayerSpec
         kv_rank=keys.kv_lora_rank,
         value_dim=keys.v_head_dim,
         interleaved=keys.rope_interleave,
-        sharpness=(1 + growth) ** 2,
+        sharpness=yarn_amplitude(config.rotary.factor, rope.mscale_all_dim) ** 2,
     )
     return _with_grouped_experts(keys, attention)
 
@@ -342,7 +344,7 @@ FAMILIES = {
     "smollm3": Family(("SmolLM3",), _smollm3, _SMOLLM3, _DENSE),
     "qwen3_5": Family(
         ("Qwen3_5",),
-        _qwen_hybrid(False),
+        _qwen_hybrid(interleaved=False),
         _HYBRID,
         _QWEN_FIXED | _NO_WINDOW,
         head_norms=True,
@@ -350,7 +352,7 @@ FAMILIES = {
     ),
     "qwen3_5_moe": Family(
         ("Qwen3_5Moe",),
-        _qwen_hybrid(False),
+        _qwen_hybrid(interleaved=False),
         _HYBRID_EXPERTS,
         _NO_WINDOW | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
         head_norms=True,
@@ -358,7 +360,7 @@ FAMILIES = {
     ),
     "qwen3_next": Family(
         ("Qwen3Next",),
-        _qwen_hybrid(True),
+        _qwen_hybrid(interleaved=True),
         _HYBRID_EXPERTS | {"num_experts": 512, "num_experts_per_tok": 10},
         _NO_WINDOW,
         head_norms=True,

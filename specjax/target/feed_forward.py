@@ -33,7 +33,9 @@ def _added(y: jax.Array, residual: jax.Array | None) -> jax.Array:
 def _choices(logits: jax.Array, spec: ExpertsSpec) -> tuple[jax.Array, jax.Array]:
     """Each token's experts [B,T,A], and their shares."""
     shares, chosen = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), spec.active)
-    return chosen, shares / shares.sum(-1, keepdims=True) if spec.normalized else shares
+    if spec.normalized:
+        shares /= shares.sum(-1, keepdims=True)
+    return chosen, shares
 
 
 class DenseMlp(FeedForward):

@@ -56,7 +56,8 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, file: Path, card_folder: Path) -> None:
         config, tensors = read_json(card_folder / "config.json"), read_json(card_folder / TENSORS)
         self._folder, self._stored, self._samples = file, {}, {}
-        self._interleaved = config["head_dim"] * (config["model_type"] in _INTERLEAVED)
+        self._head_dim = config["head_dim"]
+        self._is_interleaved = config["model_type"] in _INTERLEAVED
         tensors.pop(ROPE_FACTORS, None)  # The config has its meaning.
         for name, (kind, shape, offset) in tensors.items():
             self._stored |= _renamed(name, Place(file, kind, tuple(shape), offset))
@@ -81,7 +82,7 @@ class GgufCheckpoint(Checkpoint):
         place = self._stored[name]
         with refusing_damage(place.file):
             tensor = self._decoded(place)
-        if self._interleaved and name.rsplit(".", 2)[-2] in ("q_proj", "k_proj"):
-            rows = np.arange(place.shape[0]).reshape(-1, self._interleaved // 2, 2)
+        if self._is_interleaved and name.rsplit(".", 2)[-2] in ("q_proj", "k_proj"):
+            rows = np.arange(place.shape[0]).reshape(-1, self._head_dim // 2, 2)
             return tensor[rows.swapaxes(1, 2).ravel()]
         return tensor

@@ -34,6 +34,11 @@ def text_part(document: Json) -> Json:
     return document
 
 
+def yarn_amplitude(factor: float, weight: float = 1.0) -> float:
+    """What YaRN multiplies rotated channels by. DeepSeek's keys call the `weight` mscale."""
+    return 1 + 0.1 * math.log(max(factor, 1)) * weight
+
+
 class Rope(pydantic.BaseModel, extra="allow"):
     rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: Positive
@@ -56,23 +61,21 @@ class Rope(pydantic.BaseModel, extra="allow"):
         return value
 
     def rotary(self) -> Rotary:
-        base, kind, original = (
-            self.rope_theta,
-            self.rope_type,
-            self.original_max_position_embeddings,
-        )
-        if kind in ("default", "proportional"):
-            return Rotary(base, factor=(kind == "proportional" and self.factor) or 1.0)
-        rotary = Rotary(base, kind, self._needed("factor"), original)
+        base, kind = self.rope_theta, self.rope_type
+        if kind == "default":
+            return Rotary(base)
+        if kind == "proportional":
+            return Rotary(base, factor=self.factor or 1.0)
+        rotary = Rotary(base, kind, self._needed("factor"), self.original_max_position_embeddings)
         if kind == "llama3":
             slow, fast = self._needed("low_freq_factor"), self._needed("high_freq_factor")
             return dataclasses.replace(rotary, slow_turns=slow, fast_turns=fast)
         if kind == "linear":
             return rotary
-        growth = 0.1 * math.log(max(rotary.factor, 1))
-        amplitude = 1 + growth
+        amplitude = yarn_amplitude(rotary.factor)
         if self.mscale and self.mscale_all_dim:
-            amplitude = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+            amplitude = yarn_amplitude(rotary.factor, self.mscale)
+            amplitude /= yarn_amplitude(rotary.factor, self.mscale_all_dim)
         return dataclasses.replace(
             rotary,
             slow_turns=self.beta_slow or 1,

@@ -81,7 +81,7 @@ class DecoderLayer(nnx.Module):
             self.scale = source.variable("layer_scalar", 1)
 
     def finish(self, x: jax.Array, mixed: jax.Array, count: jax.Array | None = None) -> jax.Array:
-        """The two sublayers, from the mixer's result on."""
+        """The two sublayers from the mixer's result on, added to the stream `x` [B,T,D]."""
         if not self.spec.output_norms:  # The products then add the residuals themselves.
             x = self.mixer.output(mixed, count, residual=x)
             return self.feed_forward(x, self.mlp_norm, count, residual=x)
@@ -98,7 +98,9 @@ class DecoderLayer(nnx.Module):
             x = self.finish(x, mixed, forward.span.count)
         if embedded is not None:
             x = self.embedding_sublayer(x, embedded, forward.span.count)
-        return x * self.scale[...] if self.spec.scaled else x, state
+        if self.spec.scaled:
+            x *= self.scale[...]
+        return x, state
 
 
 class Layer(DecoderLayer):

@@ -22,12 +22,12 @@ from specjax.target.adapter import Base
 from specjax.target.architecture import plain_architecture
 from specjax.target.card import CARD_FILES, Identity, ModelCard, open_card
 from specjax.target.checkpoint import WEIGHT_FILES, Checkpoint, locate
-from specjax.target.config import DecoderConfig
 from specjax.target.decoder import Decoder
 from specjax.target.ends import Ends
 from specjax.target.keys import text_part
 from specjax.target.mtp import HEAD_LAYOUTS
 from specjax.target.partial import EndsCheckpoint, open_gguf
+from specjax.target.shape import DecoderConfig
 
 _OTHER_ROUTES = (
     "Your engine can run it for us: with --hidden_states=vllm, `data`, `train`, `eval`, `check` "
@@ -68,10 +68,15 @@ class Target(ModelCard):
         return self.ends.mesh
 
     @property
+    def norm_bytes(self) -> bytes:
+        """The final norm's weights in bfloat16, which tell one model from another."""
+        weights = jax.tree.leaves(self.ends.norm)
+        return b"".join(to_host(x).astype(jnp.bfloat16).tobytes() for x in weights)
+
+    @property
     def norm_digest(self) -> str:
-        """Of the final norm. Quantising leaves it be, so it tells what model a file came from."""
-        gains = (to_host(x).astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(self.ends.norm))
-        return hashlib.sha256(b"".join(gains)).hexdigest()[:16]
+        """Quantising leaves the final norm be, so this tells what model a file came from."""
+        return hashlib.sha256(self.norm_bytes).hexdigest()[:16]
 
     def is_model_of(self, fingerprint: str, norm_digest: str | None) -> bool:
         """Whether it has the weights that those name, or is a GGUF file of them."""

@@ -19,8 +19,8 @@ class Mlp(nnx.Module):
 
     def __call__(
         self,
-        x: jax.Array,
-        count: jax.Array | None = None,
+        x: jax.Array,  # [B,T,D]
+        count: jax.Array | None = None,  # [B]: each row's live tokens.
         norm: Norm | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:

@@ -30,12 +30,8 @@ class SelfAttention(Mixer):
         index: int = 0,
         inputs: int | None = None,  # The width that it reads, if not the residual stream's.
     ) -> None:
-        source, self.spec, self.index, self.epsilon = (
-            source.scope("self_attn"),
-            spec,
-            index,
-            epsilon,
-        )
+        source = source.scope("self_attn")
+        self.spec, self.index, self.epsilon = spec, index, epsilon
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         projections = {"q_proj": 2 * queries if spec.output_gate else queries}
         if spec.borrows_from is None:
