@@ -1,13 +1,14 @@
 """Has the target answer prompts here, caching its hidden states as it goes."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from specjax.data import features
 from specjax.data.corpus import Corpus, token_key
+from specjax.data.hidden_states import with_final
 from specjax.data.turns import Turn
 from specjax.data.writing import Answered, Answerer, write_turns
 from specjax.decode.requests import Request
@@ -15,7 +16,7 @@ from specjax.decode.rows import paging_for
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.drafters.recorder import Recorder
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
@@ -38,12 +39,12 @@ def write_corpus(
     taps: tuple[int, ...] = (),  # If given, these are cached as the answers are written.
     concurrency: int | None = None,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
+    announce: Announce = unannounced,
 ) -> Corpus:
     def answer(pending: dict[int, Turn]) -> Iterator[Answered]:
         longest = max(len(turn.prompt) for turn in pending.values())
         rows = concurrency or _default_concurrency(target, longest + decoding.max_new_tokens)
-        recorder = Recorder(features.with_hidden(taps, target), target.config.width)
+        recorder = Recorder(with_final(taps, target.config), target.config.width)
         scheduler = Scheduler(
             target,
             recorder if taps else Drafter(),
@@ -54,10 +55,10 @@ def write_corpus(
             paging=paging_for([turn.prompt.tolist() for turn in pending.values()], target),
         )
         requests = (Request(number, turn.prompt.tolist()) for number, turn in pending.items())
-        for a in scheduler.run(requests):
-            length = len(a.request.prompt) + len(a.token_ids)
-            recorded = a.drafter_state[: length - 1].copy() if taps else None
-            yield Answered(a.request.number, a.token_ids, recorded)
+        for done in scheduler.run(requests):
+            length = len(done.request.prompt) + len(done.token_ids)
+            recorded = done.drafter_state[: length - 1].copy() if taps else None
+            yield Answered(done.request.number, done.token_ids, recorded)
 
     settings = {"decoding": dataclasses.asdict(decoding), "dtype": str(target.dtype)}
     cache = features.FeatureCache(folder, target, taps)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,14 +21,20 @@ from specjax.io.files import local_path
 from specjax.io.http import Server
 from specjax.io.keywords import as_keywords
 from specjax.io.ledger import RowCount, RowLedger
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.io.spreadsheets import write_csv
 from specjax.target.card import ModelCard
 
 if TYPE_CHECKING:
     from specjax.data.extraction.source import FromEngine
 
-Announce = Callable[[str], None]
+# The names of shapes that would not explain themselves in a sentence.
+_IN_WORDS = {
+    "one column": "plain prompts",
+    "bare": "bare texts or lists",
+    "turns": "lists of turns",
+    "completions": "completion requests, with no chat template",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +166,7 @@ def build_corpus(
     options: CorpusOptions,
     *,
     progress: Progress = silent,
-    announce: Announce = lambda message: None,
+    announce: Announce = unannounced,
 ) -> CorpusSummary:
     """Makes a corpus of prompts or logs, to train a drafter on. Call it again to resume or extend.
 
@@ -177,7 +183,8 @@ def build_corpus(
     )
     ledger = RowLedger(options.source.skip_bad_rows)
     conversations = options.source.conversations(ledger, keep_answers=keeps)
-    announce(f"Rows read: {', '.join(f'{n} as {shape}' for shape, n in ledger.shapes.items())}.")
+    counts = (f"{count} as {_IN_WORDS.get(shape, shape)}" for shape, count in ledger.shapes.items())
+    announce(f"Rows read: {'; '.join(counts)}.")
 
     card, decoding = options.model.card(), options.decoding
     if options.write_prompts:

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,16 +23,11 @@ from specjax.data.corpus import Corpus, Sample, digest
 from specjax.data.hidden_states import HiddenStateSource, Passage
 from specjax.io.errors import UserError
 from specjax.io.files import replacing
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent
 from specjax.ops.backend import tuning_here
-from specjax.ops.mesh import to_host
 from specjax.target.loading import Target
 
 _NAME = re.compile(r"[0-9a-f]+-taps((?:_-?[0-9]+)+)\.npy")
-
-
-def with_hidden(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    return (*taps, target.config.layers)
 
 
 def cache_bytes(tokens: int, taps: Sequence[int], target: Target) -> int:
@@ -56,6 +51,7 @@ class Location(NamedTuple):
     rows: slice
 
     def read(self) -> np.ndarray:
+        """[n,F+1,D]"""
         try:
             states = np.load(self.path, mmap_mode="r")[self.rows, self.columns].view(jnp.bfloat16)
             if len(states) != self.rows.stop - self.rows.start:
@@ -83,8 +79,7 @@ def weights_name(target: Target) -> str:
     """Without its layers a target has no fingerprint, and is known by its name and final norm."""
     if target.identity.fingerprint:
         return f"{target.identity.fingerprint}-{target.dtype}"
-    norm = (to_host(x).astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(target.ends.norm))
-    return f"{zlib.crc32(b''.join([os.fsencode(target.identity.name), *norm])):08x}-engine"
+    return f"{zlib.crc32(os.fsencode(target.identity.name) + target.norm_bytes):08x}-engine"
 
 
 class FeatureCache:
@@ -185,7 +180,7 @@ def cached(
     target: Target,
     mode: str,
     progress: Progress,
-    announce: Callable[[str], None],
+    announce: Announce,
 ) -> HiddenStateSource:
     """The cache, filled from `source` where it lacks a shard; or `source`, as --features says."""
     if mode == "online" or isinstance(source, FromCache):

@@ -37,7 +37,8 @@ def _is_source(item: Any) -> bool:
 def sources_or_rows(prompts: Any) -> tuple[list[str], list[Any]]:
     """One of the two is empty. An iterator is used up."""
     if isinstance(prompts, str):  # As the flag takes it.
-        return [prompts] if os.path.exists(prompts) else prompts.split(","), []  # noqa: PTH110
+        names = [prompts] if os.path.exists(prompts) else prompts.split(",")  # noqa: PTH110
+        return names, []
     if hasattr(prompts, "columns") and hasattr(prompts, "to_dict"):  # pandas iterates over names.
         prompts = prompts.to_dict("records")
     items = _plain(prompts)
@@ -54,4 +55,4 @@ def sources_or_rows(prompts: Any) -> tuple[list[str], list[Any]]:
         notice = f"prompts has texts, so {source} is read as a text too, and not opened."
         warnings.warn(notice, UserNotice, stacklevel=2)
     is_one_row = all(isinstance(item, int) for item in items) or all(map(is_message, items))
-    return [], [items] if is_one_row else items
+    return [], ([items] if is_one_row else items)

@@ -19,6 +19,7 @@ from specjax.ops.mesh import to_host
 from specjax.ops.pieces import bucket
 from specjax.target.decoder import Decoder
 from specjax.target.loading import Target
+from specjax.target.shape import DecoderConfig
 
 # A pytree that a compiled step can call: from the arguments of `Decoder.read` to [B,T,F+1,D].
 Forward = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -54,18 +55,22 @@ class HiddenStateSource(abc.ABC):
         """Nothing more will be read."""
 
 
+def with_final(taps: tuple[int, ...], config: DecoderConfig) -> tuple[int, ...]:
+    """One past the last layer is the tap of the final hidden state."""
+    return (*taps, config.layers)
+
+
 @functools.partial(jax.jit, static_argnames="taps")
 def compute(
     decoder: Decoder,
-    tokens: jax.Array,
-    length: jax.Array,
+    tokens: jax.Array,  # [B,T]
+    length: jax.Array,  # [B]
     taps: tuple[int, ...],
-    positions: jax.Array | None = None,
+    positions: jax.Array | None = None,  # [B,T], if rows are packed.
 ) -> jax.Array:
-    """Rounded to bfloat16, so that they are the same from any source."""
-    return decoder.read(tokens, length, (*taps, decoder.config.layers), positions).astype(
-        jnp.bfloat16
-    )
+    """[B,T,F+1,D], rounded to bfloat16 so that they are the same from any source."""
+    states = decoder.read(tokens, length, with_final(taps, decoder.config), positions)
+    return states.astype(jnp.bfloat16)
 
 
 @jax.tree_util.register_dataclass

@@ -25,7 +25,7 @@ from specjax.decode.settings import Model
 from specjax.drafters.interface import Drafter
 from specjax.io.documents import Json
 from specjax.io.errors import require
-from specjax.io.files import local_path, replacing
+from specjax.io.files import local_path, write_text
 from specjax.io.ledger import RowLedger
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding, Sampling
@@ -60,7 +60,9 @@ def openings_of(conversations: Sequence[Conversation]) -> list[Opening]:
     found = []
     for dialogue in (own.content for own in conversations):
         if isinstance(dialogue, Dialogue) and not dialogue.raw:
-            for index in [n for n, turn in enumerate(dialogue) if turn["role"] == "user"][:1]:
+            roles = [message["role"] for message in dialogue]
+            if "user" in roles:
+                index = roles.index("user")
                 before, words = dialogue.before(index), dialogue[index]["content"].split()
                 found += [Opening(before, " ".join(words[:count])) for count in (1, 2, 3)]
     require(bool(found), "--write_prompts needs --prompts with a user's turn, or none at all.")
@@ -80,11 +82,9 @@ def write_prompts(
         target.chat.has_template,
         f"{target.identity.name} has no chat template, so it cannot write a user's turn.",
     )
-    rows = (
-        [row for _, row in read_rows(str(path), ("messages",), RowLedger())]
-        if path.exists()
-        else []
-    )
+    rows: list[Json] = []
+    if path.exists():
+        rows = [row for _, row in read_rows(str(path), ("messages",), RowLedger())]
     while (done := len(rows)) < count:
         progress("Writing prompts", done, count)
         rng, known = random.Random(f"{seed} {done}"), set(map(json.dumps, rows))
@@ -113,8 +113,7 @@ def write_prompts(
             f"{len(chosen)} tries, after {done} prompts. Lower --write_prompts, or give prompts.",
         )
         if is_writer():
-            with replacing(path) as scratch:
-                scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return rows[:count]
 
 

@@ -131,7 +131,8 @@ def _name_ignored_fields(
 
     def listing(counts: collections.Counter[str]) -> str:
         shown = [f"{name:.60} ({count})" for name, count in counts.most_common(_NAMED)]
-        return ", ".join(shown) + f" and {len(counts) - _NAMED} more" * (len(counts) > _NAMED)
+        rest = len(counts) - len(shown)
+        return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
     notices = []
     if unapplied:

@@ -1,5 +1,6 @@
 """A corpus as records for replay, so that drafters are scored with none of the target's layers."""
 
+import collections
 import dataclasses
 import itertools
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from specjax.data.corpus import Corpus
-from specjax.data.hidden_states import HiddenStateSource, Passage
+from specjax.data.hidden_states import HiddenStateSource, Passage, with_final
 from specjax.data.layout import FORMAT, MANIFEST
 from specjax.decode.replay import Record, recorded
 from specjax.io.errors import UserNotice, require
@@ -55,18 +56,19 @@ def records_of(
     limit: int | None = None,  # Of each task.
 ) -> Iterator[Record]:
     """Of the answers that have a round, numbered by their place in the corpus."""
-    samples, taken = corpus.samples, {task: itertools.count() for task in corpus.tasks}
-    passages = [
-        Passage(number, tokens[:-1])
-        for number, (tokens, start) in enumerate(samples)
-        if len(tokens) - start > 1 and next(taken[corpus.tasks[number]]) < (limit or len(samples))
-    ]
+    samples, passages = corpus.samples, []
+    taken: collections.Counter[str] = collections.Counter()
+    for number, (tokens, start) in enumerate(samples):
+        task = corpus.tasks[number]
+        if len(tokens) - start > 1 and (not limit or taken[task] < limit):
+            taken[task] += 1
+            passages.append(Passage(number, tokens[:-1]))
     needs_final = not decoding.sampling.for_drafts().greedy
     require(
         not needs_final or bool(source and source.has_final),
         "--draft_temperature needs the target's final hidden state, which SGLang does not give.",
     )
     states = source.read(passages) if source else itertools.repeat(np.zeros(0))
+    layers = with_final(source.taps, target.config) if source else ()
     for (number, _), own in zip(passages, states, strict=False):
-        layers = (*source.taps, target.config.layers) if source else ()
         yield recorded(target, number, *samples[number], layers, own, decoding, needs_final)

@@ -29,19 +29,16 @@ def reply_tokens(endpoint: Endpoint, turn: Turn, reply: Reply) -> list[int]:
     """The ids that the server sampled or, if it keeps them, those of its text."""
     target = endpoint.target
     if tokens := reply.token_ids:
-        known = 0 <= min(tokens) <= max(tokens) < target.config.vocabulary
         spelt = (_letters(target.chat.decode(tokens, special)) for special in (True, False))
         require(
-            known
+            target.has_tokens(tokens)
             and (not endpoint.takes_tokens or any(_letters(reply.text)[:20] in s for s in spelt)),
             f"The endpoint {endpoint.server.url} serves another model: its token ids are not "
             f"those of {target.identity.name}. Check --target and --served_model.",
         )
         return tokens
     if endpoint.takes_tokens:
-        tokens = target.chat.continuation(
-            target.chat.decode(turn.prompt[-16:].tolist(), True), reply.text
-        )
+        tokens = target.chat.continuation_of_tokens(turn.prompt.tolist(), reply.text)
     else:
         assert turn.request is not None
         message, ended = read_message(reply.message), reply.finish == "end"

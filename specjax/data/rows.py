@@ -40,9 +40,12 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
                 if not isinstance(home.get(name), dict):
                     home[name] = {}
                 home = home[name]
-            is_switch = isinstance(cell, str) and cell in ("True", "False")
-            is_text = key in ("content", "text", "prompt", "input", "system", "instructions")
-            home[key] = cell if is_text else cell == "True" if is_switch else unpacked(cell)
+            if key in ("content", "text", "prompt", "input", "system", "instructions"):
+                home[key] = cell
+            elif isinstance(cell, str) and cell in ("True", "False"):
+                home[key] = cell == "True"
+            else:
+                home[key] = unpacked(cell)
     return whole
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from specjax.io import sources
-from specjax.io.errors import UserError, require
+from specjax.io.errors import UserError, first_line, require
 from specjax.io.packing import visible
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")  # owner/name[:config][:split]
@@ -31,7 +31,8 @@ def select(names: Sequence[str], words: Sequence[str] = ()) -> list[str]:
     for word in words:
         found = _naming(word, found)
     has_splits = any(_naming(split, found) for split in ("test", "validation", "val", "dev"))
-    return (has_splits and _naming("train", found)) or found
+    train = _naming("train", found)
+    return train if train and has_splits else found
 
 
 def _from_hub(source: str) -> list[str]:
@@ -47,7 +48,7 @@ def _from_hub(source: str) -> list[str]:
         except huggingface_hub.errors.OfflineModeIsEnabled:
             home = huggingface_hub.snapshot_download(name, repo_type="dataset")
     except Exception as error:  # The hub's client raises its own types, httpx's and OSError.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
         raise UserError(
             f"{source} is neither a file nor a data set that the hub would give us ({reason}). "
             "Check the name and the network; for a gated one, run `hf auth login`."

@@ -42,6 +42,13 @@ class Turn(NamedTuple):
     settings: RequestSettings = RequestSettings()
     dating: Dating | None = None  # How its prompt was dated, which a later run must repeat.
 
+    @property
+    def key(self) -> int:
+        """Tells it by its tokens: the prompt's, and the answer's if that is kept."""
+        if self.answer is None:
+            return token_key(self.prompt)
+        return token_key(np.concatenate([self.prompt, self.answer]))
+
 
 def answer_tokens(
     target: ModelCard, request: Dialogue, answer: Json, *, ended: bool = True
@@ -54,10 +61,12 @@ def answer_tokens(
     if ended and (request.raw or not request.generation_prompt):  # No template closes these.
         tokens += target.turn_end
     end = next((index for index, token in enumerate(tokens) if token in target.end_tokens), None)
-    return tokens if end is None else tokens[: end + ended]
+    if end is None:
+        return tokens
+    return tokens[: end + 1] if ended else tokens[:end]
 
 
-def _letters(text: str) -> str:
+def _unspaced(text: str) -> str:
     return "".join(text.split())
 
 
@@ -69,7 +78,7 @@ def _history_keys(dialogue: Dialogue) -> list[int]:
         if dialogue.prefill and number == len(dialogue):
             text = dialogue.prefill["content"] + text
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        said = _letters(text.rpartition("</think>")[2])
+        said = _unspaced(text.rpartition("</think>")[2])
         keys.append(hash((keys[-1], message["role"], said, repr(calls))))
     return keys[1:]
 
@@ -112,7 +121,9 @@ class Renderer:
             places = [i for i, message in enumerate(content) if message["role"] == "assistant"]
         keys = _history_keys(content) if self._responses and isinstance(content, Dialogue) else []
         for number, place in list(enumerate(places, 1))[start:]:
-            where = conversation.where + f", answer {number}" * (len(places) > 1)
+            where = conversation.where
+            if len(places) > 1:
+                where += f", answer {number}"
             is_open = isinstance(content, Dialogue) and content[place] is OPEN
             try:
                 prompt, request = self._prompt(content, place)
@@ -127,14 +138,14 @@ class Renderer:
                 if self.keep_answers and request is not None and place == len(content) - 1:
                     prompt = self._as_served(conversation, prompt, request, where)
                 answer = self._answer(conversation, number, prompt, request, where)
-                self._require_new(prompt, answer, is_history)
+                turn = Turn(prompt, group, task, where, answer, request)
+                self._require_new(turn, is_history)
             except (Unusable, UserError) as reason:
                 self.ledger.drop(where, reason)
                 if is_open:
                     self._drop_rest(conversation, number, len(places))
                     return
                 continue
-            turn = Turn(prompt, group, task, where, answer, request)
             turn = turn._replace(settings=conversation.settings, dating=self.dating)
             if is_open and number < len(places):
                 resume = functools.partial(self._follow, conversation, place, number, group)
@@ -158,7 +169,7 @@ class Renderer:
         return list(self._turns(conversation._replace(content=filled), number, group))
 
     def _checked(self, tokens: list[int]) -> np.ndarray:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.target.identity.vocabulary:
+        if not self.target.has_tokens(tokens):
             raise Unusable(f"it has a token id outside {self.target.identity.name}'s vocabulary")
         return np.array(tokens, np.int32)
 
@@ -179,8 +190,8 @@ class Renderer:
 
     def _are_the_targets(self, ids: list[int], text: str, where: str) -> bool:
         """Whether logged ids spell the start of their text, as another tokenizer's would not."""
-        is_known = 0 <= min(ids) <= max(ids) < self.target.identity.vocabulary
-        if is_known and _letters(text)[:20] in _letters(self.target.chat.decode(ids, True)):
+        is_known = self.target.has_tokens(ids)
+        if is_known and _unspaced(text)[:20] in _unspaced(self.target.chat.decode(ids, True)):
             return True
         doubt = "the logged token ids do not spell the text with this tokenizer, so text is used"
         self._doubts.setdefault(doubt, []).append(where)
@@ -245,24 +256,19 @@ class Renderer:
                 tokens = ids
             else:
                 tokens = self._said(request, said, where, not logged or logged.finish == "end")
+        if not tokens:
+            raise Unusable("the log has no answer to keep")
         if logged and logged.finish != "end":
             ends = [at for at, token in enumerate(tokens[:-1]) if token in self.target.end_tokens]
             if ends:
                 self.ledger.shorten(where, "its answer runs past an end token, as with ignore_eos")
                 return self._checked(tokens[: min(ends[0] + 1, self.context - len(prompt))])
-        if tokens and logged and logged.stop_token not in (None, tokens[-1]):
+        if logged and logged.stop_token not in (None, tokens[-1]):
             assert logged.stop_token is not None  # Engines leave it out of the text.
-            has_an_end = tokens[-1] in self.target.end_tokens
-            tokens = [*tokens[: len(tokens) - has_an_end], logged.stop_token]
-        if (
-            tokens
-            and logged
-            and logged.finish in _UNENDED
-            and tokens[-1] not in self.target.end_tokens
-        ):
+            text = tokens[:-1] if tokens[-1] in self.target.end_tokens else tokens
+            tokens = [*text, logged.stop_token]
+        if logged and logged.finish in _UNENDED and tokens[-1] not in self.target.end_tokens:
             self.ledger.shorten(where, _UNENDED[logged.finish])
-        if not tokens:
-            raise Unusable("the log has no answer to keep")
         if len(prompt) + len(tokens) > self.context:
             self.ledger.shorten(where, f"its answer runs past the context of {self.context} tokens")
         return self._checked(tokens[: self.context - len(prompt)])
@@ -272,9 +278,8 @@ class Renderer:
         text = "".join(message["content"] for message in logged.messages)
         if logged.token_ids or not text:
             return logged.token_ids or []
-        tail = self.target.chat.decode(prompt[-16:].tolist(), special=True)
-        tokens = self.target.chat.continuation(tail, text, "it")
-        return tokens + self.target.turn_end * (logged.finish == "end")
+        tokens = self.target.chat.continuation_of_tokens(prompt.tolist(), text, "it")
+        return [*tokens, *self.target.turn_end] if logged.finish == "end" else tokens
 
     def _said(self, request: Dialogue, answer: Json, where: str, ended: bool) -> list[int]:
         thought, calls = reasoning(answer), answer.get("tool_calls", [])
@@ -286,13 +291,13 @@ class Renderer:
             if not answer["content"].strip():
                 raise Unusable("it is a tool call, which the model's chat template does not print")
             self.ledger.shorten(where, "the model's chat template does not print its tool calls")
-        if _letters(thought)[:20] not in _letters(text):
+        if _unspaced(thought)[:20] not in _unspaced(text):
             self.ledger.shorten(where, "the model's chat template does not print its reasoning")
         return tokens
 
-    def _require_new(self, prompt: np.ndarray, answer: np.ndarray | None, is_history: bool) -> None:
+    def _require_new(self, turn: Turn, is_history: bool) -> None:
         """A request's history has the turns of earlier requests. Repeated requests all count."""
-        key = token_key(prompt if answer is None else np.concatenate([prompt, answer]))
+        key = turn.key
         if is_history and key in self._seen:
             raise Unusable(_REPEATED)
         self._seen.add(key)

@@ -23,7 +23,7 @@ from specjax.data.turns import Turn
 from specjax.io.documents import Json, differences
 from specjax.io.errors import UserError, require
 from specjax.io.files import exclusive, is_model_folder, spare_others
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 
 
 class Answered(NamedTuple):
@@ -55,11 +55,6 @@ def is_writer() -> bool:
 def _meet(name: str) -> None:
     if jax.distributed.is_initialized():
         multihost_utils.sync_global_devices(name)
-
-
-def _key(turn: Turn) -> int:
-    kept = turn.answer is not None
-    return token_key(np.concatenate([turn.prompt, turn.answer]) if kept else turn.prompt)
 
 
 def spare_users_files(folder: Path) -> None:
@@ -101,7 +96,7 @@ class _Journal:
                 self.answers[number, key] = tokens
 
     def add(self, turn: Turn, answer: Answered) -> None:
-        line = json.dumps([answer.number, _key(turn), list(map(int, answer.tokens))])
+        line = json.dumps([answer.number, turn.key, list(map(int, answer.tokens))])
         try:
             self._file = self._file or self._path.open("ab")
             self._file.write(f"\n{line}".encode())
@@ -139,27 +134,31 @@ class _Shards:
             for (tokens, length), group, _, number in corpus.read_shard(file):
                 self.count += 1
                 key = token_key(tokens if keeps else tokens[:length])
-                slot = -self.count if number < 0 or number in self._stored[key] else number
-                self._stored[key][slot] = _Found(shard, tokens[length:])
+                # One with no number of its own gets a negative one, which no turn has.
+                has_number = number >= 0 and number not in self._stored[key]
+                self._stored[key][number if has_number else -self.count] = _Found(
+                    shard, tokens[length:]
+                )
                 if keeps and ends_every_answer:
                     self._keys_by_prompt[token_key(tokens[:length])][key] = None
                 groups.add(group)
         require(
-            groups <= {turn.group for turn in first} or all(_key(t) in self._stored for t in first),
+            groups <= {turn.group for turn in first} or all(t.key in self._stored for t in first),
             f"{folder} answers other prompts. Keep the earlier prompts (new ones may join them), "
             "or choose another --output.",
         )
 
     def claim(self, turns: dict[int, Turn]) -> dict[int, _Found]:
         """Of equal turns, each gets the answer that was written for it, if the shards say."""
-        stored = {number: self._stored[_key(turn)] for number, turn in turns.items()}
+        stored = {number: self._stored[turn.key] for number, turn in turns.items()}
         found = {number: own.pop(number) for number, own in stored.items() if number in own}
         for number, own in stored.items():
             if own and number not in found:
                 found[number] = own.pop(next(iter(own)))
-        for number, turn in turns.items() if self._keys_by_prompt else ():
-            if number not in found and (own := self._with_a_tail(turn)):
-                found[number] = own.pop(next(iter(own)))
+        if self._keys_by_prompt:
+            for number, turn in turns.items():
+                if number not in found and (own := self._with_a_tail(turn)):
+                    found[number] = own.pop(next(iter(own)))
         return found
 
     def _with_a_tail(self, turn: Turn) -> dict[int, _Found]:
@@ -236,7 +235,7 @@ class _Writer:
             self._answerer.keep_features(samples, features)
 
     def complete(
-        self, turns: dict[int, Turn], progress: Progress, announce: Callable[[str], None]
+        self, turns: dict[int, Turn], progress: Progress, announce: Announce
     ) -> dict[int, np.ndarray]:
         """The answer to each turn, stored."""
         found = self._shards.claim(turns)
@@ -245,7 +244,7 @@ class _Writer:
         finished = {  # Those that are in no shard yet.
             number: Answered(number, tokens)
             for number, turn in waiting.items()
-            if (tokens := self.journal.answers.get((number, _key(turn))))
+            if (tokens := self.journal.answers.get((number, turn.key)))
         }
         shards = collections.deque(self._shards.place(turns, found, self._answerer.shard_size))
         self.expect(len(waiting))
@@ -267,7 +266,8 @@ class _Writer:
                 self.journal.add(turns[answer.number], answer)
             finished[answer.number] = answer
             flush()
-            progress("Answering", done := done + 1, len(turns))
+            done += 1
+            progress("Answering", done, len(turns))
         return answers
 
 
@@ -277,7 +277,7 @@ def write_turns(
     answerer: Answerer,
     provenance: Json,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
+    announce: Announce = unannounced,
 ) -> corpus.Corpus:
     """Answers `turns`, then the turns that needed those answers, and so on."""
     if writes := is_writer():

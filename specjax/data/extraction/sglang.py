@@ -70,9 +70,8 @@ class FromSglang(FromEngine):
         # A number takes up to 24 bytes as text.
         size = 2**20 + 32 * len(tokens) * len(self.layers) * self.target.config.width
         self.server.max_bytes = max(self.server.max_bytes, size)
-        pieces = (self.server.document("/generate", body).get("meta_info") or {}).get(
-            "hidden_states"
-        )
+        reply = self.server.document("/generate", body)
+        pieces = (reply.get("meta_info") or {}).get("hidden_states")
         if not pieces:
             raise UserError(f"{self.title} returns no hidden states. {self.remedy(self.taps)}")
         try:  # The prefill's rows come as lists. A bare row is that of a decoded token.

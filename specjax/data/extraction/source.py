@@ -110,7 +110,8 @@ class FromEngine(HiddenStateSource):
         )
         faults = {"NaN or infinite": ~np.isfinite(states).all(-1), "all zeros": ~states.any(-1)}
         for fault, found in faults.items():
-            for row, column in np.argwhere(found)[:1]:
+            if found.any():
+                row, column = np.argwhere(found)[0]
                 raise UserError(
                     f"{self.title} gave a hidden state that is {fault}, at token {row + 1} of "
                     f"{tokens} after layer {self.layers[column]}. {cure}"
@@ -141,6 +142,7 @@ class FromEngine(HiddenStateSource):
                 raise self.mismatch(f"the logit of its greedy token is {gaps.max():.2g} below best")
 
     def _as_ours(self, extracted: Extracted) -> np.ndarray:
+        """[n,F+1,D], as `HiddenStateSource.read` gives them."""
         self.require_greedy(extracted)
         states = extracted.states
         columns = dict(zip(self.layers, states.swapaxes(0, 1), strict=True))

@@ -232,7 +232,7 @@ class FromVllm(FromEngine):
         body = {"model": self._model, "prompt": prompt, "temperature": 0, **VLLM.neutral, **fields}
         with self.server.named_request() as name:
             body |= {"return_token_ids": True, **name}
-            reply = [{}, *self.server.events("/v1/completions", body)][-1]
+            reply = self.server.last_event("/v1/completions", body)
             where = (reply.get("kv_transfer_params") or {}).get("hidden_states_path")
             if not isinstance(where, str):
                 raise UserError(f"{self.title} extracts no hidden states. {self.remedy(self.taps)}")
