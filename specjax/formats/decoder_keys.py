@@ -6,7 +6,9 @@ import math
 from specjax.io.documents import Json
 from specjax.io.errors import require
 from specjax.ops.rotary import Rotary
-from specjax.target.config import DecoderConfig, parse_config
+from specjax.target.config import parse_config
+from specjax.target.keys import yarn_amplitude
+from specjax.target.shape import DecoderConfig
 
 
 def read_decoder(keys: Json, family: str) -> DecoderConfig:
@@ -26,7 +28,7 @@ def read_decoder(keys: Json, family: str) -> DecoderConfig:
     require(
         window > 0 or not any(sliding), "layer_types has sliding_attention but no sliding_window"
     )
-    windows = tuple(window * is_sliding for is_sliding in sliding) or shape.windows
+    windows = tuple(window if slides else 0 for slides in sliding) or shape.windows
     return dataclasses.replace(shape, windows=windows, tied_head=False)
 
 
@@ -43,7 +45,7 @@ def _scaling(rotary: Rotary) -> Json | None:
             "attention_factor": rotary.amplitude,
         },
     }
-    usual = 1 + 0.1 * math.log(max(rotary.factor, 1))
+    usual = yarn_amplitude(rotary.factor)
     if not math.isclose(rotary.amplitude, usual):  # SGLang reads only this, as a multiple.
         own["yarn"]["attn_factor"] = rotary.amplitude / usual
     original = {"original_max_position_embeddings": rotary.original_context}

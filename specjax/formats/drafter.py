@@ -92,8 +92,11 @@ def load_drafter(path: PathLike | Drafter, target: Target) -> Drafter:
         return Drafter()
 
     remembers = "suffix" in (name, *modifiers)
-    lookup, int8, budget = remembers or "ngram" in modifiers, "int8" in modifiers, None
-    trained_branches, reach, for_engine, mixing = 0, None, False, Mixing()
+    lookup = remembers or "ngram" in modifiers
+    int8 = "int8" in modifiers
+    # Only a trained drafter has its own of these.
+    trained_branches, for_engine, mixing = 0, False, Mixing()
+    budget, reach = None, None
     inner: Stepwise
     if name in ("ngram", "suffix"):
         inner, lookup = Lookup(), False

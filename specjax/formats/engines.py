@@ -33,9 +33,9 @@ def served_algorithm(recipe: Recipe) -> str:
     return "dspark" if own == "dflash" and recipe.shifted else own
 
 
-def method_of(algorithm: str) -> str:
-    """The engines' name for the loop that runs it: eagle3, dflash, dspark or mtp."""
-    return _VARIANTS.get(algorithm, algorithm)
+def method_of(name: str) -> str:
+    """The engines' name for the loop that runs an `algorithm`: eagle3, dflash, dspark or mtp."""
+    return _VARIANTS.get(name, name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class ServingEngine:
         return is_allowed and self.support(recipe).reduced_vocabulary
 
     def obstacle(self, recipe: Recipe) -> str | None:
-        """Why it cannot serve this network. Lookup is none: the engine just goes without."""
+        """Why it cannot serve this network. Lookup is no obstacle: the engine goes without."""
         if recipe.head not in self.heads:
             return f"the {recipe.head} head"
         name = served_algorithm(recipe)

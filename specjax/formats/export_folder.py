@@ -24,7 +24,7 @@ def names_file(output: Path) -> bool:
 
 def require_free(output: Path, drafter: str, is_gguf: bool) -> None:
     """Weights under any name count: an engine would load them beside ours."""
-    source = drafter.partition(":")[2] or None if names_head(drafter) else find_config(drafter)
+    source = drafter.partition(":")[2] if names_head(drafter) else find_config(drafter)
     if is_gguf and names_file(output):
         spare_inputs(output, drafter=source)
         spare_others(output.parent, glob.escape(output.name), ours=is_export(output))

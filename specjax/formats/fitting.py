@@ -37,9 +37,10 @@ class Fit:
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Json:
     flat: Json = {}
     for key, value in values.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
@@ -107,7 +108,8 @@ def _adapted(blueprint: Blueprint, engine: str | None) -> Blueprint:
 
 def fit_layout(blueprint: Blueprint, target: Target, to: str) -> Fit:
     """`to` is an engine or a layout. Only if no layout takes a reduced vocabulary is it widened."""
-    engine, recipe = to if to in ENGINES else None, recipe_of(blueprint)
+    engine = to if to in ENGINES else None
+    recipe = recipe_of(blueprint)
     support = ENGINES[to].support(recipe) if engine else None
     names = support.layouts if support else (to,)
     blueprint = _adapted(blueprint, engine)

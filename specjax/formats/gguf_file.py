@@ -116,7 +116,7 @@ def _from_llama_cpp(tensors: Tensors, document: Json, where: Path) -> Tensors:
 def _encoded(name: str, tensor: np.ndarray, int8: bool) -> tuple[np.ndarray, TensorType | None]:
     """Matrices keep their type. ggml adds and multiplies everything else in float32."""
     if tensor.ndim != 2:
-        return tensor if name == "d2t" else tensor.astype(np.float32), None
+        return (tensor if name == "d2t" else tensor.astype(np.float32)), None
     block, _ = gguf.GGML_QUANT_SIZES[TensorType.Q8_0]
     if int8 and _ROUNDED.fullmatch(name) and tensor.shape[1] % block == 0:
         return gguf.quantize(tensor.astype(np.float32), TensorType.Q8_0), TensorType.Q8_0

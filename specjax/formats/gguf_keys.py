@@ -15,9 +15,9 @@ from specjax.drafters.heads import HeadConfig
 from specjax.io.documents import Json, read_json, validated
 from specjax.io.errors import UserError, require
 from specjax.ops.rotary import Rotary
-from specjax.target.config import DecoderConfig
 from specjax.target.keys import text_part
 from specjax.target.loading import Target
+from specjax.target.shape import DecoderConfig
 
 ARCHITECTURE = "general.architecture"
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
@@ -198,13 +198,14 @@ def read_network(document: Json, where: str) -> BlockConfig | EagleConfig:
         return EagleConfig(shape, taps, document.get(_DRAFTS, _USUAL_DRAFTS), **norms)
     head = _head(keys, document["markov_rank"])
     shifted = head.kind == "markov" and keys.sample_from_anchor
-    require(keys.block_size > (not shifted), "its block_size leaves no room for a draft")
+    drafts = keys.block_size if shifted else keys.block_size - 1
+    require(drafts > 0, "its block_size leaves no room for a draft")
     group = convolution_group(shape.width) if keys.conv_kernel_size else 0
     require(keys.conv_group_size == group, "its conv_group_size is not supported")
     return BlockConfig(
         shape,
         taps,
-        keys.block_size - (not shifted),
+        drafts,
         document[MASK_TOKEN],
         shifted=shifted,
         convolved=bool(keys.conv_kernel_size),

@@ -59,7 +59,8 @@ def open_head(name: str, target: ModelCard) -> tuple[Blueprint, StoredHead]:
 def _changed(tensors: Tensors, target: ModelCard) -> Tensors:
     """By stored names, those that differ from the target's by more than a drafter's rounding."""
     layout, layers = layout_of(target), target.config.layers
-    head, changed = StoredHead(target) if has_head(target) else None, {}
+    head = StoredHead(target) if has_head(target) else None
+    changed = {}
     for name, tensor in tensors.items():
         own = head.read(name, tensor.shape) if head else None
         if own is None or not np.array_equal(own.astype(tensor.dtype), tensor):
@@ -84,7 +85,8 @@ def _with_head_key(document: Json, key: str) -> Json:
 def write_model(tensors: Tensors, target: ModelCard, folder: Path, marks: Json) -> None:
     """A copy of the target with this head, and `marks` in its config. Other shards are linked."""
     home = locate(target.origin, ("model*.safetensors", INDEX, *_SIDE_FILES), "target")
-    changed, shard_of, size = _changed(tensors, target), dict[str, str](), 0
+    changed, size = _changed(tensors, target), 0
+    shard_of: dict[str, str] = {}
     config = read_json(home / "config.json")
     require(
         not (changed and "quantization_config" in config),

@@ -20,7 +20,7 @@ from specjax.formats.engines import TABLES
 from specjax.formats.released_keys import BlockKeys, CommonKeys, EagleKeys, read_keys
 from specjax.io.documents import Json
 from specjax.io.errors import UserError, UserNotice, require
-from specjax.target.config import DecoderConfig
+from specjax.target.shape import DecoderConfig
 
 MARKOV_TYPES = {"vanilla": "markov", "gated": "gated_markov", "rnn": "recurrent_markov"}
 
@@ -262,6 +262,5 @@ def parse_released(document: Json, depth: int, where: str) -> Released:
         raise UserError(f"{where} lacks the key {error}.") from None
     except (UserError, TypeError, AttributeError, IndexError) as error:
         message = str(error).rstrip(".")
-        raise UserError(
-            f"{message}." if message.startswith(where) else f"{where}: {message}."
-        ) from None
+        place = "" if message.startswith(where) else f"{where}: "
+        raise UserError(f"{place}{message}.") from None

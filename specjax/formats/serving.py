@@ -47,7 +47,8 @@ def require_servable(
             f"nearest that it can serve is --recipe={algorithm(recipe)}.",
         )
     taps, layers = blueprint.network.taps, target.config.layers
-    first, last = support.first_tap, layers - 1 if serving.last_layer else layers - 2
+    first = support.first_tap
+    last = layers - 1 if serving.last_layer else layers - 2
     shown = ", ".join("the final norm" if tap == layers else str(tap) for tap in taps)
     require(
         len(set(taps)) == len(taps) and all(first <= tap <= last for tap in taps),
@@ -139,14 +140,14 @@ def _for_llama_cpp(command: list[str], target: Target, calibration: Path | None)
     return command
 
 
-_COMPLETIONS = {"vllm": _for_vllm, "sglang": _for_sglang, "llama_cpp": _for_llama_cpp}
+_FOR_ENGINE = {"vllm": _for_vllm, "sglang": _for_sglang, "llama_cpp": _for_llama_cpp}
 
 
 def completed(
     engine: str, command: list[str], target: Target, calibration: Path | None = None
 ) -> list[str]:
     """With what the target's adapter and a confidence head's calibration add."""
-    return _COMPLETIONS[engine](command, target, calibration)
+    return _FOR_ENGINE[engine](command, target, calibration)
 
 
 def serve_command(
@@ -158,7 +159,7 @@ def serve_command(
     if algorithm(recipe) == "domino" and recipe.shifted:
         drafts -= 1  # SGLang runs the whole block, and drops its last draft.
     method, window = method_of(algorithm(recipe)), max(network.decoder.windows)
-    model = str(folder) if method == "mtp" else model or target.origin
+    model = str(folder) if method == "mtp" else (model or target.origin)
     command = launch_command(engine, method, model, str(folder), drafts, window)
     calibration = folder / CALIBRATION
     return completed(engine, command, target, calibration if calibration.exists() else None)

@@ -273,9 +273,9 @@ class StoredDrafter:
             f"(target_layer_ids, or aux_hidden_state_layer_ids less 1), but {here.name} has "
             f"{here.layers}.",
         )
-        is_known = made_for and made_for.fingerprint and here.fingerprint
-        norm = self.document.get("target_norm")
-        if is_known and made_for and not self._target.is_model_of(made_for.fingerprint, norm):
+        if not (made_for and made_for.fingerprint and here.fingerprint):
+            return
+        if not self._target.is_model_of(made_for.fingerprint, self.document.get("target_norm")):
             warnings.warn(
                 f"The drafter {self.name} was trained for other weights ({made_for.name}, "
                 f"{made_for.fingerprint}) than these ({here.name}, {here.fingerprint}). The "
