@@ -45,9 +45,8 @@ class RowNetwork(nnx.Module):
         self, feature: jax.Array, embedded: jax.Array, positions: jax.Array, count: Count = None
     ) -> jax.Array:
         spec = self.layer.mixer.spec
-        return self.project(feature, embedded, positions, count)[0][
-            ..., spec.heads * spec.head_dim :
-        ]
+        qkv, _ = self.project(feature, embedded, positions, count)
+        return qkv[..., spec.heads * spec.head_dim :]
 
     def finish(
         self, carried: Any, mixed: jax.Array, count: Count = None
@@ -88,11 +87,8 @@ class Autoregressive(Learned):
     def begin(self, state: RowState, history: History, depth: int, width: int) -> Cursor:
         """A tree's nodes share the projections of all nodes so far."""
         spec = self.network.layer.mixer.spec
-        size = (
-            len(history.length),
-            depth * width,
-            (spec.heads + 2 * spec.kv_heads) * spec.head_dim,
-        )
+        qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        size = (len(history.length), depth * width, qkv_width)
         shared = jnp.zeros(size, state.newest.dtype) if width > 1 else ()
         return Cursor(state, shared, jnp.repeat(state.newest[:, None], width, axis=1))
 

@@ -27,7 +27,8 @@ from specjax.drafters.heads import HEADS, Confidence, Head
 from specjax.drafters.learned import new_standardizer
 from specjax.drafters.recipes import resolve
 from specjax.ops.linear import Linear
-from specjax.ops.norm import Norm, unit_rms
+from specjax.ops.matrices import unit_rms
+from specjax.ops.norm import Norm
 from specjax.ops.trees import take
 from specjax.ops.weights import Source
 from specjax.target.layers import Layer

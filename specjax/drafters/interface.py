@@ -110,9 +110,7 @@ class Drafter(nnx.Module):
     taps: tuple[int, ...] = ()  # The target's layers whose hidden states `observe` is shown.
     budget: int = 1  # Tokens verified in a round, anchor included, unless the user says otherwise.
     max_budget: int | None = 1  # The most that it can fill; None for any number.
-    scratch: int = (
-        0  # KV cache positions past the anchor that `propose` may need, whatever the budget.
-    )
+    scratch: int = 0  # KV cache positions past the anchor that `propose` may need, at any budget.
     reach: int | None = None  # The most positions that it learnt to attend over, if that is known.
     for_engine: bool = False  # It was made or exported for an engine, which verifies every draft.
     looks_up: bool = False  # It has prompt lookup...

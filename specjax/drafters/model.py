@@ -14,9 +14,7 @@ from specjax.target.decoder import Decoder
 
 class ModelState(NamedTuple):
     layers: list[LayerState]
-    known: (
-        jax.Array
-    )  # [B]: positions before this are cached, and right as far as drafts are accepted.
+    known: jax.Array  # [B]: earlier positions are cached, and right as far as drafts are accepted.
 
 
 class ModelDrafter(Stepwise):

@@ -42,9 +42,9 @@ class Scores(NamedTuple):
         """[B,N,W]: the logarithm of each token's probability of acceptance."""
         return self.logits - self.logits.max(-1, keepdims=True) + jnp.log(self.trust)[..., None]
 
-    def best(self, keep: int, count: jax.Array, backend: Backend | None = None) -> "Scores":
+    def best(self, keep: int, count: jax.Array, backend: Backend = XLA) -> "Scores":
         """Only the `keep` best columns, the best first."""
-        logits, columns, total = (backend or XLA).top(self.logits, count, keep)
+        logits, columns, total = backend.top(self.logits, count, keep)
         ids = self.ids
         ids = ids[columns] if ids.ndim == 1 else jnp.take_along_axis(ids, columns, axis=-1)
         trust = jnp.exp(logits[..., 0] - total) if self.confidence is None else self.confidence
@@ -82,10 +82,8 @@ class Stepwise(Drafter):
             live = (survival > 0) & (survival >= drafting.floor)
             level = Level(depth, token[:, None], live.astype(jnp.int32), earlier=drafting.earlier)
             scores, cursor = self.expand(cursor, history, level)
-            logits, ids = (
-                scores.logits[:, 0],
-                jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0],
-            )
+            logits = scores.logits[:, 0]
+            ids = jnp.broadcast_to(scores.ids, scores.logits.shape)[:, 0]
             index, q = choose(logits, drafting, sample.fold(keys, depth))
             draft, confidence = ids[jnp.arange(len(ids)), index], scores.trust[:, 0] * live
             token = draft if forced is None else forced[:, depth]

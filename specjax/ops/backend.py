@@ -72,9 +72,8 @@ def _over_cache(
     oldest = jnp.where(is_live, jnp.minimum(span.positions.min(1) - heads.window, span.start), end)
     begin = jnp.maximum(oldest.min(), 0) // size if heads.window else 0
     nothing = Attended(jnp.zeros(queries.shape), jnp.full(queries.shape[:-1], HIDDEN, jnp.float32))
-    found = jax.lax.fori_loop(
-        begin, -(-end // size), lambda i, sofar: sofar.and_also(over(i)), nothing
-    )
+    chunks = (end + size - 1) // size
+    found = jax.lax.fori_loop(begin, chunks, lambda i, sofar: sofar.and_also(over(i)), nothing)
     return found.mixed.astype(queries.dtype)
 
 

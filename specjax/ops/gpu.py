@@ -122,10 +122,8 @@ class GpuKernels(Backend):
         inputs = (wide, cached_as, PartitionSpec(), *[PartitionSpec(row)] * 3)
         keys = heads.kv_heads * heads.dim
         parts = jnp.split(qkv, [qkv.shape[-1] - 2 * keys, qkv.shape[-1] - keys], axis=-1)
-        parts, gains = (
-            parts[not parts[0].size :],
-            {"query_gain": heads.query_gain, "key_gain": heads.key_gain},
-        )
+        parts = [part for part in parts if part.size]  # A call that only writes has no queries.
+        gains = {"query_gain": heads.query_gain, "key_gain": heads.key_gain}
         run = self._on_each(share, inputs, (wide, cached_as))
         return run(parts, cache, gains, span, angles, table)
 
@@ -159,9 +157,8 @@ class GpuKernels(Backend):
         row = self._by_row(len(keys))
         wide = PartitionSpec(row, None, self._by_head(keys.shape[2]))
         inputs = (wide, wide, wide, PartitionSpec(row), PartitionSpec(row))
-        return self._on_each(functools.partial(ranges.attend, self.interpret), inputs, wide)(
-            *arrays
-        )
+        run = self._on_each(functools.partial(ranges.attend, self.interpret), inputs, wide)
+        return run(*arrays)
 
     def multiply_groups(self, x: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
         return grouped.multiply(x, matrices, sizes, self.interpret)
@@ -170,8 +167,6 @@ class GpuKernels(Backend):
         if CUTOFF in self.refused:
             return super().leading(values, need, by_mass)
         search = functools.partial(cutoff.leading, by_mass=by_mass, interpret=self.interpret)
-        rows, need = (
-            PartitionSpec(self._by_row(len(values))),
-            jnp.broadcast_to(need, values[..., :1].shape),
-        )
+        rows = PartitionSpec(self._by_row(len(values)))
+        need = jnp.broadcast_to(need, values[..., :1].shape)
         return self._on_each(search, (rows, rows), rows)(values, need)

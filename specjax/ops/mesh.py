@@ -94,10 +94,8 @@ def _gpus_of_slurm_task(environment: Mapping[str, str]) -> list[int] | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     tasks = by_node[min(int(environment.get("SLURM_NODEID", 0)), len(by_node) - 1)]
-    if (
-        len(visible) < int(environment.get("SLURM_GPUS_ON_NODE", len(visible)))
-        or len(visible) < tasks
-    ):
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE", len(visible)))
+    if len(visible) < max(on_node, tasks):
         return list(range(len(visible)))  # Slurm has shared them out already.
     share = len(visible) // tasks
     first = share * int(environment["SLURM_LOCALID"])

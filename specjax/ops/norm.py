@@ -25,10 +25,8 @@ class LayerNorm(nnx.Module):
     """The final norm of some families whose layers we do not run."""
 
     def __init__(self, source: Source, name: str, width: int, epsilon: float) -> None:
-        self.scaled, self.bias = (
-            Norm(source, name, width, epsilon),
-            source.variable(f"{name}.bias", width),
-        )
+        self.scaled = Norm(source, name, width, epsilon)
+        self.bias = source.variable(f"{name}.bias", width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         centered = x - x.mean(-1, keepdims=True, dtype=jnp.float32).astype(x.dtype)

@@ -24,10 +24,9 @@ class Span:
         return jnp.arange(self.positions.shape[1]) - self.positions
 
 
-def chain(start: jax.Array, count: jax.Array, tokens: int, causal: bool = True) -> Span:
+def chain(start: jax.Array, count: jax.Array, tokens: int) -> Span:
     """The span of up to `tokens` consecutive tokens."""
-    mask = None if causal else jnp.ones((len(start), tokens, tokens), bool)
-    return Span(start, count, start[:, None] + jnp.arange(tokens), mask)
+    return Span(start, count, start[:, None] + jnp.arange(tokens))
 
 
 def tree(start: jax.Array, count: jax.Array, ancestry: jax.Array) -> Span:

@@ -76,8 +76,9 @@ class Source:
         return self._variable(name, stored, nnx.Param)
 
     def coded(self, name: str, stored: Quantized) -> Coded:
-        arrays = (Constant(self.place(name, x, x.dtype)) for x in (stored.codes, stored.affine()))
-        return Coded(next(arrays), next(arrays), stored.format.group)
+        arrays = (stored.codes, stored.affine())
+        codes, affine = (Constant(self.place(name, x, x.dtype)) for x in arrays)
+        return Coded(codes, affine, stored.format.group)
 
     def _variable(self, name: str, tensor: np.ndarray, kind: type[nnx.Variable]) -> nnx.Variable:
         return kind(self.place(name, tensor, self.dtype), stored_as=self.prefix + name)

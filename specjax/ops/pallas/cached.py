@@ -150,9 +150,8 @@ def _kernel(
     share = (jnp.maximum(highest - lowest, 0) + s.splits - 1) // s.splits
     begin, softmax = lowest + split * share, Softmax.over_nothing(queries)
     softmax = jax.lax.fori_loop(begin, jnp.minimum(begin + share, highest), add_cached, softmax)
-    new_tiles = (
-        (split + 1) // s.splits * ((seen + s.new_tile - 1) // s.new_tile)
-    )  # The last split's.
+    is_last = (split + 1) // s.splits  # 1 for the last split, which alone takes the new tokens.
+    new_tiles = is_last * ((seen + s.new_tile - 1) // s.new_tile)
     softmax = jax.lax.fori_loop(0, new_tiles, add_new, softmax)
     row = (token * s.kv_heads * s.group + head) * s.splits + split
     for ref, result in zip(results, softmax.result(), strict=True):
