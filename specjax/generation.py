@@ -93,14 +93,15 @@ def _scheduler(
 ) -> Scheduler:
     if not isinstance(budget, AdaptiveBudget):
         budget = convert("budget", budget, int | None)
+    concurrency = min(concurrency, len(prompts))
     return Scheduler(
         *models,
         decoding,
         longest_prompt=max(map(len, prompts)),
         budget=budget,
-        concurrency=min(concurrency, len(prompts)),
+        concurrency=concurrency,
         paging=paging_for(prompts, models[0]),
-        follows_load=budget is None,
+        load=concurrency if budget is None else 0,
     )
 
 
@@ -112,13 +113,11 @@ def _stream(scheduler: Scheduler, request: Request, on_text: Callable[[str], Non
         for update in updates:
             if update.answer:
                 generation = _generation(update.answer, target)
+                settled = generation.text
             else:
                 for token in update.token_ids[seen:]:
                     text.add(token)
-            settled, seen = (
-                generation.text if update.answer else text.settled,
-                len(update.token_ids),
-            )
+                settled, seen = text.settled, len(update.token_ids)
             if len(settled) > sent:
                 on_text(settled[sent:])
                 sent = len(settled)
@@ -227,7 +226,7 @@ class Conversation:
                 longest_prompt=self._longest_prompt,
                 budget=self._budget,
                 paging=Paging(),
-                follows_load=self._budget is None,
+                load=1 if self._budget is None else 0,
             )
         answer = _stream(self._scheduler, Request(len(self._messages), prompt), on_text)
         self._messages = [*asked, {"role": "assistant", "content": answer.text}]

@@ -25,6 +25,7 @@ from specjax.formats.stored import StoredDrafter
 from specjax.io.documents import Format, Json, as_json
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.keywords import as_keywords
+from specjax.io.options import Object
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
 from specjax.target.loading import Target
@@ -90,11 +91,11 @@ def _prompts(options: Checking, target: Target) -> list[list[int]]:
     return [to_tokens(p.messages, target, options.decoding.thinking, p.where) for p in prompts]
 
 
-def _open(given: object, target: Target) -> tuple[str, Drafter, StoredDrafter | None]:
+def _open(given: Object, target: Target) -> tuple[str, Drafter, StoredDrafter | None]:
     """A stored drafter with a fault that can be diagnosed is opened in spite of it."""
     name = default_drafter(target) if given is None else given
     if not isinstance(name, str):
-        return "loaded", load_drafter(name, target), None  # type: ignore[arg-type]
+        return "loaded", load_drafter(name, target), None
     proper, _ = split_name(name)
     stored = StoredDrafter(proper, target, strict=False) if is_trained(proper) else None
     return name, stored.build() if stored and stored.fault else load_drafter(name, target), stored
@@ -129,9 +130,9 @@ def _by_replay(options: Checking, progress: Progress) -> ReplayCheck:
         warnings.warn(message, UserNotice, stacklevel=2)
     with contextlib.closing(source):
         records = list(records_of(corpus, target, source, decoding, options.limit))
+    require(bool(records), f"{corpus.folder} has no answer of two or more tokens to replay.")
     diagnosis = diagnose_records(stored, target, records, decoding, progress)
-    convention = diagnosis.remedy.convention if diagnosis.remedy else None
-    faults = _faults(stored, diagnosis)
+    faults, convention = _faults(stored, diagnosis), diagnosis.wrong_convention
     return ReplayCheck(faults, name, diagnosis, convention, decoding, target.provenance())
 
 
@@ -187,7 +188,7 @@ def check_drafter(
     if stored and options.diagnose:
         diagnosis = diagnose(stored, target, prompts, options.max_new_tokens, progress)
 
-    remedy, failures = diagnosis.remedy if diagnosis else None, []
+    failures = []
     if not greedy.passed:
         failures.append("greedy answers differ by more than rounding")
     if not fit.passed:
@@ -199,7 +200,7 @@ def check_drafter(
         greedy=greedy,
         distribution=fit,
         diagnosis=diagnosis,
-        convention=remedy.convention if remedy else None,
+        convention=diagnosis.wrong_convention if diagnosis else None,
         settings=decoding,
         provenance=target.provenance(),
     )

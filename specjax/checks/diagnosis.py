@@ -9,7 +9,7 @@ import scipy.stats
 
 from specjax.decode.replay import Record, record, replay
 from specjax.decode.requests import acceptance_length, numbered
-from specjax.drafters.learned import Blueprint
+from specjax.drafters.blueprint import Blueprint
 from specjax.formats.stored import StoredDrafter
 from specjax.io.progress import Progress, silent
 from specjax.settings import Decoding
@@ -42,6 +42,10 @@ class Diagnosis:
     @property
     def remedy(self) -> Trial | None:
         return next((trial for trial in self.trials if trial.is_better), None)
+
+    @property
+    def wrong_convention(self) -> str | None:
+        return self.remedy.convention if self.remedy else None
 
 
 def _maps(stored: StoredDrafter, vocabulary: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -83,14 +87,9 @@ def neighbours(stored: StoredDrafter, target: Target) -> Iterator[Neighbour]:
     usual = (dataclasses.replace(own, base=base) for base in _USUAL_BASES)
     for rotary in dict.fromkeys([config.rotary, *usual]):
         if rotary != own:
-            scaling = (
-                ""
-                if rotary == dataclasses.replace(own, base=rotary.base)
-                else ", and the target's rope_scaling"
-            )
-            change = (
-                f"the RoPE base is not {own.base:.0f}: set rope_theta to {rotary.base:.0f}{scaling}"
-            )
+            change = f"the RoPE base is not {own.base:.0f}: set rope_theta to {rotary.base:.0f}"
+            if rotary != dataclasses.replace(own, base=rotary.base):
+                change += ", and the target's rope_scaling"
             decoder = dataclasses.replace(network.decoder, rotary=rotary)
             yield Neighbour("rope_base", change, blueprint.with_network(decoder=decoder))
 
@@ -144,9 +143,6 @@ def diagnose_records(
         theirs, their_accepted = _score(stored, blueprint, target, records, decoding)
         wins, losses = (their_accepted > accepted).sum(), (their_accepted < accepted).sum()
         by_chance = scipy.stats.binom.sf(wins - 1, wins + losses, 0.5)  # A sign test over anchors.
-        trials.append(
-            Trial(
-                convention, change, theirs, bool(theirs > _MIN_GAIN * length and by_chance < _LEVEL)
-            )
-        )
+        is_better = bool(theirs > _MIN_GAIN * length and by_chance < _LEVEL)
+        trials.append(Trial(convention, change, theirs, is_better))
     return Diagnosis(length, sorted(trials, key=lambda trial: -trial.acceptance_length))

@@ -66,8 +66,8 @@ def affordable(survival: jax.Array, length: jax.Array, prices: jax.Array) -> jax
     return (offers >= prices[place]).reshape(survival.shape).sum(1, dtype=length.dtype)
 
 
-class Choice(NamedTuple):
-    size: int
+class NextRounds(NamedTuple):
+    size: int  # The budget that they are compiled for.
     rounds: int
     prices: np.ndarray  # [B·K]
 
@@ -99,7 +99,7 @@ class Controller:
         verified, accepted = 1 + (counts / np.maximum(seen, 1)).sum(1)
         return float(rows * accepted / self._table_ms(size, rows, verified) / self._error(size))
 
-    def choose(self, rows: int) -> Choice:
+    def choose(self, rows: int) -> NextRounds:
         costs = self._costs
         rate, size = max((self._rate(size, rows), size) for size in self.sizes)
         rounds = _CHUNK if size in self._errors or not costs.corrected else _PROBE
@@ -110,7 +110,7 @@ class Controller:
         places = rows + np.arange(costs.concurrency * (size - 1))
         added_ms = np.diff(costs.pass_ms).take(places, mode="clip") * (not costs.padded)
         modesty = self._promises[1] / self._promises[0]  # Greedy drafts beat their confidence.
-        return Choice(size, rounds, (rate * added_ms / modesty).astype(np.float32))
+        return NextRounds(size, rounds, (rate * added_ms / modesty).astype(np.float32))
 
     def learn(self, size: int, rows: int, counts: RoundCounts, ms: float) -> None:
         """From a chunk of rounds, which took `ms`."""

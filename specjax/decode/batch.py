@@ -72,7 +72,7 @@ class Chunk(NamedTuple):
     def of(cls, rows: Iterable[tuple[int, bool, bool]]) -> "Chunk":
         """From each row's count, whether it is the last, and whether the text has its anchor."""
         count, is_last, anchored = np.array(list(rows), np.int32).T
-        return cls(count, is_last > 0, is_last > anchored)
+        return cls(count, is_last > 0, (is_last > 0) & (anchored == 0))
 
 
 def sharded(models: Models, batch: Batch) -> Batch:

@@ -106,3 +106,8 @@ def controls(
         openings=allowed_next(grammar, target.config.vocabulary),
     )
     return jax.tree.map(lambda value: value[None], row)
+
+
+def stacked(rows: Sequence[Controls]) -> Controls:
+    """Of a batch, on the host."""
+    return jax.tree.map(lambda *values: np.concatenate(values), *rows)

@@ -42,9 +42,8 @@ class Driver:
         if controller is None:
             return runner.run(batch, most, program, hints)[0]
         if (compiled := (program, hints.guide is None)) not in self._timed:
-            batch, _ = runner.run(
-                batch, 0, program, hints
-            )  # Compiling would pass for a slow round.
+            # Compiling would pass for a slow round.
+            batch, _ = runner.run(batch, 0, program, hints)
             self._timed.add(compiled)
         jax.block_until_ready(batch.history)  # So would a chunk of prefill.
         began = time.perf_counter()

@@ -56,9 +56,11 @@ class Ongoing:
         """Takes new tokens, as far as the one that completes a stop string."""
         for token in token_ids:
             self.token_ids.append(token)
-            if self.matcher and token not in self._end_tokens:
+            if token in self._end_tokens:
+                continue
+            if self.matcher:
                 self.matcher.consume_tokens([token])
-            if self._text and token not in self._end_tokens:
+            if self._text:
                 self._text.add(token)
             if self.stop_string:
                 break

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode.batch import Batch, Program
-from specjax.decode.controls import Controls, Stream, controls
+from specjax.decode.controls import Controls, Stream, controls, stacked
 from specjax.decode.requests import Request
 from specjax.decode.round import Hints, draft, round_keys
 from specjax.decode.rows import paging_for
@@ -301,11 +301,7 @@ def _replay_batch(
     each = [controls(target, decoding, own.number, own.start, (), program.walks) for own in padded]
     salts = np.stack([hashed(own.salt) for own in padded])
     hints = Hints(earlier=None if suffixes is None else Earlier(suffixes, salts))
-    batch = _start(
-        drafter,
-        History._make([known, start + 1, live]),
-        jax.tree.map(lambda *values: np.concatenate(values), *each),
-    )
+    batch = _start(drafter, History._make([known, start + 1, live]), stacked(each))
     for done in range(0, start.max(), _CHUNK):
         first, count = np.minimum(start, done), np.clip(start * live - done, 0, _CHUNK)
         batch = _observe(drafter, batch, _window(hidden_states, first, _CHUNK), first, count)

@@ -12,7 +12,7 @@ import numpy as np
 from specjax.decode import batch as batches
 from specjax.decode.adaptive import RoundCounts
 from specjax.decode.batch import Batch, Chunk, Models, Program
-from specjax.decode.controls import Controls, controls, floor_at_load
+from specjax.decode.controls import Controls, controls, floor_at_load, stacked
 from specjax.decode.requests import Request
 from specjax.decode.round import Hints, draft, run
 from specjax.drafters.interface import Drafter, Proposal
@@ -76,10 +76,10 @@ class Runner:
         budget: int | None = None,
         concurrency: int = 1,
         reproducible: bool = False,
-        follows_load: bool = False,
+        load: int = 0,
     ) -> None:
         """Takes the arguments of `Scheduler`."""
-        floor = floor_at_load(decoding, target, concurrency) if follows_load else 0
+        floor = floor_at_load(decoding, target, load)
         if floor == 1:
             drafter, budget = Drafter(), 1
         elif floor:
@@ -169,13 +169,11 @@ class Runner:
         """The same in the first of some `rows`. Short prompts begin late, so all end together."""
         idle = [Request(0, [0])] * (len(rows.history.length) - len(requests))
         tokens = np.stack([self.padded(own.prompt) for own in (*requests, *idle)])
-        controls = [self.controls(own) for own in (*requests, *idle)]
-        rows = self.bind(batches.reset)(
-            rows, tokens, jax.tree.map(lambda *x: np.concatenate(x), *controls)
-        )
+        each = stacked([self.controls(own) for own in (*requests, *idle)])
+        rows = self.bind(batches.reset)(rows, tokens, each)
         run_chunk = self.bind(batches.prefill, self.program_for(0, requests), self.chunk)
         ends = np.array([len(own.prompt) - anchored for own in requests] + [0] * len(idle))
-        chunks = -(-ends // self.chunk)
+        chunks = (ends + self.chunk - 1) // self.chunk
         for left in range(chunks.max(), 0, -1):
             counts = np.clip(ends - (chunks - left) * self.chunk, 0, self.chunk) * (left <= chunks)
             rows = run_chunk(rows, Chunk.of((n, left == 1 and n > 0, anchored) for n in counts))

@@ -38,7 +38,7 @@ class Scheduler:
         keep_drafter_state: bool = False,
         paging: Paging | None = None,
         interactive: bool = False,
-        follows_load: bool = False,
+        load: int = 0,
     ) -> None:
         """Nothing is allocated or compiled until the first step.
 
@@ -53,8 +53,8 @@ class Scheduler:
             paging: If given, rows share a pool of pages, and cached prefixes are reused.
             interactive: For requests that others wait for. A long prefill takes turns with
                 decoding, no setting compiles anything, and a seed gives plain decoding's sample.
-            follows_load: For a batch that is kept full. The default floor on drafts rises with
-                `concurrency`, as far as plain decoding, and a seed gives that sample too.
+            load: Unless 0, the requests that will be kept running. The default floor on drafts
+                rises with it, as far as plain decoding, and a seed gives that sample too.
         """
         self.controller = None
         if isinstance(budget, AdaptiveBudget):
@@ -65,13 +65,13 @@ class Scheduler:
             )
             require(jax.process_count() == 1, "An adaptive budget is for one process.")
             self.controller = Controller(budget)
-            require(
-                self.controller.sizes[-1] <= (drafter.max_budget or self.controller.sizes[-1]),
-                f"The adaptive budget goes up to {self.controller.sizes[-1]}, but this drafter "
-                f"fills {drafter.max_budget}. Measure it with this drafter.",
-            )
             concurrency = budget.concurrency
             budget = max(self.controller.sizes)
+            require(
+                budget <= (drafter.max_budget or budget),
+                f"The adaptive budget goes up to {budget}, but this drafter fills "
+                f"{drafter.max_budget}. Measure it with this drafter.",
+            )
         self.runner = Runner(
             target,
             drafter,
@@ -80,7 +80,7 @@ class Scheduler:
             budget=budget,
             concurrency=concurrency,
             reproducible=interactive,
-            follows_load=follows_load,
+            load=load,
         )
         self.target, self.drafter, self.decoding = target, self.runner.drafter, self.runner.decoding
         self.budget, self.concurrency = self.runner.budget, concurrency

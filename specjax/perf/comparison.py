@@ -89,7 +89,7 @@ def _row(
         )
         for lap in laps
     )
-    decoding = sum(answer.seconds - answer.first_token_seconds for answer in answers)
+    decoding_seconds = sum(answer.seconds - answer.first_token_seconds for answer in answers)
     later_tokens = tokens - len(answers)
     draft, verify = step.draft_ms or 0.0, step.verify_ms or 0.0
     gain, interval = speedup(costs(laps), costs(plain))
@@ -109,7 +109,7 @@ def _row(
         largest_margin=max(margins, default=None),
         predicted_tokens_per_second=float(tokens / predicted),
         first_token_seconds=float(np.mean([answer.first_token_seconds for answer in answers])),
-        seconds_per_token=float(decoding / later_tokens) if later_tokens else None,
+        seconds_per_token=float(decoding_seconds / later_tokens) if later_tokens else None,
         draft_ms=draft,
         verify_ms=verify,
         other_ms=max(0.0, step.round_ms - draft - verify),
@@ -180,11 +180,9 @@ def _settled(drafter: Drafter, budget: int | str) -> int | str:
 
 
 def _numbered(prompt: Request | Sequence[int], number: int) -> Request:
-    return (
-        dataclasses.replace(prompt, number=number)
-        if isinstance(prompt, Request)
-        else Request(number, prompt)
-    )
+    if isinstance(prompt, Request):
+        return dataclasses.replace(prompt, number=number)
+    return Request(number, prompt)
 
 
 def compare_drafters(
@@ -214,17 +212,18 @@ def compare_drafters(
             for budget in budgets or [drafter.budget]
         )
     )
-    follows_load = not budgets and not as_logged
+    largest_set = max(map(len, requests.values()))
     if min(map(len, requests.values())) < max(concurrencies):
         message = f"A set has fewer than {max(concurrencies)} prompts, so the batch is never full."
         warnings.warn(message, UserNotice, stacklevel=2)
     rows, pooled, plain, profiles = [], [], [], []
     for concurrency in concurrencies:
+        # As in `generate_many`, a batch is no fuller than its prompts can make it.
+        load = 0 if budgets or as_logged else min(concurrency, largest_set)
         speculative = [
             (name, budget)
             for name, budget in pairs
-            if budget != 1
-            and not (follows_load and is_crowded(decoding, target, drafters[name], concurrency))
+            if budget != 1 and not is_crowded(decoding, target, drafters[name], load)
         ]
         contenders = SideBySide(
             target,
@@ -233,16 +232,17 @@ def compare_drafters(
             decoding,
             lengths,
             concurrency,
-            timings,
-            progress,
-            paging,
-            as_logged,
-            follows_load,
+            timings=timings,
+            progress=progress,
+            paging=paging,
+            interactive=as_logged,
+            load=load,
         )
         order = _in_turns({name: _laps(own, concurrency) for name, own in requests.items()})
         schedulers, names = contenders.schedulers, [PLAIN, *(name for name, _ in speculative)]
-        for scheduler in schedulers if paging and earlier else ():
-            scheduler.answer(earlier)
+        if paging and earlier:
+            for scheduler in schedulers:
+                scheduler.answer(earlier)
         everything = _race(contenders, [lap for _, lap in order], progress, enough)
         sets = [name for name, _ in order[: len(everything[0])]]  # Of each lap that was run.
         timed = {

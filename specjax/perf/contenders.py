@@ -1,11 +1,9 @@
 """Schedulers that are compiled, profiled and, if their budget is adaptive, given their costs."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import scipy.optimize
 
 from specjax.decode import adaptive
 from specjax.decode.adaptive import AdaptiveBudget
@@ -18,7 +16,7 @@ from specjax.io.errors import require
 from specjax.io.files import PathLike
 from specjax.io.keywords import as_keywords, convert
 from specjax.io.progress import Progress, silent
-from specjax.perf.costs import PLAIN, CostModel, Timings
+from specjax.perf.costs import PLAIN, CostModel, Timings, convex
 from specjax.perf.profiling import Profiler
 from specjax.perf.settings import ADAPTIVE
 from specjax.settings import Decoding
@@ -29,17 +27,18 @@ def _table(
     model: CostModel, name: str, budgets: Sequence[int], load: int, context: float
 ) -> AdaptiveBudget:
     ms = model.verify_ms(load, np.arange(load * max(budgets) + 1), context)
-    if not model.timings.padded:  # Tiles leave steps, and prices must not fall: go below them.
-        ms[1:] = ms[0] + scipy.optimize.isotonic_regression(np.diff(ms)).x.cumsum()
+    ms = ms if model.timings.padded else convex(ms)
     overheads = {budget: model.overhead_ms(name, budget, np.arange(load + 1)) for budget in budgets}
     return AdaptiveBudget(ms, overheads, model.timings.padded, corrected=True)
 
 
+def uncut(decoding: Decoding) -> Decoding:
+    """As in vLLM and SGLang, which verify every draft, unless the user has set a floor."""
+    return dataclasses.replace(decoding, min_confidence=decoding.min_confidence or 0.0)
+
+
 def as_served(decoding: Decoding, drafter: Drafter) -> Decoding:
-    """vLLM and SGLang verify every draft, so a drafter for them is uncut unless the user says."""
-    if drafter.for_engine and decoding.min_confidence is None:
-        return dataclasses.replace(decoding, min_confidence=0.0)
-    return decoding
+    return uncut(decoding) if drafter.for_engine else decoding
 
 
 def is_crowded(decoding: Decoding, target: Target, drafter: Drafter, concurrency: int) -> bool:
@@ -58,17 +57,18 @@ class SideBySide:
         decoding: Decoding,
         prompts: Sequence[int],  # Their lengths.
         concurrency: int,
+        *,
         timings: Timings | None = None,
         progress: Progress = silent,
         paging: Paging | None = None,  # For `schedulers`. The profile is always of whole prompts.
         interactive: bool = False,  # Whether they are as in the server.
-        follows_load: bool = False,  # For `schedulers`, too.
+        load: int = 0,  # For `schedulers`, too: see `Scheduler`.
     ) -> None:
         def scheduler(
             drafter: Drafter,
             budget: int | AdaptiveBudget,
             paging: Paging | None = None,
-            follows_load: bool = False,
+            load: int = 0,
         ) -> Scheduler:
             return Scheduler(
                 target,
@@ -79,7 +79,7 @@ class SideBySide:
                 concurrency=concurrency,
                 paging=paging,
                 interactive=interactive,
-                follows_load=follows_load,
+                load=load,
             )
 
         def budgets(name: str, budget: int | str) -> list[int]:
@@ -112,7 +112,7 @@ class SideBySide:
                 drafters[name],
                 budget if isinstance(budget, int) else self.tables[name],
                 paging,
-                follows_load,
+                load,
             )
             for name, budget in pairs
         ]
@@ -141,9 +141,7 @@ def adaptive_budget(
     """
     concurrency = convert("concurrency", concurrency, int)
     require(concurrency >= 1, f"concurrency is {concurrency}, but must be at least 1.")
-    require(isinstance(target, Target), "target must be a result of `load_target`.")
-    drafter = load_drafter(drafter, target) if isinstance(drafter, str | os.PathLike) else drafter
-    require(isinstance(drafter, Drafter), "drafter must be a name or a result of `load_drafter`.")
+    drafter = load_drafter(drafter, target)
     length = max(1, min(convert("prompt_tokens", prompt_tokens, int), target.context - 1))
     timed = SideBySide(
         target, {"own": drafter}, [("own", ADAPTIVE)], decoding, [length], concurrency

@@ -141,6 +141,12 @@ def _line(points: Iterable[tuple[float, float]], x: ArrayLike) -> np.ndarray:
     return np.interp(np.asarray(x), xs, ys) + slope * np.maximum(np.subtract(x, xs[-1]), 0)
 
 
+def convex(pass_ms: np.ndarray) -> np.ndarray:
+    """Times by the tokens verified, without the steps that tiles leave, so no price falls."""
+    prices = scipy.optimize.isotonic_regression(np.diff(pass_ms)).x.clip(0)
+    return pass_ms[0] + np.append(0, prices.cumsum())
+
+
 class CostModel:
     def __init__(self, timings: Timings) -> None:
         self.timings = timings

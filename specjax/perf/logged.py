@@ -35,9 +35,11 @@ def _decoding(own: RequestSettings, flags: Decoding) -> Decoding:
     """The flags fill in what the request leaves open, and --max_new_tokens is its limit."""
     given = {name: value for name, value in vars(own).items() if value is not None}
     sampling = {name: given[name] for name in _SAMPLING if name in given}
-    sampling |= {"top_k": 0} if sampling.get("top_k", 0) < 0 else {}
+    if sampling.get("top_k", 0) < 0:  # vLLM's −1 is all tokens.
+        sampling["top_k"] = 0
     penalties = {name: given[name] for name in PENALTY_RANGES if name in given}
-    penalties |= {"logit_bias": (own.logit_bias,)} if own.logit_bias else {}
+    if own.logit_bias:
+        penalties["logit_bias"] = (own.logit_bias,)
     return dataclasses.replace(
         flags,
         max_new_tokens=min(flags.max_new_tokens, given.get("max_tokens", flags.max_new_tokens)),

@@ -49,7 +49,7 @@ def _drafts(models: Models, batch: Batch, rounds: jax.Array, program: Program) -
     length = batch.history.length
 
     def one(_: int, batch: Batch) -> Batch:
-        proposal, state = draft(models.drafter, batch, program)
+        proposal, state = draft(models.drafter, batch, program, backend=models.decoder.backend)
         tokens = jnp.pad(proposal.tokens, ((0, 0), (0, 2)))
         hidden_states = models.decoder.embedding(tokens[:, 1:, None]).repeat(
             len(models.drafter.taps), 2
@@ -150,7 +150,7 @@ class Profiler:
         """
         measurements = self._target(budgets) if budgets else []
         measurements += [
-            functools.partial(self._round, name, _Bench(e.runner)) for name, e in schedulers
+            functools.partial(self._round, name, _Bench(own.runner)) for name, own in schedulers
         ]
         name = self._plain.runner.target.identity.name
         return Profiling(measurements, Timings(engine=OURS, target=name, padded=self._padded))
@@ -178,10 +178,9 @@ class Profiler:
         rows = self._plain.runner.concurrency
         most = rows * self._widest
         widths = {1, self._widest, *(budgets if self._padded else _WIDTHS)}
-        sizes = {
-            *(rows * width for width in widths),
-            *range(1, 1 if self._padded else 1 + _EVERY_SIZE),
-        }
+        sizes = {rows * width for width in widths}
+        if not self._padded:
+            sizes.update(range(1, 1 + _EVERY_SIZE))
         shapes = [(size, self._context) for size in sorted(sizes) if size <= most]
         shapes += [(size, context) for size in {rows, most} for context in self._contexts]
         lengths = [*np.quantile(np.minimum(self._prompts, _LONGEST_PREFILL), [0, 0.5, 1])]
@@ -206,5 +205,13 @@ class Profiler:
         drafting = (
             bench.ms(runner.bind(_drafts, runner.program), context) if runner.budget > 1 else 0
         )
-        times = (float(whole * bench.rounds / rounds), context, tokens, drafting)
-        return Step(name, runner.budget, runner.concurrency, *times, self._pass_ms(tokens, context))
+        return Step(
+            name,
+            runner.budget,
+            runner.concurrency,
+            round_ms=float(whole * bench.rounds / rounds),
+            context=context,
+            tokens=tokens,
+            draft_ms=drafting,
+            verify_ms=self._pass_ms(tokens, context),
+        )

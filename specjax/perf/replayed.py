@@ -15,6 +15,7 @@ from specjax.decode.requests import acceptance_length
 from specjax.decode.runner import choose_budget
 from specjax.drafters.interface import Drafter
 from specjax.io.documents import Format, Json
+from specjax.io.errors import require
 from specjax.io.progress import Progress, silent
 from specjax.perf.results import Provenance, provenance_of
 from specjax.settings import Decoding
@@ -83,6 +84,7 @@ def replay_drafters(
                     rounds = [own.round_lengths() for own in replays]
                 for own, lengths in zip(some, rounds, strict=True):
                     tasks[corpus.tasks[own.number] or "prompts"].append(lengths)
+    require(any(found.values()), f"{corpus.folder} has no answer of two or more tokens to replay.")
     return ReplayedEvaluation(
         results=[
             _row(name, task, budget, answers)

@@ -16,7 +16,8 @@ from specjax.data.rewriting import reply_tokens
 from specjax.data.turns import Turn
 from specjax.io.http import Transient, concurrently
 from specjax.io.progress import Progress, silent
-from specjax.perf.serving_counters import PLAIN, Speculation, read_counters
+from specjax.perf.costs import PLAIN
+from specjax.perf.serving_counters import NO_DRAFTS, Acceptance, read_counters
 from specjax.perf.serving_results import ServedLoad
 from specjax.settings import Decoding
 
@@ -89,15 +90,15 @@ def throughput_margin(tokens: np.ndarray, seconds: np.ndarray) -> float | None:
     return float(scipy.special.stdtrit(count - 1, 0.975) * residuals.std(ddof=1) / math.sqrt(count))
 
 
-def _check_label(endpoint: Endpoint, drafter: str | None, seen: Speculation | None) -> None:
+def _check_label(endpoint: Endpoint, drafter: str | None, seen: Acceptance | None) -> None:
     if seen is None:
         endpoint.notice(
             "shows no acceptance counters at /metrics. SGLang needs --enable-metrics, and "
             "llama.cpp a recent build and --metrics."
         )
-    elif seen.budget != 1 and drafter == "none":
+    elif seen.budget != 1 and drafter == PLAIN:
         endpoint.notice("is drafting, although --drafters calls it none.")
-    elif seen.budget == 1 and drafter not in (None, "none"):
+    elif seen.budget == 1 and drafter not in (None, PLAIN):
         endpoint.notice(f"is not drafting, although --drafters calls it {drafter}.")
 
 
@@ -161,10 +162,10 @@ def measure_load(
     _check_replies(endpoint, done, concurrency, prefix_cache)
     if not retries and after.generated(before) > 1.05 * tokens + 16:
         endpoint.notice("is answering others too, which disturbs its times and its counters.")
-    if seen is None and drafter == "none":
-        seen = PLAIN
+    if seen is None and drafter == PLAIN:
+        seen = NO_DRAFTS
     return ServedLoad(
-        drafter=drafter or ("none" if seen and seen.budget == 1 else "served"),
+        drafter=drafter or (PLAIN if seen and seen.budget == 1 else "served"),
         engine=after.engine,
         prompt_set="all",
         budget=seen.budget if seen else None,

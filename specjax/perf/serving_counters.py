@@ -14,13 +14,13 @@ _SERIES = re.compile(r"(vllm|sglang|llamacpp)[:_](\w+)")  # Some relays turn : i
 _GAUGES = ("spec_accept_length", "spec_num_draft_tokens")  # Each rank repeats these.
 
 
-class Speculation(NamedTuple):
+class Acceptance(NamedTuple):
     budget: int | None  # With the anchor. None if the server does not tell.
     acceptance_length: float
     position_rates: list[float]  # The share of drafts that were accepted up to each position.
 
 
-PLAIN = Speculation(1, 1.0, [])
+NO_DRAFTS = Acceptance(1, 1.0, [])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Counters:
     def since(self, before: "Counters", name: str) -> float:
         return self.values.get(name, 0) - before.values.get(name, 0)
 
-    def speculation(self, before: "Counters", decoded: int) -> Speculation | None:
+    def speculation(self, before: "Counters", decoded: int) -> Acceptance | None:
         """Between two readings in which requests got `decoded` tokens after their first.
 
         None if the server shows no counters, so that it may or may not be drafting.
@@ -41,7 +41,7 @@ class Counters:
         drafts = self.values.get("spec_decode_num_drafts_total")
         # vLLM has that counter only if it drafts. llama.cpp has it always, or in old builds never.
         if (self.engine, drafts) in (("vllm", None), ("llamacpp", 0)):
-            return PLAIN
+            return NO_DRAFTS
         return None if drafts is None else self._by_position(before, decoded)
 
     def generated(self, before: "Counters") -> float:
@@ -49,7 +49,7 @@ class Counters:
         name = "tokens_predicted_total" if self.engine == "llamacpp" else "generation_tokens_total"
         return self.since(before, name)
 
-    def _by_position(self, before: "Counters", decoded: int) -> Speculation:
+    def _by_position(self, before: "Counters", decoded: int) -> Acceptance:
         drafts, drafted, accepted = (
             self.since(before, f"spec_decode_num_{name}_total")
             for name in ("drafts", "draft_tokens", "accepted_tokens")
@@ -60,14 +60,14 @@ class Counters:
         # Only the rounds that drafted are counted, and lookup drafts only where it finds a match.
         rounds = max(drafts, decoded - accepted, 1)
         budget = 1 + (count or math.ceil(drafted / max(drafts, 1)))
-        return Speculation(budget, 1 + accepted / rounds, rates)
+        return Acceptance(budget, 1 + accepted / rounds, rates)
 
-    def _sglang(self, before: "Counters", decoded: int) -> Speculation:
+    def _sglang(self, before: "Counters", decoded: int) -> Acceptance:
         rounds = self.since(before, "spec_verify_calls_total")
         # The gauge covers only the latest window, so the counter comes first.
         length = decoded / rounds if rounds > 0 else self.values.get("spec_accept_length", 0)
         budget = int(self.values.get("spec_num_draft_tokens", 0)) or None
-        return Speculation(budget, max(length, 1), []) if length > 0 else PLAIN
+        return Acceptance(budget, max(length, 1), []) if length > 0 else NO_DRAFTS
 
 
 def parse_counters(page: str) -> Counters:

@@ -19,6 +19,7 @@ from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import spare_inputs
 from specjax.io.ledger import RowLedger
 from specjax.io.progress import Progress, silent
+from specjax.perf.costs import PLAIN
 from specjax.perf.serving import measure_load
 from specjax.perf.serving_results import (
     FORMAT,
@@ -28,6 +29,7 @@ from specjax.perf.serving_results import (
     SweepStopped,
 )
 from specjax.perf.serving_settings import ServerComparison
+from specjax.perf.settings import ADAPTIVE
 from specjax.settings import Decoding
 from specjax.target.loading import Target
 
@@ -45,7 +47,7 @@ def _over(load: ServedLoad, plain: ServedLoad | None) -> ServedLoad:
 
 def with_speedups(loads: Sequence[ServedLoad], earlier: Sequence[ServedLoad]) -> list[ServedLoad]:
     """Over the plain server at the same concurrency, which may have been measured `earlier`."""
-    plain = {load.concurrency: load for load in [*earlier, *loads] if load.drafter == "none"}
+    plain = {load.concurrency: load for load in [*earlier, *loads] if load.drafter == PLAIN}
     return [_over(load, plain.get(load.concurrency)) for load in loads]
 
 
@@ -54,7 +56,7 @@ def _read_baseline(
 ) -> list[ServedLoad]:
     """The plain server's loads in an earlier result. A notice names what was different then."""
     earlier = FORMAT.load(path, ServedEvaluation)
-    plain = [load for load in earlier.results if load.drafter == "none"]
+    plain = [load for load in earlier.results if load.drafter == PLAIN]
     require(bool(plain), f"{path} has no row for the drafter none.")
     changes = [
         *differences(as_json(earlier.settings), as_json(now.settings)),
@@ -123,12 +125,12 @@ def _with_own_acceptance(
 
 def _check_labels(servers: int, drafters: Sequence[str], budgets: Sequence[int | str]) -> None:
     require(
-        len(drafters) in (0, servers) and all(isinstance(name, str) for name in drafters),
+        len(drafters) in (0, servers),
         f"--drafters names what each --endpoint serves, so it needs {servers} names: none for "
         "the plain server, ngram, or the drafter's folder.",
     )
     require(
-        len(budgets) in (0, servers) and "adaptive" not in budgets,
+        len(budgets) in (0, servers) and ADAPTIVE not in budgets,
         "With --endpoint the server sets the budget. Give --budgets only to label each server.",
     )
 
@@ -214,7 +216,7 @@ def evaluate_servers(
                 if load.budget is None and budgets:
                     load = dataclasses.replace(load, budget=int(budgets[index]))
                 keep(with_speedups([*result.results, load], earlier))
-        trained = set(drafters) - {"none", "ngram"}  # An engine's lookup is not our algorithm.
+        trained = set(drafters) - {PLAIN, "ngram"}  # An engine's lookup is not our algorithm.
         if trained and served.compare:
             announce("Decoding the same prompts here, to compare acceptance; --nocompare does not.")
             keep(_with_own_acceptance(result, model, trained, turns))

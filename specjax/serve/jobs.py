@@ -43,10 +43,6 @@ class Job:
     markup: Markup | None  # None for a completion, which is bare text.
     arrival: float  # Unix time.
 
-    @property
-    def prompts(self) -> list[Sequence[int]]:
-        return [request.prompt for request in self.requests[:: self.body.n]]
-
 
 def model_defaults(target: ModelCard) -> Json:
     homes = [target.folder, *([target.lora.folder] if target.lora else [])]
@@ -63,7 +59,7 @@ def _dialogue(document: Json) -> Dialogue:
     # `parsed` is the openai package's own copy of an answer's JSON.
     fields["messages"] = [message | {"parsed": None} for message in fields["messages"]]
     (conversation,) = read_conversations({"request": fields}, "The request", of_cache=True)
-    for name in conversation.unread:
+    if name := next(iter(conversation.unread), None):
         raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")
     dialogue = conversation.last_request()
     assert isinstance(dialogue, Dialogue)

@@ -9,7 +9,6 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 
 from specjax.decode import adaptive, paged
 from specjax.decode.adaptive import AdaptiveBudget
@@ -17,6 +16,7 @@ from specjax.decode.driver import Driver
 from specjax.decode.grammar import Guide
 from specjax.decode.rows import PagedRows
 from specjax.drafters.interface import History
+from specjax.perf.costs import convex
 
 _REPEATS = 3  # Of which the quickest counts, since other work only ever adds time.
 _CONTEXT = 512  # Tokens in each row. The times of real rounds correct for other lengths.
@@ -42,7 +42,7 @@ class _Bench:
     def round(self, size: int, rows: int, guide: Guide | None = None) -> tuple[float, int]:
         """Its milliseconds, and the tokens that it verified."""
         runner, each = self._runner, np.arange(self._runner.concurrency, dtype=np.int32)
-        history = History._make([self._text, 0 * each + self._length, each < rows])
+        history = History._make([self._text, np.full_like(each, self._length), each < rows])
         batch = self.batch._replace(history=jax.tree.map(jnp.array, history))
         program, free = runner.program_for(size - 1, []), np.zeros(len(each) * (size - 1), "f4")
         hints = self._driver.hints(program, {}, free)
@@ -77,8 +77,7 @@ def measure_budget(idle: PagedRows) -> AdaptiveBudget:
     idle.batch = bench.batch
 
     line = np.interp(np.arange(most + 1), counts, ms[: len(counts)])
-    prices = scipy.optimize.isotonic_regression(np.diff(line)).x.clip(0) * (not padded)
-    pass_ms = line[0] + np.append(0, prices.cumsum())  # Convex, so that prices never fall.
+    pass_ms = np.full_like(line, line[0]) if padded else convex(line)
     extra = (ms - pass_ms[verified.astype(int)])[len(counts) :].reshape(len(sizes), -1)
     overheads = {
         size: np.interp(np.arange(load + 1), loads, own)

@@ -72,14 +72,14 @@ class Reply:
     def log_rows(self) -> list[Json]:
         """One for each prompt, as if that had been a call of its own that asked for token ids."""
         job, choices, rows = self.job, [*self.choices.values()], []
-        for number, prompt in enumerate(job.prompts):
-            own = choices[number * job.body.n :][: job.body.n]
+        by_prompt = [choices[i : i + job.body.n] for i in range(0, len(choices), job.body.n)]
+        for number, own in enumerate(by_prompt):
             asked = job.document
-            if len(job.prompts) > 1:
+            if len(by_prompt) > 1:
                 asked = asked | {"prompt": asked["prompt"][number]}
-            response = self._document(own, ids=True) | {"prompt_token_ids": prompt}
-            row = {"timestamp": job.arrival, "path": self.route, "request": asked}
-            rows += [row | {"response": response}] * any(choice.token_ids for choice in own)
+            if any(choice.token_ids for choice in own):
+                row = {"timestamp": job.arrival, "path": self.route, "request": asked}
+                rows.append(row | {"response": self._document(own, ids=True)})
         return rows
 
     def _entry(self, choice: Choice, piece: Piece, streamed: bool, ids: bool) -> Json:

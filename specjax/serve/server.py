@@ -106,10 +106,8 @@ class Server(uvicorn.Server):
         def hang_up(number: int, frame: FrameType | None) -> None:
             threading.Thread(target=self.reload, name="reload", daemon=True).start()
 
-        handlers = dict.fromkeys((signal.SIGINT, signal.SIGTERM), self.handle_exit)
-        before = {
-            n: signal.signal(n, own) for n, own in (handlers | {signal.SIGHUP: hang_up}).items()
-        }
+        before = {n: signal.signal(n, self.handle_exit) for n in (signal.SIGINT, signal.SIGTERM)}
+        before[signal.SIGHUP] = signal.signal(signal.SIGHUP, hang_up)
         try:
             yield
         finally:

@@ -19,11 +19,12 @@ from specjax.decode.verify import Verdict
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.settings import Design, Training
 from specjax.formats.export import export
-from specjax.formats.stored import StoredDrafter
+from specjax.formats.stored import StoredDrafter, save_drafter
 from specjax.ops.sampling import Sampler, argmax
 from specjax.settings import Decoding, Sampling
 from specjax.train.run import train
 from specjax.train.settings import Bookkeeping
+from tests import tiny
 
 TEXTS = ["one", "2 + 2", "three?", "Four."]
 
@@ -122,3 +123,13 @@ def test_the_distribution_test_has_the_power_that_it_states(target, prompts, mon
     monkeypatch.setattr(rounds, "verify", verify)
     monkeypatch.setattr(Controls, "target_sampler", lambda *_: Sampler.of(Sampling(0.8)))
     assert distribution.fit(target, Lookup(), prompts, decoding, 200).impossible > 5
+
+
+def test_a_corpus_with_nothing_to_draft_is_refused(target, prompts, tmp_path):
+    corpus = write_corpus(target, prompts, tmp_path / "corpus", Decoding(1), taps=())
+    blueprint = tiny.block(target, layers=1)
+    save_drafter(tmp_path / "own", blueprint, tiny.drafter(target, blueprint, True), target, {})
+    with pytest.raises(specjax.UserError, match="no answer of two or more tokens"):
+        specjax.check_drafter(target=target, drafter=str(tmp_path / "own"), data=corpus.folder)
+    with pytest.raises(specjax.UserError, match="no answer of two or more tokens"):
+        specjax.evaluate(target=target, drafters="ngram", data=corpus.folder)

@@ -62,3 +62,11 @@ def test_eval_times_what_generate_many_would_run(small):
     paired, crowded = found.pooled
     assert (paired.budget, paired.min_confidence) == (8, pytest.approx(2 * small.min_confidence))
     assert (crowded.drafter, crowded.budget, crowded.speedup) == ("ngram", 1, 1)
+
+
+def test_eval_takes_no_more_load_than_its_prompts_can_make(small):
+    prompts, drafters = {"own": [PROMPT] * 2}, {"ngram": Lookup()}
+    with pytest.warns(specjax.UserNotice, match="the batch is never full"):
+        found = compare_drafters(small, drafters, prompts, Decoding(12), concurrencies=[CROWD])
+    (row,) = found.pooled
+    assert (row.budget, row.min_confidence) == (8, pytest.approx(2 * small.min_confidence))
