@@ -1,4 +1,4 @@
-"""The flags that every verb with a model has."""
+"""The flags of a model and --json, which `generate` and the benchmarks share."""
 
 import dataclasses
 

@@ -109,8 +109,10 @@ def _compared(verdict: "Verdict", rows: Sequence[Any]) -> list[Any]:
     """The row of plain decoding, if there is one, and that of the verdict's drafter."""
     at_load = [row for row in rows if row.concurrency == verdict.concurrency]
     plain = [row for row in at_load if row.drafter == "none"][:1]
+    if verdict.drafter == "none":
+        return plain
     chosen = (verdict.drafter, verdict.budget)
-    return plain + [row for row in at_load if (row.drafter, row.budget) == chosen != ("none", 1)]
+    return plain + [row for row in at_load if (row.drafter, row.budget) == chosen]
 
 
 def of_evaluation(

@@ -67,9 +67,9 @@ def run(options: Options) -> None:
     if options.common.json:
         settings = {"drafter": name, "budget": budget, **dataclasses.asdict(decoding)}
         result = _document(answers[0]) | {"settings": settings} | target.provenance()
-        console.print_json(
-            result | ({"choices": [*map(_document, answers)]} if answers[1:] else {})
-        )
+        if options.n > 1:
+            result["choices"] = [*map(_document, answers)]
+        console.print_json(result)
         return
     for answer in answers:
         print("" if streams else answer.text, flush=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,7 @@ def speedup_heading(rows: Iterable["EvaluationRow"]) -> str:
 def _in_parts(table: Table) -> list[Table]:
     """A table too wide for the page as several, each with its first column."""
     count = len(table.columns) - 1
-    parts = -(-count // (_WIDEST - 1))
+    parts = math.ceil(count / (_WIDEST - 1))
     edges = [1 + count * part // parts for part in range(parts + 1)]
     return [
         Table(

@@ -20,7 +20,7 @@ from specjax.formats.drafter import load_drafter
 from specjax.io.errors import require
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
-from specjax.perf.contenders import is_crowded
+from specjax.perf.contenders import is_crowded, uncut
 from specjax.plan.forecast import RESOLUTION
 from specjax.target.loading import Target
 
@@ -142,7 +142,7 @@ def _survey(options: AdviceOptions, progress: Progress) -> tuple[Survey, int]:
     )
     if options.server.endpoint:
         drafters = {name: load_drafter(name, target) for name in ("ngram", "suffix")}
-        decoding = dataclasses.replace(decoding, min_confidence=decoding.min_confidence or 0.0)
+        decoding = uncut(decoding)
     else:
         drafters = free_drafters(target, workload.drafters)
     return Survey(target, drafters, turns, decoding, workload.concurrency, progress), requests

@@ -12,8 +12,10 @@ from specjax.target.loading import Target
 
 def ready_made(target: Target, engine: str | None) -> list[str]:
     """Trained drafters that come with the target or with us. No engine runs the bundled one."""
-    names = ["mtp"] * has_head(target)
-    return names + ["bundled"] * (not engine and default_drafter(target) == "bundled")
+    names = ["mtp"] if has_head(target) else []
+    if not engine and default_drafter(target) == "bundled":
+        names.append("bundled")
+    return names
 
 
 def without_suffix(name: str) -> str:

@@ -26,15 +26,16 @@ def require_servable(target: Target, training: Training, names: Iterable[str]) -
     new = usual_outline(training, target)
     serving.require_servable(engine, new.blueprint, target, f"--recipe={training.recipe_name}")
     for name in set(names) - {"ngram"}:
+        proper, modifiers = split_name(name)
         require(
-            is_trained(split_name(name)[0]) and not split_name(name)[1],
+            is_trained(proper) and not modifiers,
             f"With --engine, each of --drafters must be a trained drafter as it is, unlike {name}. "
             f"Time that in {ENGINES[engine].title} with `specjax eval --endpoint`.",
         )
         serving.require_servable(engine, StoredDrafter(name, target).blueprint, target, name)
 
 
-def as_served(folder: Path, target: Target, engine: str | None) -> Drafter:
+def load_as_served(folder: Path, target: Target, engine: str | None) -> Drafter:
     """Our server shows earlier answers to a drafter that has lookup."""
     drafter = load_drafter(folder, target)
     drafter.remembers = drafter.looks_up and not engine

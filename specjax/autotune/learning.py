@@ -133,8 +133,8 @@ class Learner:
         step = float(np.median(np.diff([when for when, _ in steps])))  # Compiling stays out.
         start = max(0.0, self.clock.spent - began - PILOT_STEPS * step)
         attempt.pace = Pace(guess.request, answer, step, start, pilot.settings.batch_size)
-        untrained = steps[0][1].acceptance_length
-        if attempt.init and may_start_afresh and (untrained or 0) < _WORTH_STARTING_FROM:
+        untrained = steps[0][1].acceptance_length or 1.0
+        if attempt.init and may_start_afresh and untrained < _WORTH_STARTING_FROM:
             self.announce(f"{attempt.init} has an acceptance length of only {untrained:.2f} here.")
             attempt.init = None
         self.clock.save()

@@ -13,7 +13,7 @@ from specjax.autotune.free import free_drafters, ready_made
 from specjax.autotune.learning import Clock, Learner
 from specjax.autotune.results import Tuned
 from specjax.autotune.settings import TuneOptions
-from specjax.autotune.workspace import DRAFTER, EXPORT, PAGE, Workspace
+from specjax.autotune.workspace import DRAFTER, EXPORT, PAGE, Workspace, claimed
 from specjax.data.turns import Turn
 from specjax.decode.controls import floor_at_load
 from specjax.decode.requests import Request
@@ -22,10 +22,11 @@ from specjax.drafters.interface import Drafter
 from specjax.drafters.settings import Training
 from specjax.formats.llama_cpp import served_target
 from specjax.io.errors import require
-from specjax.io.files import exclusive, local_path, spare_inputs
+from specjax.io.files import local_path, spare_inputs
 from specjax.io.keywords import as_keywords
 from specjax.io.progress import Progress, silent
 from specjax.perf.comparison import compare_drafters
+from specjax.perf.contenders import uncut
 from specjax.perf.results import LocalEvaluation
 from specjax.perf.timing import FEWEST_LAPS
 from specjax.settings import Decoding
@@ -89,8 +90,7 @@ def _compare(
 ) -> LocalEvaluation:
     """On as many held-out prompts as there is time for."""
     decoding, concurrency = options.workload.decoding, options.workload.concurrency
-    if options.engine and decoding.min_confidence is None:  # Engines verify every draft.
-        decoding = dataclasses.replace(decoding, min_confidence=0.0)
+    decoding = uncut(decoding) if options.engine else decoding
     sets: dict[str, list[Request]] = {}
     # A batch is filled from one set, so only lone requests are told by task.
     for turn in split.test:
@@ -198,7 +198,7 @@ def _run(
     _learn(learner, options, len(split.test), len(drafters))
     trained = {PREVIOUS: workspace.previous(), NEW: workspace.home() / DRAFTER}
     drafters |= {
-        name: handover.as_served(path, target, options.engine)
+        name: handover.load_as_served(path, target, options.engine)
         for name, path in trained.items()
         if path
     }
@@ -249,5 +249,5 @@ def tune(
     if options.track:
         require_library(options.track)
     target = options.workload.model.load()
-    with exclusive(folder):
+    with claimed(folder):
         return priced(_run(options, target, began, progress, announce), options.price_per_hour)

@@ -81,7 +81,8 @@ class Survey:
         if floor := floor_at_load(decoding, self.target, self.concurrency):
             decoding = dataclasses.replace(decoding, min_confidence=floor)
         middle = len(records) // 2 if drafter.remembers else 0
-        for own, others in itertools.permutations([records[:middle], records[middle:]]):
+        first, second = records[:middle], records[middle:]
+        for own, others in ((first, second), (second, first)):
             seen = [*earlier, *others]
             replays = replay(self.target, drafter, own, decoding, walks=floor > 0, earlier=seen)
             yield from map(Rounds.of, replays)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from specjax.autotune.pace import Pace
@@ -11,7 +12,7 @@ from specjax.autotune.results import Tuned
 from specjax.data.corpus import Dating, load_corpus
 from specjax.io.documents import Format
 from specjax.io.errors import UserError, require
-from specjax.io.files import replacing, spare_others
+from specjax.io.files import LOCK, exclusive, replacing, spare_others
 from specjax.target.card import Identity
 
 FORMAT = Format("specjax-tune", 1)
@@ -42,11 +43,22 @@ class Manifest:
     serving: int | None = None  # The attempt whose drafter is in use.
 
 
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keeps other commands out. A new folder in which nothing was written is removed again."""
+    is_new = not folder.exists()
+    with exclusive(folder):
+        try:
+            yield
+        finally:
+            if is_new and {path.name for path in folder.glob("*")} <= {LOCK}:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
 class Workspace:
     def __init__(self, folder: Path, target: Identity, engine: str | None) -> None:
         """Writes nothing yet."""
         self.folder, path = folder, folder / MANIFEST
-        require(not folder.is_file(), f"--output={folder} is a file. Give a folder.")
         is_ours = FORMAT.wrote(path)
         spare_others(folder, MANIFEST, PAGE, DRAFTER, EXPORT, _ATTEMPTS, ours=is_ours)
         new = Manifest(target, engine, datetime.date.today())
@@ -90,8 +102,9 @@ class Workspace:
         """The conversations of the earlier attempts whose corpora are still there."""
         groups: set[int] = set()
         for number, own in enumerate(self.manifest.attempts[:-1]):
-            with contextlib.suppress(UserError):
-                groups.update(load_corpus(self.home(number) / "corpus").groups * own.is_trained)
+            if own.is_trained:
+                with contextlib.suppress(UserError):
+                    groups.update(load_corpus(self.home(number) / "corpus").groups)
         return groups
 
     def publish(self) -> None:

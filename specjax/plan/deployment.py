@@ -51,11 +51,11 @@ def served_method(recipe: Recipe, is_exported: bool) -> str:
 
 
 def studied(study: StudyResults) -> dict[str, Offer]:
-    return {
-        name: Offer(own.method, path, own.engines, own.branches, own.exported, own.window)
-        for name, own in study.drafters.items()
-        for path in [str(study.folder / own.path) if own.in_study else own.path]
-    }
+    offers = {}
+    for name, own in study.drafters.items():
+        path = str(study.folder / own.path) if own.in_study else own.path
+        offers[name] = Offer(own.method, path, own.engines, own.branches, own.exported, own.window)
+    return offers
 
 
 def _named(drafter: str, stated_method: str | None, engines: Sequence[str]) -> Offer:
@@ -117,18 +117,20 @@ def _sglang_flags(offer: Offer, budget: int, sampled: bool) -> list[str]:
 
 def free_command(engine: str, target: str, drafter: str, budget: int, sampled: bool) -> list[str]:
     """The arguments that serve none, ngram or mtp, which need no file of ours."""
-    offer, is_plain = Offer(drafter, drafter, [engine]), drafter == PLAIN
-    if engine == "vllm":
+    offer = Offer(drafter, drafter, [engine])
+    if drafter == PLAIN:
+        flags: list[str] = []
+    elif engine == "vllm":
         config = _speculative_config(offer, [LoadRange(1, 1, drafter, budget)], sampled)
         flags = ["--speculative-config", json.dumps(config)]
     elif engine == "sglang":
-        flags = [] if is_plain else _sglang_flags(offer, budget, sampled)
+        flags = _sglang_flags(offer, budget, sampled)
     elif drafter == "ngram":
         lookup = "--spec-ngram-simple-size"
         flags = ["--spec-type", "ngram-simple", f"{lookup}-n", "2", f"{lookup}-m", str(budget - 1)]
     else:
         flags = ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(budget - 1)]
-    return [*ENGINES[engine].program, target, *([] if is_plain else flags)]
+    return [*ENGINES[engine].program, target, *flags]
 
 
 class Deployment:

@@ -22,14 +22,14 @@ from specjax.plan.study_results import StudyResults, open_study
 
 
 def _timings(question: Question, study: StudyResults | None) -> Timings:
-    if study is None:
-        return join([*map(open_timings, question.timings)])
-    if not question.timings:
+    if study and not question.timings:
         if study.timings is None:
             raise UserError("The study has timed nothing yet. Finish it, or add --timings.")
         timed_at = str(study.settings.pairs[0])
         return dataclasses.replace(study.timings, temperatures=timed_at, adapter=study.adapter)
     timings = join([*map(open_timings, question.timings)])
+    if study is None:
+        return timings
     ours, theirs = study.target.name, timings.target
     require(
         theirs is None or PurePath(theirs).name.lower() == PurePath(ours).name.lower(),
@@ -135,7 +135,7 @@ def answer(question: Question) -> Plan:
     measured = bool(tasks[task].measured)
     end_to_end = measured or bool(study and timings.prefills)
     drafter, engines = next(iter(planner.rank(task))), [engine] if engine else [*PLANNED]
-    settings = deployment.Deployment(planner, task, offers, sampled=pair.draft > 0)
+    deployed = deployment.Deployment(planner, task, offers, sampled=pair.draft > 0)
     return Plan(
         target=study.target.name if study else timings.target,
         task=task,
@@ -144,14 +144,14 @@ def answer(question: Question) -> Plan:
         end_to_end=end_to_end,
         measured=measured,
         advice=[*advice.recommend(planner, task, drafter, end_to_end)],
-        notes=[*notes, *_timing_notes(planner, engines), *settings.notes(engines)],
+        notes=[*notes, *_timing_notes(planner, engines), *deployed.notes(engines)],
         drafter=drafter if planner.pays_up_to(task) else PLAIN,
         schedule=planner.schedule(task, drafter),
         pays_up_to={task: planner.pays_up_to(task) for task in tasks},
         choices=planner.choices(),
         break_even=planner.break_even(task),
-        vllm=settings.vllm() if "vllm" in engines else None,
-        sglang=settings.sglang() if "sglang" in engines else None,
+        vllm=deployed.vllm() if "vllm" in engines else None,
+        sglang=deployed.sglang() if "sglang" in engines else None,
         planner=planner,
     )
 

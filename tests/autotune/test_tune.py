@@ -180,7 +180,18 @@ def test_what_cannot_work_is_refused_before_anything_is_written(
 ):
     assert main([*command, *more, f"--output={tmp_path / 'out'}"]) == 1
     assert message in capsys.readouterr().err
-    assert not [*tmp_path.glob("out/[!.]*")]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_refusal_leaves_a_folder_that_was_there(command, tmp_path):
+    assert main([*command, "--limit=20", f"--output={tmp_path}"]) == 1
+    assert tmp_path.is_dir()
+
+
+def test_a_file_is_no_output_folder(command, tmp_path, capsys):
+    (tmp_path / "out").write_text("mine")
+    assert main([*command, f"--output={tmp_path / 'out'}"]) == 1
+    assert "is not a folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["report.html", "tune.json", "drafter/notes.txt"])
