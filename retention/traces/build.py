@@ -46,10 +46,8 @@ def assemble(
 def _gather(blocks: np.ndarray, offsets: np.ndarray, order: np.ndarray) -> np.ndarray:
     """The blocks of the requests in `order`, copied a run of consecutive requests at a time."""
     breaks = np.flatnonzero(np.diff(order) != 1) + 1
-    starts, ends = (
-        offsets[order[np.append(0, breaks)]],
-        offsets[order[np.append(breaks, 0) - 1] + 1],
-    )
+    starts = offsets[order[np.append(0, breaks)]]
+    ends = offsets[order[np.append(breaks, len(order)) - 1] + 1]
     gathered, filled = np.empty_like(blocks), 0
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
         gathered[filled : filled + end - start] = blocks[start:end]
@@ -70,20 +68,20 @@ def in_users_units(trace: Trace, reading: Reading) -> Trace:
     """Adds the bytes in a block and the reward for depth, where `reading` asks for them."""
     from retention.memory import token_bytes
 
-    size, block_bytes = trace.source.block_size, reading.block_bytes or trace.source.block_bytes
-    sized_by_model = reading.model is not None and reading.block_bytes is None
-    if size is None:
-        needs = "--model" if sized_by_model else "--reward=depth"
-        require(
-            not sized_by_model and reading.reward != "depth",
-            f"{needs} needs the tokens in a block, which the log does not give. Give --block_size.",
-        )
-    else:
-        if reading.model is not None and sized_by_model:
-            block_bytes = size * token_bytes(reading.model, reading.kv_bits or 16)
-        if reading.reward == "depth":  # Attention's share of prefill grows linearly with position.
-            unit = max(1, round(reading.reward_doubling / size))
-            trace = dataclasses.replace(trace, rewards=Weights(depths(trace) + unit, unit))
+    def block_size(flag: str) -> int:
+        if trace.source.block_size is None:
+            raise UserError(
+                f"{flag} needs the tokens in a block, which the log does not give. "
+                "Give --block_size."
+            )
+        return trace.source.block_size
+
+    block_bytes = reading.block_bytes or trace.source.block_bytes
+    if reading.model is not None and reading.block_bytes is None:
+        block_bytes = block_size("--model") * token_bytes(reading.model, reading.kv_bits or 16)
+    if reading.reward == "depth":  # Attention's share of prefill grows linearly with position.
+        unit = max(1, round(reading.reward_doubling / block_size("--reward=depth")))
+        trace = dataclasses.replace(trace, rewards=Weights(depths(trace) + unit, unit))
     source = dataclasses.replace(trace.source, block_bytes=block_bytes)
     return dataclasses.replace(trace, source=source)
 

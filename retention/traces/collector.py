@@ -166,17 +166,16 @@ class Collector:
             found[label] = Label(merged.astype(np.int32)[np.asarray(codes)], tuple(values.tolist()))
         return found
 
-    def require_named_columns(self) -> None:
-        """Call it at the end, since a column may first appear in the last row.
-
-        It also names the rows that were left out.
-        """
+    def warn_of_rows_left_out(self) -> None:
         if self._failed:
             notice = f"Requests that were rejected or failed are left out: {self._failed}."
             warnings.warn(notice, UserNotice, stacklevel=2)
         if self._hasher and (count := self._hasher.unjoined):
             notice = f"Rows of a batch that lack their request or result are left out: {count}."
             warnings.warn(notice, UserNotice, stacklevel=2)
+
+    def require_named_columns(self) -> None:
+        """Call it at the end, since a column may first appear in the last row."""
         logged = self._columns.difference(Hasher.ADDED_COLUMNS if self._hasher else ())
         for column, flag in self._named.items():
             named(logged, column, flag)
@@ -189,10 +188,9 @@ class Collector:
                 value = unpacked(value)
                 if not isinstance(value, dict):
                     value = None
-                elif (
-                    key in value or key not in WRAPPERS
-                ):  # A wrapper's fields are the row's by now.
-                    value = value.get(key)
+                    continue
+                is_unwrapped = key in WRAPPERS and key not in value  # Its fields are the row's.
+                value = value if is_unwrapped else value.get(key)
             if value is not None:
                 request = {path: value} | request
         return request

@@ -57,7 +57,8 @@ class LogLayout:
 
     def fits(self, count: Any, length: Any, size: int) -> Any:
         """Whether a prompt of `length` tokens can have `count` ids. Works on arrays too."""
-        return (count == -(-length // size)) | ((count == length // size) & (not self.strict))
+        full, with_partial = length // size, -(-length // size)
+        return (count == with_partial) | ((count == full) & (not self.strict))
 
 
 def _dynamo(row: Row) -> Iterator[Row]:
@@ -230,9 +231,8 @@ def infer_block_size(name: str, layout: LogLayout, requests: Sequence[Row]) -> i
     fits = {2**power: sum(layout.fits(*shape, 2**power) for shape in shapes) for power in range(14)}
     best = [size for size, count in fits.items() if count == max(fits.values())]
     # A few rows that disagree with the format's own size are more likely wrong than telling.
-    telling = len(best) == 1 and fits[best[0]] >= max(
-        0.9 * len(shapes), 8 * bool(layout.block_size)
-    )
+    enough = max(0.9 * len(shapes), 8 if layout.block_size else 0)
+    telling = len(best) == 1 and fits[best[0]] >= enough
     require(
         telling or layout.block_size is not None,
         f"{name}: the block size does not follow from {layout.length} and {layout.ids}{doubt}. "

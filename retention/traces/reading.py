@@ -17,7 +17,7 @@ from retention.traces.cells import label_text
 from retention.traces.collector import Collector
 from retention.traces.rows import BadLines, Row, open_table
 from retention.traces.sessions import salts_of
-from retention.traces.trace import Label, Source, Trace
+from retention.traces.trace import MODEL_LABELS, Label, Source, Trace
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.keywords import as_keywords
 from specjax.io.packing import Packed
@@ -126,6 +126,7 @@ class _Log:
             message = f"Bad lines skipped: {self.bad.count}. The first: {self.bad.first}"
             warnings.warn(message, UserNotice, stacklevel=3)
         if collector is not None:
+            collector.warn_of_rows_left_out()
             collector.require_named_columns()
         if collector is None or not collector.times:
             unmatched = " that match --where" if reading.where else ""
@@ -177,13 +178,13 @@ class _Log:
                 tuple(notes),
             ),
         )
-        return _with_endings(trace, formats.spellings(reading.label))
+        return _with_labels_sorted(trace, formats.spellings(reading.label))
 
     def _model_salts(
         self, labels: dict[str, Label], count: int, expected: bool
     ) -> tuple[np.ndarray, list[str]]:
         """Equal prompts to different models are different blocks."""
-        column = next((column for column in ("model", "model_name") if column in labels), None)
+        column = next((column for column in MODEL_LABELS if column in labels), None)
         if column is None or len(labels[column].values) == 1:
             return np.zeros(count, np.uint64), []
         codes, models = labels[column]
@@ -197,12 +198,19 @@ class _Log:
         return salts_of(models)[codes], [f"Its {len(models)} models share memory, but no blocks."]
 
 
-def _with_endings(trace: Trace, asked: tuple[str, ...]) -> Trace:
-    """Moves what is known only at a request's end out of the labels, unless it was `asked` for."""
-    labels, endings = dict(trace.labels), dict[str, Label]()
+def _with_labels_sorted(trace: Trace, asked: tuple[str, ...]) -> Trace:
+    """The label that was `asked` for comes first, and so is the one that --grouping=label takes.
+
+    Any other that is known only at a request's end moves from the labels to the endings.
+    """
+    labels = {name: trace.labels[name] for name in (*asked, *trace.labels) if name in trace.labels}
+    endings: dict[str, Label] = {}
     for ending, columns in formats.ENDINGS.items():
-        for column in filter(trace.labels.__contains__, columns):
-            endings.setdefault(ending, labels[column] if column in asked else labels.pop(column))
+        for column in columns:
+            if column in trace.labels:
+                endings.setdefault(ending, trace.labels[column])
+            if column not in asked:
+                labels.pop(column, None)
     return dataclasses.replace(trace, labels=labels, endings=endings)
 
 

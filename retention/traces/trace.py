@@ -16,6 +16,7 @@ from retention.quantities import DAY, GIB, SECOND, Number, duration, exact
 from retention.traces.cells import whole_number
 from specjax.io.errors import UserError, require
 
+MODEL_LABELS = ("model", "model_name")
 _MOST_TOKENS = 2**31  # In one request.
 
 
@@ -88,8 +89,7 @@ class Trace:
     @property
     def models(self) -> tuple[str, ...]:
         """The models that the log names, if any."""
-        label = self.labels.get("model") or self.labels.get("model_name")
-        return label.values if label else ()
+        return next((self.labels[name].values for name in MODEL_LABELS if name in self.labels), ())
 
     def tokens(self, ending: str) -> np.ndarray:
         """Each request's "prompt_tokens", "cached_tokens" or "output_tokens" [R]. -1 is unknown."""
@@ -168,6 +168,11 @@ def spans(trace: Trace, split: Split, *, whole_days: bool = True) -> Spans:
             "--split (none trains on everything), or give --origin=first if the log starts late.",
         )
     return found
+
+
+def last_span(cuts: Spans) -> tuple[int, int]:
+    """The window on which policies are compared: the test window, if there is one."""
+    return list(cuts.values())[-1]
 
 
 def _shares(split: str | Sequence[Number]) -> list[Fraction]:

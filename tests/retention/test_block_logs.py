@@ -36,6 +36,19 @@ def test_rejected_requests_are_left_out(tmp_path):
         assert len(retention.read_trace(write(tmp_path / "log", PLAIN + rows)).times) == 301
 
 
+@pytest.mark.parametrize(
+    ("label", "extras"),
+    [
+        ("meta.team", [{"meta": {"team": "red"}}] * 3),
+        ("team", [{}] * 300 + [{"team": "red"}]),  # Past the rows from which the format is told.
+    ],
+)
+def test_groups_follow_the_label_that_is_named(tmp_path, command, label, extras):
+    path = write(tmp_path / "log.jsonl", ({"model": "llama", **extra} for extra in extras))
+    flags = f"--trace={path}", f"--label={label}", "--grouping=label", "--split=none"
+    assert f"{label} red" in command.json("optimize", *flags)["groups"]
+
+
 def test_a_label_may_be_nested(tmp_path):
     path = write(tmp_path / "log", [*PLAIN, {"meta": {"team": "x"}}, {"meta": '{"team": "y"}'}])
     codes, values = retention.read_trace(path, label="meta.team").labels["meta.team"]
