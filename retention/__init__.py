@@ -15,7 +15,7 @@ _HOMES = {
     "SolverError": "solve.closure",
     "Trace": "traces.trace",
     "describe": "description",
-    "export": "deploy.engines",
+    "export": "deploy.exports",
     "frontier": "solve.envelope",
     "hash_tokens": "traces.ids",
     "make_trace": "traces.build",

@@ -1,5 +1,6 @@
 """The bytes of KV cache that a token takes, from a model's configuration."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -71,7 +72,7 @@ def token_bytes(model: str, bits: int = 16) -> int:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UserError(f"{path} lists its layers in an unknown way. {_REMEDY}") from None
     require(bool(values), f"{path} has no attention layers. {_REMEDY}")
-    total = -(-sum(values) * bits // 8)
+    total = math.ceil(sum(values) * bits / 8)
     if doubt := _doubt(config):
         warnings.warn(
             f"{path} {doubt}. Its KV cache is counted as {len(values)} layers of ordinary or "

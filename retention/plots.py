@@ -10,7 +10,6 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from retention.quantities import GIB, duration
 from retention.simulate.outcome import Outcome
 from specjax.io.figures import new_figure
-from specjax.io.figures import save as save
 
 if TYPE_CHECKING:
     from retention.description import AgeBand
@@ -19,6 +18,7 @@ Curve = Sequence[tuple[float, float]]  # Mean blocks and hit rate.
 
 _BLUE, _ORANGE, _GREY, _PALE = "#1b6ca8", "#d9782d", "#6b7280", "#b6bcc6"
 _COLOURS = {"One timeout": _ORANGE, "LRU": _GREY, "FIFO": _PALE, "Belady's ceiling": _PALE}
+_CLOCKS = ((3600, "Hours"), (60, "Minutes"))
 _OTHERS = (_BLUE, "#2f9e6e", "#8e5bb5")
 
 
@@ -83,13 +83,11 @@ def occupancy(outcomes: Mapping[str, Outcome], block_bytes: int | None) -> Figur
     figure, (panel,) = new_figure(height=2.8)
     scale, unit = _memory_unit(block_bytes)
     end = max(outcome.seconds for outcome in outcomes.values())
-    step, clock = (
-        (3600, "Hours") if end > 7200 else (60, "Minutes") if end > 120 else (1, "Seconds")
-    )
+    step, clock = next((unit for unit in _CLOCKS if end > 2 * unit[0]), (1, "Seconds"))
     for name, outcome in outcomes.items():
         edges, colour = outcome.edges / step, _COLOURS.get(name, _BLUE)
-        widths = (outcome.edges[1:] - outcome.edges[:-1]).clip(1e-6)
-        mean, peak = outcome.timeline[2] / widths * scale, outcome.timeline[3] * scale
+        _, _, storage, peak = outcome.timeline * scale
+        mean = storage / np.diff(outcome.edges).clip(1e-6)
         panel.stairs(peak, edges, baseline=mean, fill=True, color=colour, alpha=0.18)
         panel.stairs(mean, edges, baseline=None, color=colour, label=name, linewidth=1.4)
     panel.set(xlabel=f"{clock} into the window", ylabel=f"Memory, {unit}", ylim=(0, None))

@@ -9,6 +9,7 @@ from typing import Any
 from retention import paper, plots
 from retention.settings import Reproducing
 from retention.traces.reading import read_trace
+from specjax.io import figures
 from specjax.io.documents import Format, provenance
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import cache_folder, exclusive, local_path, spare_others
@@ -74,7 +75,7 @@ def reproduce_paper(options: Reproducing, *, progress: Progress = silent) -> Rep
         for table, rows in tables.items():
             write_csv(output / f"{table}.csv", rows)
         curves = {name: _curves(found.series(name)) for name in paths}
-        plots.save(plots.hits_against_memory(curves), output / _PLOT)
+        figures.save(plots.hits_against_memory(curves), output / _PLOT)
     return found
 
 

@@ -208,8 +208,7 @@ class Fleet(_Checked):
 @dataclasses.dataclass(frozen=True)
 class Timing(_Checked):
     prefill_curve: PathLike | None = option(
-        None,
-        "A table of prompt_tokens and ttft_ms with no hits. Gives each option's TTFT.",
+        None, "A table of prompt_tokens and ttft_ms with no hits. Gives each option's TTFT."
     )
 
 
@@ -341,7 +340,7 @@ class FrontierSettings(Family):
     memory_gib: float | None = option(None, "A budget of mean memory, in GiB.")
     mean_blocks: float | None = option(None, "A budget of mean memory, in blocks.")
     hit_rate: float | None = option(None, "The share of lookups to hit, with the least memory.")
-    time_limit: float = option(Goal.time_limit, "Seconds that HiGHS may spend on either.")
+    time_limit: float = option(Goal.time_limit, "Seconds that HiGHS may spend on the goal.")
     split: str | tuple[Number, ...] | None = option(
         None, "Percentages for training, validation and test, or none."
     )
@@ -364,7 +363,7 @@ class ReplaySettings(Fleet, Evaluation):
     """Everything that `replay_windows` takes."""
 
     timeout: Number | None = option(None, "One timeout (TTL) for all blocks, in seconds.")
-    eviction: Eviction | None = option(None, "What makes room at --capacity: lru.")
+    eviction: Eviction | None = option(None, "What makes room at --capacity. Unset, lru.")
     tails_first: bool = option(True, "Evict a request's last blocks first, as engines do.")
     price: Number | None = option(None, "The λ for utility. Unset, the profile's, or 0.001.")
 
@@ -382,14 +381,12 @@ class Reproducing:
     output: str = option("runs/retention_benchmark", "The folder for the CSV files and the plot.")
 
 
-def as_json(settings: Any) -> dict[str, Any]:
-    """The fields of `settings`, whatever kinds of number a Python caller put in them."""
-    plain = (str, int, float, bool, type(None))
-    return {
-        name: value
-        if isinstance(value, plain)
-        else ",".join(map(str, value))
-        if isinstance(value, tuple | list)
-        else str(value)
-        for name, value in vars(settings).items()
-    }
+def as_flags(settings: Any) -> dict[str, Any]:
+    """The fields of `settings` for JSON. Lists and exact numbers become a flag's text."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return ",".join(map(str, value))
+        return value if value is None or isinstance(value, str | int | float) else str(value)
+
+    return {name: plain(value) for name, value in vars(settings).items()}

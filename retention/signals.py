@@ -9,7 +9,7 @@ from retention.compiling import compiled
 from retention.eviction.table import BLENDS, KNOTS, NO_EFFECT, STOP, EvictionTable
 from retention.traces.trace import Label, Trace
 
-_NEVER = -1
+_NO_REQUEST = -1
 # `BLENDS` as a matrix [K,B].
 KNOT_WEIGHTS = np.transpose(
     [np.pad((near, far), (knot, KNOTS - knot - 2)) for knot, near, far in BLENDS]
@@ -62,10 +62,10 @@ def observe(window: Trace, forget_after: int) -> Signals:
     length, dropped = sizes[requests], np.where(known, sizes[parent] - known, 0)
     prompts, outputs = window.tokens("prompt_tokens"), window.tokens("output_tokens")
     added = prompts[requests] - np.maximum(prompts, 0)[parent] - np.maximum(outputs, 0)[parent]
-    since = np.where(previous == _NEVER, parent, previous)
+    since = np.where(previous == _NO_REQUEST, parent, previous)
     values = {
         "count": count,
-        "gap": np.where(since == _NEVER, 0, (times[requests] - times[since]) // 1000),
+        "gap": np.where(since == _NO_REQUEST, 0, (times[requests] - times[since]) // 1000),
         "shared": (previous > parent).astype(np.int32),
         "last": last,
         "repeats": repeats,
@@ -78,9 +78,9 @@ def observe(window: Trace, forget_after: int) -> Signals:
         "length": length,
         "output": 1 + outputs[requests],
     }
-    labels = dict(window.labels) | (
-        {STOP: window.endings["stop"]} if "stop" in window.endings else {}
-    )
+    labels = dict(window.labels)
+    if "stop" in window.endings:
+        labels[STOP] = window.endings["stop"]
     return Signals(
         requests,
         lengths,
@@ -111,13 +111,13 @@ def _runs(
     history: np.ndarray,  # [N,2]: a block's count and its latest request
 ) -> tuple[np.ndarray, np.ndarray]:
     """The runs [U,6], and each request's deepest known block [R,3], as `observe` unpacks them."""
-    runs = [(0, 0, 0, 0, 0, 0)]
+    runs = [(0, 0, 0, 0, 0, 0)]  # This entry sets the type, and is dropped.
     by_request = np.zeros((len(times), 3), np.int64)
     for request in range(len(times)):
-        known, repeats, parent = 0, 0, _NEVER
+        known, repeats, parent = 0, 0, _NO_REQUEST
         for lookup in range(offsets[request], offsets[request + 1]):
             block = blocks[lookup]
-            count, previous = 0, _NEVER
+            count, previous = 0, _NO_REQUEST
             if history[block, 0] and times[request] - times[history[block, 1]] <= forget_after:
                 count, previous = history[block, 0], history[block, 1]
                 known, repeats, parent = known + 1, count, previous

@@ -31,8 +31,10 @@ def _pool_tiles(pool: PoolResult) -> list[Tile]:
     ours, stays = options[pool.recommendation], pool.recommendation == "lru"
     rival, against = (options["no_cache"], "no cache") if stays else (options["lru"], "LRU")
     against += " as routed now" if pool.routings and not stays else ""
-    beside = f"; the ceiling is {pool.belady.hit_rate:.1%}{pool.as_routed}"
-    beside = beside if stays else f", against {rival.hit_rate:.1%} with {against}"
+    if stays:
+        beside = f"; the ceiling is {pool.belady.hit_rate:.1%}{pool.as_routed}"
+    else:
+        beside = f", against {rival.hit_rate:.1%} with {against}"
     tiles = [Tile(f"{ours.hit_rate:.1%}", f"hit rate{beside}")]
     if pool.larger_lru and pool.recommendation == "policy":
         spared = (pool.larger_lru.capacity - pool.table.capacity) * pool.settings.replicas

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from retention.solve.pool_result import PoolResult
     from retention.solve.recipes import Recipe
     from retention.solve.result import Result
-    from retention.solve.tiering import TierResult
+    from retention.solve.selection import Trial
+    from retention.solve.tier_result import TierResult
     from retention.traces.trace import Trace
 
 TTFT_COLUMNS = ["Mean TTFT", "P50", "P90", "P99"]
@@ -147,7 +148,7 @@ _COSTED = {
 def operators_tables(result: "Result") -> list[Table]:
     """Money and time, as far as the flags give them."""
     title = f"Cost of an hour at your prices, on the {result.judged_on} window"
-    tables = [costs_as_table(title, costs, _COSTED)] if (costs := result.costs()) else []
+    tables = [cost_table(title, costs, _COSTED)] if (costs := result.costs()) else []
     return tables + ([ttft_table(ttft, _COSTED)] if (ttft := result.ttft()) else [])
 
 
@@ -160,7 +161,7 @@ def ttft_table(times: Mapping[str, "Ttft"], names: Mapping[str, str]) -> Table:
     return Table("Time to first token, from your prefill curve", ["", *TTFT_COLUMNS], rows)
 
 
-def costs_as_table(title: str, costs: Mapping[str, "Cost"], names: Mapping[str, str]) -> Table:
+def cost_table(title: str, costs: Mapping[str, "Cost"], names: Mapping[str, str]) -> Table:
     rows = [
         [names[name], *map(amount, (cost.memory, cost.prefill, cost.total))]
         for name, cost in costs.items()
@@ -169,13 +170,14 @@ def costs_as_table(title: str, costs: Mapping[str, "Cost"], names: Mapping[str, 
 
 
 def trial_table(result: "Result") -> Table:
+    def lead(trial: "Trial") -> str:
+        return f"{trial.lead.mean:+.4f} ± {trial.lead.error:.4f} over {trial.against}"
+
     rows = [
         [
             trial.recipe.title,
             f"{trial.utility_per_lookup:.4f}",
-            f"{trial.lead.mean:+.4f} ± {trial.lead.error:.4f} over {trial.against}"
-            if index
-            else "",
+            lead(trial) if index else "",
             "chosen" if trial.recipe is result.recipe else "",
         ]
         for index, trial in enumerate(result.trials)

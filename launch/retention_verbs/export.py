@@ -33,7 +33,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from retention.deploy import engines
+    from retention.deploy import exports
     from retention.deploy.plugins import LAUNCHERS
 
     plugin = options.plugin if options.engine in LAUNCHERS else None
@@ -45,8 +45,8 @@ def run(options: Options) -> None:
     profile = None if options.profile is None else Profile.load(options.profile)
     trace = None if options.log.trace is None else options.log.read()
     if trace is None:
-        profile = engines.without_log(profile, options.log.reading)
-    export = engines.export(
+        profile = exports.without_log(profile, options.log.reading)
+    export = exports.export(
         profile,
         options.engine,
         trace,

@@ -61,13 +61,14 @@ def run(options: Options) -> None:
 
 def _draw(found: "FrontierTables", path: str) -> None:
     from retention import plots
+    from specjax.io import figures
 
     curves: dict[str, plots.Curve] = {
         policy: [(row.mean_blocks, row.hit_rate) for row in rows]
         for policy, rows in found.rows.items()
     }
     size = found.trace.source.block_bytes
-    plots.save(plots.hits_against_memory({"Training time": curves}, size), path)
+    figures.save(plots.hits_against_memory({"Training time": curves}, size), path)
 
 
 def _show_rows(title: str, rows: "list[FrontierRow]") -> None:

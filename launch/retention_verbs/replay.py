@@ -42,6 +42,6 @@ def run(options: Options) -> None:
         for outcome in found.windows.values()
     ]
     rows = [row + more for row, more in zip(table.rows, counts, strict=True)]
-    _views.Table(title, [*table.columns, "Usable hits", "Raw hits", "Block-seconds"], rows).show()
+    console.Table(title, [*table.columns, "Usable hits", "Raw hits", "Block-seconds"], rows).show()
     if found.notes:
         _views.say(found.notes)

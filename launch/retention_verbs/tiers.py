@@ -17,7 +17,7 @@ from . import _views
 from ._logs import Log
 
 if TYPE_CHECKING:
-    from retention.solve.tiering import TierResult
+    from retention.solve.tier_result import TierResult
 
 _COSTED = {
     "no_cache": "no cache",
@@ -54,7 +54,7 @@ def run(options: Options) -> None:
     for table in (_timeouts(result), _windows(result), _sizes(result)):
         table.show()
     if costs := result.monthly_costs():
-        _views.costs_as_table("Cost of a month at your prices", costs, _COSTED).show()
+        _views.cost_table("Cost of a month at your prices", costs, _COSTED).show()
     if ttft := result.ttft():
         _views.ttft_table(ttft, _TIMED).show()
     _views.say([_proof(result)])

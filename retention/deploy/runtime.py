@@ -152,8 +152,8 @@ class Retainer:
 
     def _groups(self, ids: Iterable[Any], now: float | None, label: Any, model: str) -> list[int]:
         grouping, moment, keys = self._grouping, _moment(now), self._keys(ids, model)
-        name = label_text(label) if grouping.values else keys[1] if len(keys) > 1 else -1
-        row = self._rows.get(name, len(self._rows))
+        family = keys[1] if len(keys) > 1 else -1
+        row = self._rows.get(label_text(label) if grouping.values else family, len(self._rows))
         if grouping.kind not in ("history", "label"):
             depths = range(1, len(keys) + 1)
             return [grouping.group(row, grouping.level(depth)) for depth in depths]

@@ -139,7 +139,8 @@ class ShadowPool:
         self._leaves.store(keys, claims, now)
         hits = len(keys) - (len(self._leaves) - stored)
         if len(self._leaves) > self._capacity:
-            self._leaves.evict(len(self._leaves) - self._capacity, now, keys[-1].__ne__)
+            excess = len(self._leaves) - self._capacity
+            self._leaves.evict(excess, now, is_idle=lambda key: key != keys[-1])
         self.hits += hits
         return hits
 

@@ -127,7 +127,10 @@ class Plugin:
                 self._logger.error("retention: the table runs in shadow alone. %s", pool.obstacle)
         self._logger.info(
             "retention: the pool has %d blocks of %d tokens (--capacity=%d), and evicts by %s. %s",
-            *(pool.capacity, pool.block_size, pool.capacity, self._order()),
+            pool.capacity,
+            pool.block_size,
+            pool.capacity,
+            self._order(),
             f"Lookups are logged in {folder}." if self._log else "No log is written.",
         )
 

@@ -49,7 +49,7 @@ class Ranking:
         return self._table.kind == "lru" or self._balance < 0
 
     def priority(self, claim: Claim, now: int) -> tuple[int, int]:
-        return 0 if self.on_lru else claim.priority(now), claim.request
+        return (0 if self.on_lru else claim.priority(now)), claim.request
 
     def claims(self, keys: Sequence[int], now: int, ending: Ending) -> list[Claim]:
         """Records a request that has ended."""

@@ -67,7 +67,8 @@ class _Strategy:
         if not self._plugin.evicts:
             return 0, node.last_access_time
         claim: Claim | None = getattr(node, "retention_claim", None)
-        return claim.priority(self._plugin.now()) if claim else -math.inf, node.last_access_time
+        priority = claim.priority(self._plugin.now()) if claim else -math.inf
+        return priority, node.last_access_time
 
     def _on_release(self, req: Any, *, checkpointed: bool) -> None:
         if not (checkpointed and req.finished()):

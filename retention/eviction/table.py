@@ -9,8 +9,8 @@ among equals the least recently used.
     index     the most hits for each second held that it can still be expected to earn
 
 The index rests on a block's *hazard*: the rate at which it is used again, if it has not been yet.
-That is constant within each band of ages, and gives the chance S of being still unused at each age.
-At age a the index is the Gittins index of holding the block,
+That is constant within each band of ages, and gives the probability S of being still unused at each
+age. At age a the index is the Gittins index of holding the block,
 
     max over h > a of   (S(a) - S(h)) / ∫_a^h S.
 
@@ -49,15 +49,18 @@ STOP = "stop reason"  # Beside the log's labels, the one signal that is text.
 
 # Two bands of age lie before the first knot, four between each two, and seven after the last.
 KNOTS, BETWEEN_KNOTS, BANDS = 5, 4, 25
-_PLACES = (min(max(band - 2, 0), (KNOTS - 1) * BETWEEN_KNOTS) for band in range(BANDS))
-# For each band: a knot, its weight, and the weight of the next.
-BLENDS = tuple(
-    (knot, (knot + 1) * BETWEEN_KNOTS - place, place - knot * BETWEEN_KNOTS)
-    for place in _PLACES
-    for knot in [min(place // BETWEEN_KNOTS, KNOTS - 2)]
-)
 NEVER = -64 * STEPS  # The least logarithm of a rate.
 NO_EFFECT: Effect = (0, 0, 0, 0, 0)
+
+
+def _blend(band: int) -> tuple[int, int, int]:
+    """The knot before a band, its weight there, and the weight of the next."""
+    place = min(max(band - 2, 0), (KNOTS - 1) * BETWEEN_KNOTS)
+    knot = min(place // BETWEEN_KNOTS, KNOTS - 2)
+    return knot, (knot + 1) * BETWEEN_KNOTS - place, place - knot * BETWEEN_KNOTS
+
+
+BLENDS = tuple(map(_blend, range(BANDS)))
 
 
 @dataclasses.dataclass(frozen=True)

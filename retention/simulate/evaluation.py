@@ -13,7 +13,7 @@ from retention.assignment import assign, warn_of_strangers
 from retention.eviction.identity import CacheIdentity
 from retention.profile import Profile
 from retention.quantities import Number, exact
-from retention.settings import DEFAULT_PRICE, Eviction, Fleet, ReplaySettings, Sizing, as_json
+from retention.settings import DEFAULT_PRICE, Eviction, Fleet, ReplaySettings, Sizing, as_flags
 from retention.simulate import pool, simulator
 from retention.simulate.outcome import STORED, Outcome, stretch_of
 from retention.simulate.routing import routed
@@ -56,7 +56,7 @@ def _replay(trace: Trace, profile: Profile | Number | None, cache: Cache) -> Out
             "--replicas of a fixed size evict by LRU, tails first, or by a profile from `pool`. "
             "Leave out --capacity, or the timeouts, --eviction and --notails_first.",
         )
-        pool.require_fits(trace, capacity, truncate=True)
+        pool.require_unweighted(trace)
         return pool.lru(trace, capacity).outcome
     if profile is None:
         return simulate(trace, cache=cache)
@@ -68,7 +68,7 @@ def _replay(trace: Trace, profile: Profile | Number | None, cache: Cache) -> Out
             f"The profile evicts by its own rule, in a pool of {table.capacity:,} blocks. Leave "
             "out --capacity, --eviction and --notails_first, or run `retention pool` again.",
         )
-        pool.require_fits(trace, table.capacity, truncate=True)
+        pool.require_unweighted(trace)
         return pool.under(table, trace, pool.lru(trace, table.capacity)).outcome
     return score(trace, profile, cache)
 
@@ -96,7 +96,7 @@ class Replays:
                 **{name: outcome.to_json(*units) for name, outcome in self.windows.items()},
                 "notes": self.notes,
                 "trace": self.trace.to_json(),
-                "settings": as_json(self.settings) | {"capacity": self.capacity},
+                "settings": as_flags(self.settings) | {"capacity": self.capacity},
                 **provenance(),
             }
         )
@@ -119,11 +119,10 @@ def replay_windows(
     if profile:
         check_fleet(profile, settings)
     dealt = routed(trace, settings.replicas, settings.routing)
+    named = cuts if len(cuts) > 1 else {"all": cuts["train"]}
     windows = {
-        name if len(cuts) > 1 else "all": _replay(
-            dealt.window(*span, warm=settings.warm), profile, cache
-        )
-        for name, span in cuts.items()
+        name: _replay(dealt.window(*span, warm=settings.warm), profile, cache)
+        for name, span in named.items()
     }
     return Replays(trace, settings, profile, price, capacity, windows)
 
@@ -167,10 +166,10 @@ def score(
     return simulate(window, profile.microseconds, assign(profile.grouping, window), cache, stretch)
 
 
-def capacity_of(evaluation: Sizing, source: Source) -> int | None:
-    if evaluation.capacity_gib is None:
-        return evaluation.capacity
-    blocks = math.floor(source.blocks_in(evaluation.capacity_gib, "--capacity_gib"))
+def capacity_of(sizing: Sizing, source: Source) -> int | None:
+    if sizing.capacity_gib is None:
+        return sizing.capacity
+    blocks = math.floor(source.blocks_in(sizing.capacity_gib, "--capacity_gib"))
     require(blocks > 0, f"--capacity_gib holds no block: one takes {source.block_bytes} bytes.")
     return blocks
 
@@ -198,7 +197,9 @@ def lru_rivals(window: Trace, ours: Outcome) -> dict[str, Lru]:
     """
     if not ours.peak_blocks:
         return {}
-    tally, _ = simulator.run(window, (simulator.NEVER,), None, simulator.MODEL, stretch_of(window))
+    tally, _ = simulator.run(
+        window, (simulator.FOREVER,), None, simulator.MODEL, stretch_of(window)
+    )
     seen = tally[:, STORED] / window.sizes.unit
     lasts = np.diff(np.maximum(window.times, 0), append=window.horizon) / max(window.horizon, 1)
     capacity = 1 + bisect.bisect_left(

@@ -5,6 +5,7 @@ h are cached, takes T(n) - T(h) + a. It waits for no other request.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -131,7 +132,7 @@ def _measurements(path: PathLike) -> Iterator[tuple[float, float]]:
         raise UserError(f"{path}, line {line}: {problem}. {_SHAPE}")
 
     reader = Reader(
-        is_main=_TOKENS.__contains__,
+        is_main=lambda column: column in _TOKENS,
         is_many=lambda *_: True,
         no_header=f"no header names the prompts' tokens. {_SHAPE}",
         on_bad=refuse,
@@ -153,7 +154,7 @@ def _measurement(row: dict[str, Any]) -> tuple[float, float]:
     if row.keys() >= {"total_input_tokens", "completed", "mean_ttft_ms"}:  # An engine's benchmark.
         mean_tokens = positive("total_input_tokens") / positive("completed")
         return mean_tokens, positive("mean_ttft_ms") / 1e3
-    for tokens in filter(row.__contains__, _TOKENS):
-        for time in filter(row.__contains__, _SECONDS):
+    for tokens, time in itertools.product(_TOKENS, _SECONDS):
+        if tokens in row and time in row:
             return positive(tokens), positive(time) * _SECONDS[time]
     raise ValueError("the tokens or the time is missing")

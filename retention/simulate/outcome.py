@@ -1,6 +1,7 @@
 """What a replay counts, and whether one replay's lead over another is more than noise."""
 
 import dataclasses
+import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -72,12 +73,12 @@ def all_rewards(window: Trace) -> Fraction:
 
 def stretch_of(window: Trace) -> int:
     """A minute, as in the paper, unless that makes fewer than 6 stretches or more than 120."""
-    return max(min(MINUTE, window.horizon // 6), -(-window.horizon // 120), 1)
+    return max(min(MINUTE, window.horizon // 6), math.ceil(window.horizon / 120), 1)
 
 
 def new_ledger(window: Trace, stretch: int) -> np.ndarray:
     """For each stretch [S,2]: the net change in storage, and each change times its delay."""
-    return np.zeros((max(1, -(-window.horizon // stretch)), 2), np.int64)
+    return np.zeros((max(1, math.ceil(window.horizon / stretch)), 2), np.int64)
 
 
 def summarise(window: Trace, tally: np.ndarray, ledger: np.ndarray, stretch: int) -> Outcome:
@@ -134,13 +135,13 @@ class Gain(NamedTuple):
 
 
 def gain(ours: list[Outcome], theirs: list[Outcome], price: Fraction, seed: int | None) -> Gain:
-    """Pairs two policies' replays of the same windows, stretch by stretch (section 10).
+    """Pairs two policies' replays of the same windows, stretch by stretch (paper, section 10).
 
     Neighbouring stretches are not independent, so the interval is descriptive.
     """
-    mine, other = (np.hstack([outcome.timeline for outcome in side]) for side in (ours, theirs))
-    lookups = mine[0]
-    lead = (mine[1] - other[1]) - float(price) * (mine[2] - other[2])
+    lookups, our_rewards, our_storage, _ = np.hstack([outcome.timeline for outcome in ours])
+    _, their_rewards, their_storage, _ = np.hstack([outcome.timeline for outcome in theirs])
+    lead = (our_rewards - their_rewards) - float(price) * (our_storage - their_storage)
 
     def per_lookup(lead: np.ndarray, lookups: np.ndarray, axis: int = -1) -> np.ndarray:
         return lead.sum(axis) / np.maximum(lookups.sum(axis), 1)

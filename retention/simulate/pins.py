@@ -81,7 +81,7 @@ def _run(
     tally: np.ndarray,
 ) -> None:
     (times, offsets, blocks), (rewards, sizes) = trace, weights
-    by_rank, by_expiry = [(0, 0)][:0], [(0, 0)][:0]
+    by_rank, by_expiry = [(0, 0)][:0], [(0, 0)][:0]  # Empty heaps, of a type that Numba can see.
     stored = uses = end = 0
     while end < len(times):
         start, now = end, times[end]

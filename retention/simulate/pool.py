@@ -49,14 +49,17 @@ class PoolReplay(NamedTuple):
     fallen_back: float  # The share of the requests that count, for which LRU made room.
 
 
-def require_fits(window: Trace, capacity: int, truncate: bool = False) -> None:
+def require_unweighted(window: Trace) -> None:
     require(
         not len(window.rewards.per_block),
         "In a pool every block takes one slot and earns one hit. Leave out --reward.",
     )
+
+
+def require_fits(window: Trace, capacity: int) -> None:
     longest = int(np.diff(window.offsets).max(initial=0))
     require(
-        truncate or longest <= capacity,
+        longest <= capacity,
         f"The pool of {capacity:,} blocks is smaller than the longest request of "
         f"{window.source.name}, which has {longest:,}. Raise --capacity or --capacity_gib, or give "
         "--truncate to store only the start of such a request.",
@@ -119,11 +122,11 @@ def _indices(widths: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """`EvictionTable.indices` [C,B+1] from the hazards [C,B], by trying every horizon."""
     found = np.full((len(rates), len(widths) + 1), NEVER, np.int64)
     for curve, own in enumerate(rates):
-        chances = -np.expm1(-own * widths)
+        probabilities = -np.expm1(-own * widths)
         for age in range(len(widths)):
             hits = held = best = 0.0
             for band in range(age, len(widths)):
-                more = (1 - hits) * chances[band]
+                more = (1 - hits) * probabilities[band]
                 hits, held = hits + more, held + more / own[band]
                 best = max(best, hits / held)
             found[curve, age] = round(STEPS * math.log2(best))

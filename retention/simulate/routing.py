@@ -8,6 +8,7 @@ No router here asks a replica what it has evicted, so the routes do not depend o
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -32,11 +33,9 @@ def routed(trace: Trace, replicas: int, routing: Routing) -> Trace:
     )
 
     def copied(weights: Weights) -> Weights:
-        return (
-            Weights(weights.per_block[originals], weights.unit)
-            if weights.per_block.size
-            else weights
-        )
+        if not len(weights.per_block):
+            return weights
+        return Weights(weights.per_block[originals], weights.unit)
 
     return dataclasses.replace(
         trace,
@@ -66,7 +65,7 @@ def _sticky(trace: Trace, replicas: int) -> np.ndarray:
 
 
 def _prefix_aware(trace: Trace, replicas: int) -> np.ndarray:
-    sent = np.zeros((replicas, -(-len(trace.keys) // 8)), np.uint8)
+    sent = np.zeros((replicas, math.ceil(len(trace.keys) / 8)), np.uint8)
     return _longest_matches(trace.offsets, trace.blocks, sent)
 
 

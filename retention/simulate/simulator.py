@@ -7,12 +7,12 @@ linked list in place of a heap, and one more list keeps the order of eviction.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from retention.compiling import compiled_in_place
 from retention.quantities import LONGEST
+from retention.settings import Eviction
 from retention.simulate.outcome import (
     HITS,
     RAW_HITS,
@@ -25,7 +25,7 @@ from retention.simulate.outcome import (
 )
 from retention.traces.trace import Trace
 
-NEVER = 2 * LONGEST  # A timeout that no trace outlasts.
+FOREVER = 2 * LONGEST  # A timeout that no trace outlasts.
 BEFORE, AFTER = 0, 1
 
 
@@ -34,7 +34,7 @@ class Cache:
     """A store's rules. The defaults are the model's: no size limit, and every access renews."""
 
     capacity: int | None = None  # In blocks.
-    eviction: Literal["lru", "fifo"] = "lru"
+    eviction: Eviction = "lru"
     tails_first: bool = True  # As engines evict. The paper's baselines evict heads first.
     hits_renew: bool = True  # If not, only the blocks that a request had to compute are renewed.
 
@@ -44,7 +44,7 @@ MODEL = Cache()
 
 def simulate(
     window: Trace,
-    timeouts: Sequence[int] = (NEVER,),  # [G] microseconds
+    timeouts: Sequence[int] = (FOREVER,),  # [G] microseconds
     groups: np.ndarray | None = None,  # [M]; unset, all blocks are in group 0
     cache: Cache = MODEL,
     stretch: int | None = None,
@@ -65,7 +65,7 @@ def run(
         np.zeros(len(window.blocks), np.uint16) if groups is None else groups,
         (window.rewards.per_block, window.sizes.per_block),
         (queues, lifetimes),
-        NEVER if cache.capacity is None else min(cache.capacity * window.sizes.unit, NEVER),
+        FOREVER if cache.capacity is None else min(cache.capacity * window.sizes.unit, FOREVER),
         (cache.eviction == "lru", cache.tails_first, cache.hits_renew),
         (np.zeros(count, np.bool_), np.empty(count, np.int64), np.empty(count, np.uint16)),
         empty_lists(count, len(lifetimes)),
@@ -124,7 +124,7 @@ def _run(
     (times, offsets, blocks), (rewards, sizes), (queues, lifetimes) = trace, weights, timers
     (lru, tails_first, hits_renew), (present, expiry, wanted) = rules, state
     horizon, stretch = clock
-    count, bounded = len(present), capacity < NEVER
+    count, bounded = len(present), capacity < FOREVER
     stored = end = 0
     while True:  # One batch at a time, and last an empty one at the horizon.
         start = end

@@ -71,14 +71,10 @@ def _headline(result: "Result") -> str:
         return f"Use the timeouts by {result.profile.grouping.title}{pool}."
     if result.recommendation == "lru":
         leads = result.gain_over_lru and result.gain_over_lru.mean > 0
-        reason = (
-            "these timeouts show no clear gain over it"
-            if leads
-            else "it hits at least as often as these timeouts"
-        )
-        return (
-            f"Keep LRU{pool}: {reason}." if pool else f"Keep LRU: with the same memory, {reason}."
-        )
+        opening = f"Keep LRU{pool}:" if pool else "Keep LRU: with the same memory,"
+        if leads:
+            return f"{opening} these timeouts show no clear gain over it."
+        return f"{opening} it hits at least as often as these timeouts."
     timeout = (result.timeouts if len(set(result.timeouts)) == 1 else result.single.timeouts)[0]
     if not timeout:
         return "At this price, caching shows no clear gain over keeping nothing."
@@ -151,10 +147,8 @@ def _sizing(result: "Result") -> Iterator[str]:
     """A cold start understates memory. In a pool, the size is settled."""
     cold, running = result.windows[result.judged_on], result.running
     if result.pool:
-        if (
-            not result.settings.warm
-            and result.pool.outcome.mean_blocks < 0.9 * result.pool.capacity
-        ):
+        fills_slowly = result.pool.outcome.mean_blocks < 0.9 * result.pool.capacity
+        if fills_slowly and not result.settings.warm:
             yield "The pool starts empty and is slow to fill. Give --warm to judge a running one."
         return
     if running.mean_blocks > (1 + _WORTH_SAYING) * cold.mean_blocks:

@@ -16,7 +16,7 @@ from retention.solve.envelope import trace_out
 from retention.solve.pool_result import ROUTINGS, PoolResult
 from retention.solve.recipes import Recipe
 from retention.solve.result import Result
-from retention.traces.trace import Trace
+from retention.traces.trace import Trace, last_span
 
 Curve = list[tuple[float, float]]  # Blocks and hit rate.
 
@@ -60,7 +60,7 @@ def eviction_curves(result: PoolResult) -> dict[str, Curve]:
             curves[name].append((size, replay.outcome.hit_rate))
     if routing := result.better_routing:
         dealt = routed(result.trace, result.settings.replicas, routing)
-        held = dealt.window(*list(result.spans.values())[-1], warm=True)
+        held = dealt.window(*last_span(result.spans), warm=True)
         curves[f"LRU, {ROUTINGS[routing]} routing"] = [
             (size, pool.lru(held, size).outcome.hit_rate) for size in sizes
         ]

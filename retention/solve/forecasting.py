@@ -36,7 +36,7 @@ _BLEND = np.divide(KNOT_WEIGHTS, BETWEEN_KNOTS)
 
 def fit(signals: Signals, table: EvictionTable) -> EvictionTable:
     """`table` as an index, with the hazards and effects that best explain `signals`."""
-    kept = slice(None, None, -(-len(signals.lengths) // _MOST_RUNS))
+    kept = slice(None, None, math.ceil(len(signals.lengths) / _MOST_RUNS))
     levels = {name: signals.levels(name)[kept] for name in SIGNALS}
     levels = {name: own for name, own in levels.items() if own.min() < own.max()}
     common = {

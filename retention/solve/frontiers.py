@@ -8,7 +8,7 @@ from typing import Any
 from retention.groupings import Grouping
 from retention.profile import Profile
 from retention.quantities import GIB, SECOND
-from retention.settings import FrontierSettings, Policy, as_json
+from retention.settings import FrontierSettings, Policy, as_flags
 from retention.simulate.evaluation import score
 from retention.simulate.outcome import Outcome, all_rewards
 from retention.solve import goals
@@ -79,7 +79,7 @@ class FrontierTables:
                     for policy, (row, answer) in self.best_single.items()
                 },
                 "trace": self.trace.to_json(),
-                "settings": as_json(self.settings),
+                "settings": as_flags(self.settings),
                 **provenance("ortools", "highspy"),
             }
         )

@@ -47,14 +47,16 @@ class Answer:
 
 def block_prefill_cost(prefill_cost: Number, source: Source) -> Fraction:
     """What one hit saves, in money."""
-    require(source.block_size is not None, "--prefill_cost needs --block_size for this log.")
-    return exact(prefill_cost, "") * (source.block_size or 0) / 10**6
+    if source.block_size is None:
+        raise UserError("--prefill_cost needs --block_size for this log.")
+    return exact(prefill_cost, "--prefill_cost") * source.block_size / 10**6
 
 
 def price_in_hits(memory_cost: Number, prefill_cost: Number, source: Source) -> Fraction:
     """λ, from the costs of a GiB-hour and of a million prefilled tokens."""
     hit = block_prefill_cost(prefill_cost, source)
-    return exact(memory_cost, "") / 3600 / source.blocks_in(1, "--memory_cost") / hit
+    gib_second = exact(memory_cost, "--memory_cost") / 3600
+    return gib_second / source.blocks_in(1, "--memory_cost") / hit
 
 
 def stated_price(goal: Goal, source: Source) -> Fraction | None:
@@ -72,13 +74,14 @@ def mixture_for(goal: Goal, problem: Problem, policy: Policy) -> Mixture:
     if goal.hit_rate is None:
         return front.within(_budget(goal, problem.window))
     most = front.points[-1].reward / all_rewards(problem.window)
+    wanted = exact(goal.hit_rate, "--hit_rate")
     require(
-        exact(goal.hit_rate, "") <= most,
+        wanted <= most,
         f"--hit_rate={goal.hit_rate} cannot be met: on the time that is fitted, these timeouts "
         f"reach at most {math.floor(most * 10**4) / 10**4}, with "
         f"{_memory(front.points[-1], problem.window)}.",
     )
-    return front.reaching(exact(goal.hit_rate, "") * all_rewards(problem.window))
+    return front.reaching(wanted * all_rewards(problem.window))
 
 
 def price_for_pool(recipe: Recipe, problem: Problem, capacity: int) -> Fraction:
@@ -122,11 +125,8 @@ def meet(
         def rules(p: "Programme") -> list[Any]:
             return [*([rule(p)] if rule else []), *(constraints(p) if constraints else [])]
 
-        closure, tables, names = (
-            problem.closure(policy),
-            problem.tables(policy),
-            problem.grouping.names,
-        )
+        closure, tables = problem.closure(policy), problem.tables(policy)
+        names = problem.grouping.names
         chosen, gap = programs.integer(closure, tables, names, objective, rules, goal.time_limit)
         return problem.point(policy, chosen), gap
 
@@ -142,6 +142,10 @@ def meet(
         halfway = (math.ceil(reward * unit) - 0.5) / unit  # Safe from rounding on either side.
         return solve(lambda p: -p.block_seconds, lambda p: p.hits >= halfway)
 
+    def best_within(block_seconds: float) -> tuple[Point, float]:
+        scale = block_seconds or 1
+        return solve(lambda p: p.hits, lambda p: p.block_seconds / scale <= block_seconds / scale)
+
     if goal.hit_rate is not None:
         point, gap = cheapest(mixture.reward)
         if point.reward < mixture.reward:
@@ -149,12 +153,10 @@ def meet(
         return Answer(point, mixture.price, mixture, gap)
 
     budget = _budget(goal, problem.window)
-    for allowed in (float(budget), float(budget) * (1 - 1e-6)):  # In case HiGHS rounds past it.
-        scale = allowed or 1
-        point, gap = solve(lambda p: p.hits, lambda p: p.block_seconds / scale <= allowed / scale)  # noqa: B023
-        if point.block_seconds <= budget:
-            break
-    else:
+    point, gap = best_within(float(budget))
+    if point.block_seconds > budget:  # HiGHS rounded past it.
+        point, gap = best_within(float(budget) * (1 - 1e-6))
+    if point.block_seconds > budget:
         raise SolverError("HiGHS returned a profile over the budget.")
     if not point.reward and mixture.high.reward:
         least = _memory(cheapest(Fraction(1, unit))[0], problem.window)

@@ -51,28 +51,29 @@ def optimize(
             `lambda p: [p.timeouts <= 300]`. HiGHS then solves an integer programme.
     """
     require(constraints is None or callable(constraints), "constraints should be a function.")
-    asked, started = settings, time.perf_counter()
-    cuts, before_test, fitted_until = cut_for_fitting(trace, asked)
-    capacity, curve = capacity_of(asked, trace.source), curve_for(asked.prefill_curve, trace)
+    started = time.perf_counter()
+    cuts, before_test, fitted_until = cut_for_fitting(trace, settings)
+    capacity, curve = capacity_of(settings, trace.source), curve_for(settings.prefill_curve, trace)
     past, seen = trace.window(0, before_test), trace.window(0, fitted_until)
 
-    recipes = selection.candidates(asked, past)
-    pool = None if asked.is_stated else capacity
-    recipe, trials = recipes[0], list[selection.Trial]()
+    recipes = selection.candidates(settings, past)
+    pool = None if settings.is_stated else capacity  # The size to fit the timeouts to, if any.
+    recipe = recipes[0]
+    trials: list[selection.Trial] = []
     if len(recipes) > 1:
-        guide = _guide_price(asked, recipes[1], seen, pool)
-        recipe, trials = selection.choose(recipes, past, guide, asked.seed, progress, pool)
+        guide = _guide_price(settings, recipes[1], seen, pool)
+        recipe, trials = selection.choose(recipes, past, guide, settings.seed, progress, pool)
     chosen = time.perf_counter()
 
     progress("Fitting and replaying", 0, 3)
-    answer, profile, certificate, fitted = _fit(asked, recipe, seen, pool, constraints)
-    profile = signed(profile, asked, seen, recipe.policy)
+    answer, profile, certificate, fitted = _fit(settings, recipe, seen, pool, constraints)
+    profile = signed(profile, settings, seen, recipe.policy)
     alone = Recipe("global", grid=recipe.grid)
     single = alone.fit(alone.problem(seen), answer.price)
     solved = time.perf_counter()
 
     progress("Fitting and replaying", 1, 3)
-    views = {name: trace.window(*span, warm=asked.warm) for name, span in cuts.items()}
+    views = {name: trace.window(*span, warm=settings.warm) for name, span in cuts.items()}
     windows = {
         name: fitted if cuts[name] == (0, fitted_until) else score(view, profile)
         for name, view in views.items()
@@ -84,23 +85,23 @@ def optimize(
     if capacity:
         lru["capacity"], capped = Lru.of(judged, capacity), score(judged, profile, Cache(capacity))
     ours, rival = capped or windows[last], lru.get("capacity" if capacity else "equal_mean")
-    lead = gain([windows[last]], [single_outcome], answer.price, asked.seed)
+    lead = gain([windows[last]], [single_outcome], answer.price, settings.seed)
     if capacity:
-        needs_groups = _needs_groups_in_pool(judged, single, ours, lru["capacity"], asked.seed)
+        needs_groups = _needs_groups_in_pool(judged, single, ours, lru["capacity"], settings.seed)
     else:
-        needs_groups = lead.clear or not _beats_lru(judged, single_outcome, asked.seed)
+        needs_groups = lead.clear or not _beats_lru(judged, single_outcome, settings.seed)
     if answer.gap is not None:  # One timeout at the same price may break a constraint or the goal.
-        needs_groups |= bool(constraints) or not goals.is_met(asked, seen, score(seen, single))
+        needs_groups |= bool(constraints) or not goals.is_met(settings, seen, score(seen, single))
     warmed = running_window(trace, *cuts[last])
-    running = windows[last] if asked.warm and cuts[last][0] else score(warmed, profile)
+    running = windows[last] if settings.warm and cuts[last][0] else score(warmed, profile)
     rolling = None
-    if asked.refit_every:
+    if settings.refit_every:
         require(last != "train", "--refit_every needs held-out time. Change --split.")
-        every = microseconds(asked.refit_every, "--refit_every")
+        every = microseconds(settings.refit_every, "--refit_every")
         rolling = _rolling(trace, judged, cuts[last][0], seen.horizon, every, recipe, profile)
     return Result(
         trace=trace,
-        settings=asked,
+        settings=settings,
         spans=cuts,
         fitted_until=fitted_until,
         recipe=recipe,
@@ -114,12 +115,12 @@ def optimize(
         gain=lead,
         lru=lru,
         capped=capped,
-        gain_over_lru=gain_in_hits(ours, rival.outcome, asked.seed) if rival else None,
+        gain_over_lru=gain_in_hits(ours, rival.outcome, settings.seed) if rival else None,
         needs_groups=needs_groups,
         running=running,
         warmed=warmed,
         rolling=rolling,
-        eviction=_best_eviction(trace, asked, capacity, progress) if capacity else None,
+        eviction=_best_eviction(trace, settings, capacity, progress) if capacity else None,
         curve=curve,
         timings={
             "choose": chosen - started,
@@ -129,11 +130,11 @@ def optimize(
     )
 
 
-def cut_for_fitting(trace: Trace, asked: Settings) -> tuple[Spans, int, int]:
+def cut_for_fitting(trace: Trace, settings: Settings) -> tuple[Spans, int, int]:
     """The windows, the time before the test window, and the time that is fitted."""
-    cuts = spans(trace, asked.split, whole_days=not asked.is_papers)
+    cuts = spans(trace, settings.split, whole_days=not settings.is_papers)
     before_test = cuts["test"][0] if "test" in cuts else trace.horizon
-    refit = asked.grouping is None if asked.refit is None else asked.refit
+    refit = settings.grouping is None if settings.refit is None else settings.refit
     return cuts, before_test, before_test if refit else cuts["train"][1]
 
 
@@ -143,32 +144,32 @@ def running_window(trace: Trace, start: int, end: int) -> Trace:
 
 
 def _best_eviction(
-    trace: Trace, asked: Settings, capacity: int, progress: Progress
+    trace: Trace, settings: Settings, capacity: int, progress: Progress
 ) -> PoolResult | None:
     """What `pool` finds. It counts whole blocks, so it has nothing to say of weighed ones."""
     if len(trace.rewards.per_block):
         return None
-    split = asked.split or ((40, 20, 40) if asked.is_papers else None)
+    split = settings.split or ((40, 20, 40) if settings.is_papers else None)
     settings = PoolSettings(
         split=split,
         capacity=capacity,
         truncate=True,
-        forget_after=asked.forget_after,
-        prefill_curve=asked.prefill_curve,
-        prefill_cost=asked.prefill_cost,
-        memory_cost=asked.memory_cost,
-        seed=asked.seed,
+        forget_after=settings.forget_after,
+        prefill_curve=settings.prefill_curve,
+        prefill_cost=settings.prefill_cost,
+        memory_cost=settings.memory_cost,
+        seed=settings.seed,
     )
     return optimize_pool(trace, settings=settings, progress=progress)
 
 
-def _guide_price(asked: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:
+def _guide_price(settings: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:
     """Candidates are compared at one price: the goal's, on the frontier of `recipe`."""
     if pool:
         return goals.price_for_pool(recipe, recipe.problem(seen), pool)
-    price = goals.stated_price(asked, seen.source)
+    price = goals.stated_price(settings, seen.source)
     if price is None:
-        return goals.mixture_for(asked, recipe.problem(seen), recipe.policy).price
+        return goals.mixture_for(settings, recipe.problem(seen), recipe.policy).price
     return price
 
 
@@ -186,22 +187,21 @@ def _beats_lru(judged: Trace, outcome: Outcome, seed: int | None) -> bool:
 
 
 def _fit(
-    asked: Settings,
+    settings: Settings,
     recipe: Recipe,
     seen: Trace,
     pool: int | None,
     constraints: "Constraints | None",
 ) -> tuple[goals.Answer, Profile, Certificate, Outcome]:
-    problem, price = recipe.problem(seen), goals.stated_price(asked, seen.source)
+    problem, price = recipe.problem(seen), goals.stated_price(settings, seen.source)
     if pool:
         price = goals.price_for_pool(recipe, problem, pool)
-        asked = dataclasses.replace(asked, price=price)
+        settings = dataclasses.replace(settings, price=price)
     if price is None or constraints:
-        answer = goals.meet(asked, problem, recipe.policy, constraints)
+        answer = goals.meet(settings, problem, recipe.policy, constraints)
     else:
-        answer = goals.Answer(
-            problem.solve(price, recipe.policy, asked.solver, recipe.shrink), price
-        )
+        point = problem.solve(price, recipe.policy, settings.solver, recipe.shrink)
+        answer = goals.Answer(point, price)
     outcome = problem.audit(answer.point)
     profile = recipe.profile(problem, answer.point, answer.price)
     if recipe.margin:
@@ -219,9 +219,15 @@ def _fit(
 
 
 def _rolling(
-    trace: Trace, judged: Trace, start: int, memory: int, every: int, recipe: Recipe, first: Profile
+    trace: Trace,
+    judged: Trace,
+    start: int,
+    lookback: int,
+    every: int,
+    recipe: Recipe,
+    first: Profile,
 ) -> Outcome:
-    """Replays `judged`, which begins at `start`, refitting each time on the last `memory` of time.
+    """Replays `judged`, which begins at `start`, refitting each time on the last `lookback`.
 
     The groups stay as they are. A stored block keeps the timeout that it was written with.
     """
@@ -232,9 +238,9 @@ def _rolling(
     )
     timeouts, groups = list(first.microseconds), assign(first.grouping, judged)
     for elapsed in range(every, judged.horizon, every):
-        recent = trace.window(max(0, start + elapsed - memory), start + elapsed)
-        timeouts += recipe.fit(
-            Problem(recent, first.grouping, recipe.grid), first.price
-        ).microseconds
+        recent = trace.window(max(0, start + elapsed - lookback), start + elapsed)
+        refitted = recipe.fit(Problem(recent, first.grouping, recipe.grid), first.price)
+        # Each fit adds a set of groups, in which all later lookups write.
+        timeouts += refitted.microseconds
         groups[judged.offsets[np.searchsorted(judged.times, elapsed)] :] += len(first.grouping)
     return simulate(judged, timeouts, groups)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from retention.eviction.table import EvictionKind, EvictionTable
 from retention.profile import Profile
 from retention.quantities import MONTH, SECOND, amount, duration, memory
-from retention.settings import PoolSettings, Routing, as_json
+from retention.settings import PoolSettings, Routing, as_flags
 from retention.simulate import latency, pool
 from retention.simulate.evaluation import Lru
 from retention.simulate.outcome import Gain, Outcome
@@ -200,9 +200,10 @@ class PoolResult:
 
     def advice(self) -> list[str]:
         """The recommendation, the evidence and what it rests on, in sentences."""
-        said = [self.headline(), self.evidence(), *self.worth(), *self._of_routing()]
         if self.recommendation == self.better_routing:
             said = [self.headline(), *self._of_routing(), *self.worth(), self.evidence()]
+        else:
+            said = [self.headline(), self.evidence(), *self.worth(), *self._of_routing()]
         if self.fallen_back:
             said.append(f"The pool fell back to LRU for {self.fallen_back:.1%} of the requests.")
         if (logged := self.logged_token_hit_rate) is not None:
@@ -245,7 +246,7 @@ class PoolResult:
                 "spans": {name: [t / SECOND for t in span] for name, span in self.spans.items()},
                 "advice": self.advice(),
                 "trace": self.trace.to_json(),
-                "settings": as_json(self.settings),
+                "settings": as_flags(self.settings),
                 **provenance("numba", "scipy"),
             }
         )

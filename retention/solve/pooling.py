@@ -22,7 +22,7 @@ from retention.solve.envelope import trace_out
 from retention.solve.pool_result import ROUTINGS, PoolResult, RoutingTrial
 from retention.solve.recipes import Recipe, signed
 from retention.solve.selection import folds_of
-from retention.traces.trace import Spans, Trace, spans
+from retention.traces.trace import Spans, Trace, last_span, spans
 from specjax.io.keywords import as_keywords, checked
 from specjax.io.progress import Progress, silent
 
@@ -75,7 +75,7 @@ def _choose(
 
 def _past_and_judged(trace: Trace, cuts: Spans) -> tuple[Trace, Trace]:
     past = trace.window(0, cuts["test"][0]) if "test" in cuts else trace
-    return past, trace.window(*list(cuts.values())[-1], warm=True)
+    return past, trace.window(*last_span(cuts), warm=True)
 
 
 def _least_lru(window: Trace, capacity: int, hits: int) -> Lru:
@@ -89,7 +89,10 @@ def _least_lru(window: Trace, capacity: int, hits: int) -> Lru:
         short, enough = enough.capacity, lru(2 * enough.capacity)
     while enough.capacity - short > max(1, short // 100):
         middle = lru((short + enough.capacity) // 2)
-        short, enough = (middle.capacity, enough) if middle.outcome.hits < hits else (short, middle)
+        if middle.outcome.hits < hits:
+            short = middle.capacity
+        else:
+            enough = middle
     return enough
 
 
@@ -101,7 +104,9 @@ def optimize_pool(
     """Chooses and fits an eviction policy before the test window, and replays it there."""
     capacity, cuts = capacity_of(settings, trace.source), spans(trace, settings.split)
     assert capacity is not None
-    pool.require_fits(trace, capacity, settings.truncate)
+    pool.require_unweighted(trace)
+    if not settings.truncate:
+        pool.require_fits(trace, capacity)
     curve = latency.curve_for(settings.prefill_curve, trace)
     tariff = Tariff.of(settings.memory_cost, settings.prefill_cost, trace.source)
     replicas, seed = settings.replicas, settings.seed
@@ -112,7 +117,8 @@ def optimize_pool(
         learn("history", past, forget_after=settings.forget_after).forget_after,
         reserve=math.ceil(_RESERVE * past.lookups / replicas),
     )
-    kind, trials = settings.evict_by, dict[EvictionKind, float]()
+    kind = settings.evict_by
+    trials: dict[EvictionKind, float] = {}
     if kind is None:
         kind, trials = _choose(past, plain, seed, progress)
     table = _FITTERS[kind](past, plain)

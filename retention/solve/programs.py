@@ -126,8 +126,9 @@ def integer(
         raise SolverError(f"HiGHS found no profile in {time_limit:g} s. Raise --time_limit.")
     if best.status == cp.OPTIMAL:
         # Among equally good profiles, take the one with the least storage and thresholds.
-        lean = programme.block_seconds + 1e-3 * cp.sum(x[:count]) if count else 0
-        tie = cp.Problem(cp.Minimize(lean), [*rules, goal >= best.value - 1e-9 * abs(best.value)])
+        storage = programme.block_seconds + 1e-3 * cp.sum(x[:count]) if count else 0
+        as_good = goal >= best.value - 1e-9 * abs(best.value)
+        tie = cp.Problem(cp.Minimize(storage), [*rules, as_good])
         first = goal.value
         _solve(tie, accept=None, **options)
         if tie.status == cp.OPTIMAL:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from retention.assignment import learn
 from retention.profile import Profile
 from retention.quantities import LONGEST, SECOND
-from retention.settings import Family, Kind, Policy, as_json
+from retention.settings import Family, Kind, Policy, as_flags
 from retention.solve import grids
 from retention.solve.problem import Grid, Point, Problem
 from retention.traces.trace import Trace
@@ -57,7 +57,7 @@ def signed(profile: Profile, asked: object, seen: Trace, policy: str) -> Profile
         "seconds": seen.horizon / SECOND,
         "lookups": seen.lookups,
         "policy": policy,
-        "settings": as_json(asked),
+        "settings": as_flags(asked),
         "block_bytes": source.block_bytes,
         "models": list(seen.models),
         **provenance(),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from retention.profile import Profile
 from retention.quantities import SECOND
-from retention.settings import Settings, as_json
+from retention.settings import Settings, as_flags
 from retention.simulate.evaluation import Lru
 from retention.simulate.latency import PrefillCurve, Ttft
 from retention.simulate.outcome import Gain, Outcome
@@ -183,7 +183,7 @@ class Result:
                 "advice": self.advice(),
                 "selection": [trial.to_json() for trial in self.trials],
                 "trace": self.trace.to_json(),
-                "settings": as_json(self.settings),
+                "settings": as_flags(self.settings),
                 "timings": self.timings,
                 **provenance("numba", "ortools", "cvxpy", "highspy"),
             }

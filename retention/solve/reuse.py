@@ -61,7 +61,7 @@ def _runs(
     batches: np.ndarray,  # [N,2]: 1 + the first request of a block's latest batch, and previous
     writers: np.ndarray,  # [N,2]: the groups that those two batches wrote
 ) -> np.ndarray:
-    runs = [(0, 0, 0, 0, 0)]
+    runs = [(0, 0, 0, 0, 0)]  # This entry sets the type, and is dropped.
     batch = 0
     for request in range(len(times)):
         closing = request == len(times) - 1

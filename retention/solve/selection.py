@@ -107,14 +107,16 @@ def contest(
     """`replay` fits a recipe on a fold's first window and scores it on the second."""
     if len(recipes) == 1 or not folds:
         return recipes[0], []
-    best, record, trials = recipes[0], list[Outcome](), []
+    best, trials = recipes[0], []
+    record: list[Outcome] = []  # The survivor's replays.
     for done, recipe in enumerate(recipes):
         progress("Choosing a grouping", done, len(recipes))
         outcomes = [replay(recipe, seen, held) for seen, held in folds]
         lead = gain(outcomes, record or outcomes, charged, seed)
         # History is the one expected to win, so it needs one standard error. The others are many
         # tries at the same data, and need two.
-        won = not record or lead.mean > (1 if recipe.kind == "history" else 2) * lead.error + 1e-12
+        errors = 1 if recipe.kind == "history" else 2
+        won = not record or lead.mean > errors * lead.error + 1e-12
         utility = sum(outcome.utility(charged) for outcome in outcomes)
         lookups = max(1, sum(outcome.lookups for outcome in outcomes))
         trials.append(Trial(recipe, float(utility / lookups), best.title, lead, won))

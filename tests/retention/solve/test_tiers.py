@@ -14,7 +14,7 @@ import retention
 from retention.quantities import SECOND
 from retention.simulate import tiers as replay
 from retention.simulate.tiers import Tier
-from retention.solve import tiers as tiered
+from retention.solve import tier_closure
 from retention.solve.problem import Problem
 from specjax.io.errors import UserError, UserNotice
 from tests.retention import oracle
@@ -48,8 +48,8 @@ def check(case, tiers, policy, grid, seconds):
     problem = Problem(case.trace, case.grouping, grid)
     top, smallest = enumerated(case, tiers, seconds, policy)
     for solver in ("mincut", "highs"):
-        found = tiered.solve(problem, tiers, policy, solver)
-        assert tiered.audit(problem, tiers, found).utility == found.utility == top
+        found = tier_closure.solve(problem, tiers, policy, solver)
+        assert tier_closure.audit(problem, tiers, found).utility == found.utility == top
         assert [[time / SECOND for time in point.timeouts] for point in found.points] == smallest
 
 
@@ -109,9 +109,9 @@ def test_one_tier_equals_optimize(traffic, flags):
 
 def test_the_audit_refuses_a_wrong_account(traffic):
     problem, tiers = Problem(traffic, oracle.GROUPINGS["depth"], "wide"), [Tier(Fraction(0), 1)]
-    found = tiered.solve(problem, tiers, "ordered")
+    found = tier_closure.solve(problem, tiers, "ordered")
     with pytest.raises(retention.SolverError, match="replay"):
-        tiered.audit(problem, tiers, dataclasses.replace(found, utility=found.utility + 1))
+        tier_closure.audit(problem, tiers, dataclasses.replace(found, utility=found.utility + 1))
 
 
 def test_sizes_and_money(command, jsonl, tmp_path):
@@ -150,7 +150,7 @@ def test_lrus_sizes_are_the_best_of_all():
         itertools.product(range(6), repeat=2),
         key=lambda sizes: replay.simulate_lru(trace, tiers, sizes).utility,
     )
-    assert all(best) and tiered.best_lru_sizes(trace, tiers) == list(best)
+    assert all(best) and tier_closure.best_lru_sizes(trace, tiers) == list(best)
 
 
 @pytest.mark.parametrize(
