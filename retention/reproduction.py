@@ -48,6 +48,18 @@ class Reproduction:
             "FIFO": rows("capacity", policy="FIFO"),
         }
 
+    def curves(self) -> dict[str, dict[str, plots.Curve]]:
+        """Hit rate against mean memory on the test window, by trace and policy."""
+        return {
+            trace: {
+                name: [
+                    (row["mean_blocks"], row["hit_fraction"]) for row in self.series(trace)[name]
+                ]
+                for name in ("One timeout", "Selected", "Group", "LRU", "FIFO")
+            }
+            for trace in self.traces
+        }
+
     def to_json(self) -> dict[str, Any]:
         return _FORMAT.stamp(
             {"traces": self.traces, "missing": self.missing, **vars(self.summary)}
@@ -74,8 +86,7 @@ def reproduce_paper(options: Reproducing, *, progress: Progress = silent) -> Rep
         _FORMAT.write(output / _SUMMARY, found.to_json())  # First: it marks the folder as ours.
         for table, rows in tables.items():
             write_csv(output / f"{table}.csv", rows)
-        curves = {name: _curves(found.series(name)) for name in paths}
-        figures.save(plots.hits_against_memory(curves), output / _PLOT)
+        figures.save(plots.hits_against_memory(found.curves()), output / _PLOT)
     return found
 
 
@@ -91,10 +102,3 @@ def _available(traces: str | None) -> dict[str, Path]:
         bool(paths), "None of the traces is available. Put them in a folder, and give --traces."
     )
     return paths
-
-
-def _curves(series: Tables) -> dict[str, plots.Curve]:
-    return {
-        name: [(row["mean_blocks"], row["hit_fraction"]) for row in series[name]]
-        for name in ("One timeout", "Selected", "Group", "LRU", "FIFO")
-    }
