@@ -173,7 +173,13 @@ class Training:
     init: str | None = option(
         None, "A drafter to start from. Its shape is kept, and by default its vocabulary."
     )
-    steps: int | None = option(None, "Updates in all. Default: three epochs.")
+    answers: int | None = option(
+        None,
+        "Train on only so many of the corpus's answers, drawn at random. Those of a smaller number "
+        "are among those of a larger, and the held-out answers are the same. Default: all.",
+    )
+    epochs: float = option(3.0, "Passes over the training answers, unless --steps is given.")
+    steps: int | None = option(None, "Updates in all. Default: as many as --epochs take.")
     batch_size: int | None = option(None, "Sequences an update. Default: 4 on a CPU, else 32.")
     anchors: int | None = option(None, "Blocks a sequence. Default: 96 on a CPU, else 512.")
     held_out: int = option(64, "Answers kept out of training; at most a tenth of the corpus.")
@@ -190,5 +196,5 @@ class Training:
 
     def __post_init__(self) -> None:
         at_least(2, self, "budget", "max_length")
-        at_least(1, self, "batch_size", "anchors", "held_out")
-        at_least(0, self, "steps", "seed", "learning_rate")
+        at_least(1, self, "answers", "batch_size", "anchors", "held_out")
+        at_least(0, self, "epochs", "steps", "seed", "learning_rate")

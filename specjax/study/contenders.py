@@ -98,11 +98,20 @@ def _contender(text: str, study: Study, shared: Training | None) -> Contender:
     )
 
 
+def _for_each_size(text: str) -> list[str]:
+    """A recipe with answers=A/B stands for one with answers=A and one with answers=B."""
+    sizes = re.search(r"(?<=:answers=)[\d/]+", text)
+    if not sizes:
+        return [text]
+    return [text[: sizes.start()] + size + text[sizes.end() :] for size in sizes[0].split("/")]
+
+
 def parse_contenders(
     recipes: Sequence[str], drafters: Sequence[str], study: Study, shared: Training
 ) -> list[Contender]:
     contenders: list[Contender] = []
-    for text, training in [*((d, None) for d in drafters), *((r, shared) for r in recipes)]:
+    trained = ((sized, shared) for recipe in recipes for sized in _for_each_size(recipe))
+    for text, training in [*((drafter, None) for drafter in drafters), *trained]:
         try:
             new = _contender(text, study, training)
             taken = {budget for c in contenders if c.name == new.name for budget in c.budgets}

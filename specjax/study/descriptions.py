@@ -72,6 +72,7 @@ def _with_training(
         learning_rate=training["learning_rate"],
         conditions={
             **{name: training[key] for key, name in _CONDITIONS.items()},
+            "answers": training.get("answers") or "all",
             "optimizer": training["design"]["optimizer"],
             "start": training["init"] or "fresh",
             "layers": shape.layers,

@@ -93,7 +93,9 @@ def held_out_count(conversations: int, at_most: int) -> int:
 class Examples:
     """A corpus, cut to length and split by conversation into training and held-out samples."""
 
-    def __init__(self, corpus: Corpus, max_length: int, held_out: int) -> None:
+    def __init__(
+        self, corpus: Corpus, max_length: int, held_out: int, answers: int | None = None
+    ) -> None:
         self.samples = [Sample(tokens[:max_length], n) for tokens, n in corpus.samples]
         self.cut = sum(len(sample.tokens) > max_length for sample in corpus.samples)
         grouped: dict[int, list[int]] = {}
@@ -109,6 +111,16 @@ class Examples:
         self.held_out = [group[n % len(group)] for n, group in enumerate(groups[:count])]
         # A corpus of one prompt has nothing to spare, and is measured on what it trains on.
         self.training = sorted(index for group in groups[count:] or groups for index in group)
+        self.used = self.samples
+        if answers:
+            require(
+                answers <= len(self.training),
+                f"--answers is {answers:,}, but {corpus.folder} has only {len(self.training):,} "
+                "beside those that are held out.",
+            )
+            drawn = np.random.default_rng(0).permutation(self.training)[:answers]
+            self.training = sorted(drawn.tolist())
+            self.used = [self.samples[index] for index in {*self.training, *self.held_out}]
 
 
 def _placed(

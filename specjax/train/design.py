@@ -18,7 +18,7 @@ from specjax.target.loading import Target
 from specjax.train.batches import Examples, Sizes, anchor_positions, held_out_count
 from specjax.train.settings import Bookkeeping
 
-_BUDGET, _EPOCHS = 8, 3
+_BUDGET = 8
 
 
 class Outline(NamedTuple):
@@ -61,8 +61,9 @@ def _sizes(
     batch_size = training.batch_size or math.ceil(tuning.batch_size / replicas) * replicas
     # The study's rate for widths from 2560; narrower layers take larger steps.
     rate = min(3e-3, 6e-4 * max(1, 2560 / width))
+    steps = math.ceil(training.epochs * answers / batch_size)
     return Sizes(
-        math.ceil(_EPOCHS * answers / batch_size) if training.steps is None else training.steps,
+        steps if training.steps is None else training.steps,
         batch_size,
         min(training.anchors or tuning.anchors, most_anchors),
         rate if training.learning_rate is None else training.learning_rate,
@@ -91,7 +92,7 @@ def outline(
     A drafter of --init is taken to be shaped like a new one.
     """
     recipe = checked_recipe(training)
-    trained_on = max(1, answers - held_out_count(answers, training.held_out))
+    trained_on = training.answers or max(1, answers - held_out_count(answers, training.held_out))
     anchors = max(1, min(answer_tokens, training.max_length) - 1)
     sizes = _sizes(training, recipe, config.width, tuning, replicas, trained_on, anchors)
     return Outline(recipe, new_blueprint(training, recipe, config, tuning), sizes)

@@ -29,6 +29,7 @@ class RunSettings:
     budget: int
     design: Json  # The flags of `Design` as given, and every field of the `Recipe`.
     init: str | None
+    answers: int | None = None
     steps: int
     batch_size: int
     anchors: int

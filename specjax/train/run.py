@@ -120,12 +120,14 @@ def _settings(
         "design": dataclasses.asdict(training.design) | dataclasses.asdict(outline.recipe),
         "init": training.init and Path(training.init).name,
     }
+    asked = dataclasses.asdict(training)
+    del asked["epochs"]  # It has become the steps.
     return RunSettings(
-        **dataclasses.asdict(training) | settled,
+        **asked | settled,
         corpus_digest=digest(corpus.samples),
-        longest_sequence=max(len(sample.tokens) for sample in examples.samples),
-        corpus_answers=len(examples.samples),
-        corpus_answer_tokens=sum(max(0, len(tokens) - n) for tokens, n in examples.samples),
+        longest_sequence=max(len(sample.tokens) for sample in examples.used),
+        corpus_answers=len(examples.used),
+        corpus_answer_tokens=sum(max(0, len(tokens) - n) for tokens, n in examples.used),
         target_fingerprint=target.identity.fingerprint,
     )
 
@@ -146,7 +148,8 @@ def train(
     corpus.check_target(target)
     if corpus.unfinished:
         warnings.warn(corpus.unfinished, UserNotice, stacklevel=2)
-    examples = Examples(corpus, min(training.max_length, target.context), training.held_out)
+    longest = min(training.max_length, target.context)
+    examples = Examples(corpus, longest, training.held_out, training.answers)
     if examples.cut:
         announce(f"--max_length cuts {examples.cut} of {len(examples.samples)} sequences.")
     recipe, blueprint, start_from = _choose(training, target, examples, folder)

@@ -210,6 +210,15 @@ def test_one_block_and_its_replay_serve_a_smaller_budget(again, finished):
         assert results["acceptance"][0][key] == own["acceptance"][0][key]
 
 
+def test_a_recipe_is_trained_on_each_number_of_answers(again):
+    alone = "--drafters=", "--live=", "--temperatures=0/0", UNTIMED
+    _, results, _ = again(*alone, "--recipes=dflash:answers=2/8")
+    small, large = "dflash:answers=2", "dflash:answers=8"
+    assert [*results["drafters"]] == [small, large]
+    row = next(r for r in results["acceptance"] if (r["drafter"], r["task"]) == (small, "all"))
+    assert row["against"][large]["differs"] == ["answers"]
+
+
 def test_a_smaller_model_is_described_by_its_matrices(again, target_folder):
     _, results, _ = again(f"--drafters=ngram,{target_folder}:label=model", "--only=drafter")
     stored = safetensors.numpy.load_file(target_folder / "model.safetensors")

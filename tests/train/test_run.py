@@ -442,3 +442,19 @@ def test_a_run_of_the_first_release_goes_on_unrolling_every_anchor(target, corpu
     (tmp_path / "run.json").write_text(json.dumps(document))
     assert trained(tmp_path)["unrolled_share"] == 1
     assert StoredDrafter(str(tmp_path), target).blueprint.network.drafts == 7
+
+
+def test_fewer_answers_are_among_more_and_the_same_are_held_out(corpus):
+    whole, more, fewer = (Examples(corpus, 400, 4, answers) for answers in (None, 20, 5))
+    assert (len(more.training), len(fewer.training)) == (20, 5)
+    assert {*fewer.training} < {*more.training} < {*whole.training}
+    assert fewer.training != whole.training[:5]
+    assert whole.held_out == more.held_out == fewer.held_out
+    with pytest.raises(specjax.UserError, match=r"--answers is 37, but .* has only 36"):
+        Examples(corpus, 400, 4, 37)
+
+
+def test_epochs_are_counted_over_the_answers_that_are_trained_on(target, corpus, tmp_path):
+    training = dataclasses.replace(SHORT, steps=None, answers=6, epochs=1.5, held_out=2)
+    settings = train(target, corpus, tmp_path, training).settings
+    assert (settings.steps, settings.answers, settings.corpus_answers) == (5, 6, 8)
