@@ -20,6 +20,7 @@ from specjax.target.loading import Target
 from specjax.target.shape import DecoderConfig
 
 ARCHITECTURE = "general.architecture"
+DRAFTERS = ("eagle3", "dflash")  # Every other architecture is that of a language model.
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
 # For us alone. llama.cpp has a RoPE scaling as `rope_factors`, and the drafts in its command.
 _ROTARY, _DRAFTS = "specjax.rotary", "specjax.drafts"
@@ -181,7 +182,7 @@ def _head(keys: _Keys, markov_rank: int) -> HeadConfig:
 
 def read_network(document: Json, where: str) -> BlockConfig | EagleConfig:
     architecture = document[ARCHITECTURE]
-    if architecture not in ("eagle3", "dflash"):
+    if architecture not in DRAFTERS:
         raise UserError(f"its architecture is {architecture}, and a drafter's is eagle3 or dflash")
     own = {
         key.removeprefix(f"{architecture}.").replace(".", "_"): key

@@ -233,6 +233,8 @@ def _architecture(document: Json) -> str:
 
 def is_language_model(document: Json) -> bool:
     """EAGLE's own releases call themselves language models too, but have a draft vocabulary."""
+    if gguf_keys.ARCHITECTURE in document:
+        return document[gguf_keys.ARCHITECTURE] not in gguf_keys.DRAFTERS
     is_drafter = _architecture(document) in _READERS or "draft_vocab_size" in document
     return _architecture(document).endswith("ForCausalLM") and not is_drafter
 

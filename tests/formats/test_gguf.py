@@ -108,7 +108,7 @@ def test_another_models_file_is_refused_as_the_target(target, target_folder, our
     with pytest.raises(specjax.UserError, match=r"another model.*3 layers of width 32, not 4"):
         export(ours(eagle()), target, "gguf", tmp_path / "out", gguf_target=other)
     with pytest.raises(specjax.UserError, match="a drafter's is eagle3 or dflash"):
-        specjax.load_drafter(other, target)
+        StoredDrafter(other, target)
 
 
 def test_an_export_replaces_an_earlier_one_and_nothing_else(target, ours, tmp_path, unproved):

@@ -78,6 +78,14 @@ def test_speculation_equals_plain_decoding_of_the_file(pair):
     assert max(max(a.round_lengths) for a in with_twin) > 3
 
 
+def test_a_models_file_drafts_for_another_model(pair):
+    file, twin = pair[0], specjax.load_target(pair[1])
+    plain, drafted = (
+        specjax.generate(twin, own, "Hello", min_confidence=0) for own in (None, file)
+    )
+    assert drafted.token_ids == plain.token_ids and drafted.acceptance_length > 2
+
+
 def test_a_drafter_is_trained_on_one_file_and_runs_on_another(pair, tmp_path, recwarn):
     file, _ = pair
     corpus = specjax.build_corpus(target=file, max_new_tokens=8, limit=2, output=tmp_path / "a")
