@@ -1,7 +1,6 @@
 """Does a real engine hit what `retention pool` predicts, and more than it does as stock?
 
-    python benchmarks/retention_engine.py conversation_trace.jsonl FOLDER --vllm=PATH/TO/vllm
-    python benchmarks/retention_engine.py conversation_trace.jsonl FOLDER    # specjax serve
+    python benchmarks/retention_engine.py --trace=conversation_trace.jsonl
 
 One conversation in eight is sent, at its own times compressed, to a server on loopback with an
 eighth of a pool of 5,062 blocks. A block of 512 tokens becomes one of 32. The model is tiny and
@@ -9,10 +8,9 @@ random: requests take milliseconds, which is the hardest case for the plug-in's 
 
 Three servers get the same traffic. The first logs it, and `pool` fits the first 60% of that log.
 The second is stock, and the third evicts by the profile. All figures but the plug-in's own time are
-for the last 40%. A run that FOLDER already holds is not repeated.
+for the last 40%.
 """
 
-import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -20,10 +18,10 @@ import functools
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,17 +32,19 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 from processes import BIN
-from tables import print_header, print_row
+from reporting import Reported, report
+from specjax_launch import cli
 
 import retention
-from retention.quantities import SECOND
+from retention.simulate.latency import token_hit_rate
 from retention.simulate.routing import routed
-from retention.solve.pool_result import PoolResult
+from specjax.io.documents import Json
+from specjax.io.errors import UserError, require
+from specjax.io.options import option, required
 
 SHARE, BLOCK, NEW_TOKENS = 8, 32, 4
 POOL = 5062 // SHARE
 VOCABULARY, WIDTH, LAYERS, CONTEXT = 256, 64, 2, 8192
-CURVE_TOKENS = (64, 256, 512, 1024, 2048, 4096, 7900)
 # By default vLLM reports usage, and opens a socket to a public address to learn its own.
 OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -53,6 +53,14 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Reported):
+    trace: str = required("The Mooncake conversation trace.")
+    work: str = option(".", "Where to make a folder for the model and the servers' logs.")
+    vllm: str | None = option(None, "vLLM's command. Unset, the server is `specjax serve`.")
+    seconds: float = option(75.0, "The time into which the trace's hour is compressed.")
 
 
 class Reply(NamedTuple):
@@ -102,19 +110,19 @@ def write_model(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def scaled(path: Path, seconds: float) -> Traffic:
+def scaled(path: str, seconds: float) -> Traffic:
     trace = retention.read_trace(path)
     random = np.random.default_rng(0)
     contents = random.integers(1, VOCABULARY, (len(trace.keys), BLOCK), np.uint8)
     tails = (trace.tokens("prompt_tokens") % 512 * BLOCK // 512).clip(1, BLOCK - NEW_TOKENS)
+
+    def prompt(request: int) -> list[int]:
+        blocks = trace.blocks[trace.offsets[request] : trace.offsets[request + 1]]
+        tail = random.integers(1, VOCABULARY, tails[request])
+        return contents[blocks].ravel().tolist() + tail.tolist()
+
     return [
-        (
-            seconds * trace.times[request] / trace.horizon,
-            contents[trace.blocks[trace.offsets[request] : trace.offsets[request + 1]]]
-            .ravel()
-            .tolist()
-            + random.integers(1, VOCABULARY, tails[request]).tolist(),
-        )
+        (seconds * trace.times[request] / trace.horizon, prompt(request))
         for request in routed(trace, SHARE, "sticky").by_replica[0]
     ]
 
@@ -142,7 +150,7 @@ def serving(
                 break
             time.sleep(0.5)
         else:
-            raise SystemExit(f"The server did not start. See {log}.")
+            raise UserError(f"The server did not start. See {log}.")
         yield client
         server.terminate()
         server.wait(60)
@@ -174,14 +182,6 @@ def send(client: httpx2.Client, traffic: Traffic) -> list[Reply]:
             time.sleep(max(0, began + arrival - time.perf_counter()))
             replies.append(senders.submit(complete, client, prompt))
     return [reply.result() for reply in replies]
-
-
-def write_prefill_curve(client: httpx2.Client, path: Path) -> None:
-    random, lines = np.random.default_rng(1), ["prompt_tokens,ttft_s"]
-    for tokens in CURVE_TOKENS:
-        prompts = random.integers(1, VOCABULARY, (3, tokens)).tolist()
-        lines.append(f"{tokens},{np.median([complete(client, own).ttft for own in prompts])}")
-    path.write_text("\n".join(lines))
 
 
 Launch = tuple[list[str], dict[str, str]]  # A command and its variables.
@@ -230,64 +230,46 @@ def run(
     traffic: Traffic,
     profile: retention.Profile | None = None,
 ) -> list[Reply]:
-    saved = folder / f"{name}.json"
-    if not saved.exists():
-        shutil.rmtree(folder / f"{name}_log", ignore_errors=True)  # Of a run that was cut short.
-        with serving(*engine(folder, name, profile), saved.with_suffix(".txt")) as client:
-            replies = send(client, traffic)
-            time.sleep(1)  # vLLM's counters follow its answers.
-            if counted_hits(client) != sum(reply.cached_tokens for reply in replies):
-                raise SystemExit("The server's counter of hits differs from its answers' usage.")
-            if name == "stock":
-                write_prefill_curve(client, folder / "prefill.csv")
-        saved.write_text(json.dumps(replies))
-    return [Reply(*reply) for reply in json.loads(saved.read_text())]
+    with serving(*engine(folder, name, profile), folder / f"{name}.txt") as client:
+        replies = send(client, traffic)
+        time.sleep(1)  # vLLM's counters follow its answers.
+        require(
+            counted_hits(client) == sum(reply.cached_tokens for reply in replies),
+            "The server's counter of hits differs from its answers' usage.",
+        )
+    return replies
 
 
-def print_figures(found: PoolResult, runs: Mapping[str, list[Reply]]) -> None:
-    tested, options = len(found.outcome.request_hits), found.options()
-    print_header("server", "hits, predicted", "counted", "mean TTFT, prefill alone", "measured")
-    for name, option in (("stock", "lru"), ("evicting", "policy")):
-        _, prompts, cached, ttfts, _ = zip(*runs[name][-tested:], strict=True)
-        predicted = options[option]
-        assert predicted.ttft
-        hits = f"{predicted.token_hit_rate:.2%}", f"{sum(cached) / sum(prompts):.2%}"
-        times = (f"{1000 * mean:.1f} ms" for mean in (predicted.ttft.mean, np.mean(ttfts)))
-        print_row(name, *hits, *times)
-    stock, evicting = ([reply.text for reply in runs[name]] for name in ("stock", "evicting"))
-    equal = sum(map(str.__eq__, stock, evicting))
-    print(f"\n{equal} of {len(stock)} answers are equal, and {len(set(stock))} are distinct.")
+def figures(replies: list[Reply], predicted: float) -> Json:
+    _, prompts, cached, ttfts, _ = zip(*replies, strict=True)
+    return {"predicted": predicted, "counted": sum(cached) / sum(prompts), "ttft": np.mean(ttfts)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path)
-    parser.add_argument("folder", type=lambda name: Path(name).absolute())
-    parser.add_argument("--vllm", help="vLLM's executable. Unset, the server is `specjax serve`.")
-    parser.add_argument("--seconds", type=float, default=75, help="For the trace's hour.")
-    options = parser.parse_args()
-    folder, traffic = options.folder, scaled(options.trace, options.seconds)
+def main(options: Options) -> None:
+    folder = Path(tempfile.mkdtemp(prefix="servers_", dir=options.work)).absolute()
+    traffic = scaled(options.trace, options.seconds)
     engine = functools.partial(vllm, options.vllm) if options.vllm else specjax
     write_model(folder / "model")
 
     run(engine, folder, "logging", traffic)
-    runs = {"stock": run(engine, folder, "stock", traffic)}
+    stock = run(engine, folder, "stock", traffic)
     log = retention.read_trace(folder / "logging_log", block_size=BLOCK)
-    times = (log.times * (options.seconds * SECOND / log.horizon)).astype(np.int64)
-    log = dataclasses.replace(
-        log, times=times, horizon=int(times[-1])
-    )  # It may be of another pace.
-    curve = folder / "prefill.csv"
-    found = retention.optimize_pool(log, capacity=POOL, split="60,0,40", prefill_curve=curve)
-    runs["evicting"] = run(engine, folder, "evicting", traffic, found.profile)
-    print_figures(found, runs)
-    if spent := re.findall(r"took (\d+) us a request", (folder / "evicting.txt").read_text()):
-        mean = np.mean([reply.seconds for reply in runs["evicting"]])
-        print(
-            f"The plug-in takes {spent[-1]} µs a request: {int(spent[-1]) / 1e6 / mean:.2%} of its "
-            f"{1000 * mean:.1f} ms."
-        )
+    fitted = retention.optimize_pool(log, capacity=POOL, split="60,0,40")
+    evicting = run(engine, folder, "evicting", traffic, fitted.profile)
+
+    tested = len(fitted.outcome.request_hits)
+    reports = re.findall(r"took (\d+) us a request", (folder / "evicting.txt").read_text())
+    found = {
+        "stock": figures(stock[-tested:], token_hit_rate(fitted.judged, fitted.lru)),
+        "evicting": figures(evicting[-tested:], token_hit_rate(fitted.judged, fitted.outcome)),
+        "answers": len(stock),
+        "equal_answers": sum(a.text == b.text for a, b in zip(stock, evicting, strict=True)),
+        "distinct_answers": len({reply.text for reply in stock}),
+        "request_seconds": np.mean([reply.seconds for reply in evicting]),
+        "plugin_seconds": int(reports[-1]) / 1e6 if reports else None,
+    }
+    report(options, "retention-engine", found)
 
 
 if __name__ == "__main__":
-    main()
+    cli.script(Options, main)

@@ -1,36 +1,38 @@
-"""How much of the gap from LRU to Belady does `retention pool` close, on later traffic?
+"""How much more than LRU does `retention pool` hit on later traffic, and how much could it?
 
-    python benchmarks/retention_pool.py TRACES                  # the test windows
-    python benchmarks/retention_pool.py TRACES --development    # what the method was chosen on
+    python benchmarks/retention_pool.py --traces=$REFERENCE_DATA/traces
 
-TRACES is as for retention_transfer.py. Each policy is fitted on the first 60% of time and scored
-warm on the rest. With --development, that first 60% stands for the whole log.
+Each policy is fitted on the first 60% of a log's time and scored warm on the rest.
 
 Weka's sessions share no clock. Here its blocks are joined into 512 tokens, each session starts at
 a random time within three hours, and the log is cut there.
 """
 
-import argparse
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from retention_transfer import LOGS
-from tables import print_header, print_row
+from reporting import report
+from retention_timeouts import LOGS, Options
+from specjax_launch import cli
 
 import retention
 from retention.quantities import DAY, HOUR, SECOND
 from retention.traces.build import assemble
 from retention.traces.trace import Label, Trace
+from specjax.io.documents import Json
 
 POOLS = {
-    "conversation": (5062, 11273, 26932),
+    "conversation": (1250, 2500, 5062, 11273, 26932, 50000),
     "synthetic": (2184, 6621, 14854),
     "weka": (1157, 2187, 3649),
     "ragpulse": (30,),
 }
-SEEDS = range(5)
+FLEET = {"replicas": 8, "capacity": 1409}  # On the conversation trace: 11,272 blocks in all.
+KEPT = ("capacity", "policy", "hit_rate", "lru_hit_rate", "belady_hit_rate", "gain_over_lru",
+        "fallen_back", "routings")  # fmt: skip
+SEEDS = range(3)
 APART = 30 * DAY  # Longer than any session, so a request's time tells its session.
 JOINED = 8  # Weka's blocks hold 64 tokens.
 
@@ -61,37 +63,30 @@ def overlapped(weka: Trace, seed: int) -> Trace:
     )
 
 
-def cases(folder: Path) -> Iterator[tuple[str, str, Trace]]:
+def traces(folder: Path) -> Iterator[tuple[str, Trace]]:
     for name, path in LOGS.items():
         if name == "weka":
             weka = retention.read_trace(folder / path, session_gap=APART / SECOND)
-            yield from ((name, f"weka, seed {seed}", overlapped(weka, seed)) for seed in SEEDS)
+            yield from ((name, overlapped(weka, seed)) for seed in SEEDS)
         else:
-            yield name, name, retention.read_trace(folder / path)
+            yield name, retention.read_trace(folder / path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", type=Path)
-    parser.add_argument("--development", action="store_true")
-    options = parser.parse_args()
-    print_header("trace", "blocks", "chosen", "LRU", "policy", "Belady", "gap closed", "on LRU")
-    scores: dict[str, list[tuple[float, float]]] = {name: [] for name in POOLS}
-    for name, title, whole in cases(options.traces):
-        trace = whole.window(0, whole.horizon * 6 // 10) if options.development else whole
-        for capacity in POOLS[name]:
-            found = retention.optimize_pool(
-                trace, capacity=capacity, split="60,0,40", truncate=True
-            )
-            rates = (found.lru.hit_rate, found.outcome.hit_rate, found.belady.hit_rate)
-            shares = (f"{found.gap_closed:.0%}", f"{found.fallen_back:.0%}")
-            print_row(title, f"{capacity:,}", found.policy, *(f"{r:.1%}" for r in rates), *shares)
-            scores[name].append((found.gap_closed, 100 * found.gain.mean))
-    print_header("trace", "mean gap closed", "worst lead over LRU, points")
-    for name, own in scores.items():
-        closed, leads = np.transpose(own)
-        print_row(name, f"{closed.mean():.1%}", f"{leads.min():+.2f}")
+def figures(trace: Trace, **settings: int) -> Json:
+    found = retention.optimize_pool(trace, split="60,0,40", truncate=True, **settings).figures()
+    return {key: found[key] for key in KEPT}
+
+
+def main(options: Options) -> None:
+    logs = [(name, options.visible(trace)) for name, trace in traces(Path(options.traces))]
+    cases = [
+        {"trace": name} | figures(trace, capacity=capacity)
+        for name, trace in logs
+        for capacity in POOLS[name]
+    ]
+    fleet = FLEET | figures(dict(logs)["conversation"], **FLEET)
+    report(options, "retention-pool", {"cases": cases, "fleet": fleet})
 
 
 if __name__ == "__main__":
-    main()
+    cli.script(Options, main)

@@ -1,13 +1,12 @@
-"""From JSON Lines to the result of `optimize` or `pool` on long logs, beside kvcache-simulator.
+"""Times whole commands on long logs, from JSON Lines to the result, and kvcache-simulator too.
 
-    python -m venv peer && peer/bin/pip install kvcache-simulator
-    python benchmarks/retention_scale.py conversation_trace.jsonl --peer peer/bin/kvcache-simulator
+    python benchmarks/retention_scale.py --trace=conversation_trace.jsonl
 
 A log is the conversation trace over and over, each copy with its own ids and starting 14 minutes
-after the last, so that 200 million lookups fill a week. That one takes 2.7 GB of disk.
+after the last. With --millions=200 it fills a week, and 2.7 GB of disk.
 """
 
-import argparse
+import dataclasses
 import heapq
 import tempfile
 from collections.abc import Iterator
@@ -15,17 +14,28 @@ from pathlib import Path
 
 import numpy as np
 import orjson
-from processes import BIN, measure
+from processes import BIN, Cost, measure
+from reporting import Reported, report
+from specjax_launch import cli
 
 import retention
-from specjax.io.documents import provenance
+from specjax.io.documents import Json
 from specjax.io.files import replacing
+from specjax.io.options import option, required
 
 STAGGER_MS = 835_001
 PEER_FLAGS = ["--model=qwen3-32b", "--block-size=512", "--policies=lru", "--format=json"]
 PAPERS = ["--grouping=group_depth", "--policy=unrestricted", "--timeouts=grid", "--price=0.001"]
 # About four copies run at once, so the pool is four times the conversation trace's middle one.
 VERBS = {"optimize": PAPERS, "pool": ["--capacity=45092"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Reported):
+    trace: str = required("The Mooncake conversation trace.")
+    millions: tuple[float, ...] = option((2, 20), "The lookups in each log.")
+    verbs: tuple[str, ...] = option(tuple(VERBS), "Which of our verbs to time.")
+    peer: str | None = option(None, "The command of kvcache-simulator.")
 
 
 def write_log(rows: list[dict], lookups: float, path: Path) -> None:
@@ -49,7 +59,7 @@ def write_log(rows: list[dict], lookups: float, path: Path) -> None:
         file.writelines(line for _, line in merged)
 
 
-def compare_lru(rows: list[dict], peer: Path, path: Path) -> None:
+def compare_lru(rows: list[dict], peer: str, path: Path) -> list[Json]:
     """The peer ignores time, counts partial blocks and scores the second half of the requests.
 
     So both get the trace with whole blocks only, and with no ties, and ours starts warm at half.
@@ -60,50 +70,51 @@ def compare_lru(rows: list[dict], peer: Path, path: Path) -> None:
         for number, ids in enumerate(whole)
     )
     path.write_bytes(b"".join(lines))
-    found, *_ = measure(
-        peer, "run", f"--trace={path}", "--budgets-gib=16,128,512,2048", *PEER_FLAGS
-    )
+    budgets = "--budgets-gib=16,128,512,2048"
+    points = measure(peer, "run", f"--trace={path}", budgets, *PEER_FLAGS).result["points"]
     trace = retention.read_trace(path)
     half = trace.window(int(trace.times[len(whole) // 2]), trace.horizon, warm=True)
-    print("\n| LRU capacity, blocks | our hits | the peer's hits |")
-    for point in found["points"]:
-        ours = retention.replay(half, capacity=point["cacheBlocks"]).hits
-        theirs = point["results"]["lru"]["hitTokens"] // 512
-        print(f"| {point['cacheBlocks']:,} | {ours:,} | {theirs:,} |")
+    return [
+        {
+            "capacity": point["cacheBlocks"],
+            "ours": retention.replay(half, capacity=point["cacheBlocks"]).hits,
+            "peer": point["results"]["lru"]["hitTokens"] // 512,
+        }
+        for point in points
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path)
-    parser.add_argument("--peer", type=Path, help="The peer's command. It runs at 20 million.")
-    parser.add_argument("--verb", choices=VERBS, default="optimize")
-    parser.add_argument("--millions", type=float, nargs="+", default=[2, 20, 200])
-    parser.add_argument("--logs", type=Path, help="A folder that keeps the logs for the next run.")
-    options = parser.parse_args()
-    rows = [orjson.loads(line) for line in options.trace.read_bytes().splitlines()]
-    ours = [str(BIN / "retention"), options.verb, *VERBS[options.verb], "--json"]
-    print(provenance("numba", "ortools", "orjson"))
+def ours(verb: str, log: Path) -> Cost:
+    return measure(BIN / "retention", verb, *VERBS[verb], f"--trace={log}", "--json")
+
+
+def time_all(log: Path, options: Options) -> list[Json]:
+    costs = {f"retention {verb}": ours(verb, log) for verb in options.verbs}
+    lookups = next(iter(costs.values())).result["trace"]["lookups"]
+    if options.peer:
+        flags = f"--trace={log}", "--budgets-gib=2048", *PEER_FLAGS
+        costs["kvcache-simulator"] = measure(options.peer, "run", *flags)
+    return [
+        {"program": name, "lookups": lookups, "seconds": cost.seconds, "gigabytes": cost.gigabytes}
+        for name, cost in costs.items()
+    ]
+
+
+def main(options: Options) -> None:
+    trace = Path(options.trace)
+    runs: list[Json] = []
+    rows = [orjson.loads(line) for line in trace.read_bytes().splitlines()]
     with tempfile.TemporaryDirectory() as folder:
-        logs = options.logs or Path(folder)
-        measure(*ours, f"--trace={options.trace}")  # Both compile on their first run.
-        if options.peer:
-            compare_lru(rows, options.peer, Path(folder) / "whole.jsonl")
-        print("\n| program | lookups | seconds | µs a lookup | peak GB |")
+        log = Path(folder) / "log.jsonl"
+        # Every program compiles on its first run, which is not timed.
+        for verb in options.verbs:
+            ours(verb, trace)
+        lru = compare_lru(rows, options.peer, log) if options.peer else []
         for millions in options.millions:
-            path = logs / f"{millions:g}_million.jsonl"
-            if not path.exists():
-                write_log(rows, millions * 1e6, path)
-            result, *spent = measure(*ours, f"--trace={path}")
-            runs, lookups = {f"retention {options.verb}": spent}, result["trace"]["lookups"]
-            if options.peer and millions == 20:
-                flags = [f"--trace={path}", "--budgets-gib=2048", *PEER_FLAGS]
-                _, *runs["kvcache-simulator"] = measure(options.peer, "run", *flags)
-            for name, (taken, peak, _) in runs.items():
-                rate = 1e6 * taken / lookups
-                print(
-                    f"| {name} | {lookups:,} | {taken:.1f} | {rate:.2f} | {peak:.2f} |", flush=True
-                )
+            write_log(rows, millions * 1e6, log)
+            runs += time_all(log, options)
+    report(options, "retention-scale", {"runs": runs, "lru": lru})
 
 
 if __name__ == "__main__":
-    main()
+    cli.script(Options, main)
