@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 from processes import BIN, measure, serving
+from reporting import Reported, report
 from serving import Contender
 from specjax_launch import cli
-from tables import print_header, print_row
 from traffic import WORKLOADS, Messages, conversations
 
-from specjax.io.documents import Format, Json, read_json
+from specjax.io.documents import Json, read_json
 from specjax.io.options import option, required
 from specjax.perf.timing import interleave, speedup
 from specjax.settings import DEFAULT_TARGET
@@ -28,8 +28,8 @@ from specjax.settings import DEFAULT_TARGET
 LOGGED = 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     folder: str = required("As for traffic.py.")
     work: str = required("A folder for this target's runs.")
     target: str = option(DEFAULT_TARGET, "The model.")
@@ -38,7 +38,6 @@ class Options:
     prompts: int = option(40, "That `eval` is given.")
     minutes: float = option(6.0, "That `tune` is given.")
     served: int = option(0, "Prompts to send to the server.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def _write_log(path: Path, log: Sequence[Messages]) -> Path:
@@ -109,18 +108,10 @@ def measure_workload(options: Options, workload: str) -> Json:
 
 
 def main(options: Options) -> None:
-    print_header("Workload", "Drafter", "Said", "Measured (95%)", "Error")
-    results = []
-    for workload in options.workloads:
-        results.append(measure_workload(options, workload))
-        for claim in results[-1]["claims"]:
-            said, measured = claim["said"], claim["measured"]
-            shown = "{:.2f}× ({:.2f} to {:.2f})".format(measured, *claim["interval"])
-            print_row(workload, claim["what"], f"{said:.2f}×", shown, f"{said / measured - 1:+.0%}")
-    if options.output:
-        settings = ("target", "max_new_tokens", "prompts", "minutes", "served")
-        result = {name: getattr(options, name) for name in settings} | {"results": results}
-        Format("specjax-advice-benchmark", 1).write(options.output, result)
+    results = [measure_workload(options, workload) for workload in options.workloads]
+    settings = ("target", "max_new_tokens", "prompts", "minutes", "served")
+    result = {name: getattr(options, name) for name in settings} | {"results": results}
+    report(options, "advice-benchmark", result)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,13 @@ import dataclasses
 import random
 from typing import Any
 
+from reporting import Reported, report
 from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
-from tables import print_header, print_row
 
 import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode.requests import acceptance_length
-from specjax.io.documents import Format
 from specjax.io.options import option
 
 STEPS = (
@@ -45,8 +44,8 @@ THINGS = [
 FIELDS = ["price", "rating", "weight", "priority", "balance", "quantity", "score", "discount"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     common: Common
     requests: int = option(60, "How many steps.")
     prompts: str | None = option(None, "Other prompts, in place of the agent's.")
@@ -56,7 +55,6 @@ class Options:
     max_new_tokens: int = option(96, "The longest answer.")
     concurrency: int = option(4, "Requests at a time.")
     seed: int = option(0, "Of the steps' details and order.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def steps(count: int, seed: int) -> list[str]:
@@ -78,7 +76,6 @@ def main(options: Options) -> None:
         "concurrency": options.concurrency,
     }
     settings["min_confidence"] = target.min_confidence  # That of one request.
-    print_header("Drafter", "Requests", "Acceptance length", "In the second half")
     for name in options.drafters:
         answers = specjax.generate_many(target, name, prompts, **settings)
         texts = [answer.text for answer in answers]
@@ -91,10 +88,8 @@ def main(options: Options) -> None:
             for some in (answers, answers[len(answers) // 2 :])
         )
         rows.append({"drafter": name, "acceptance_length": whole, "second_half": late})
-        print_row(name, str(len(prompts)), f"{whole:.2f}", f"{late:.2f}")
-    if options.output:
-        result = {"results": rows, "requests": len(prompts), **settings}
-        Format("specjax-agent-benchmark", 1).write(options.output, result | target.provenance())
+    result = {"results": rows, "requests": len(prompts), **settings}
+    report(options, "agent-benchmark", result | target.provenance())
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """What block verification adds to a sampled chain's acceptance, by replay on the same answers.
 
-python benchmarks/block_verification.py --flagfile=benchmarks/protocol.flags --output=block.json
+python benchmarks/block_verification.py --prompts=headline.jsonl --limit=3
 """
 
 import dataclasses
-import json
 
 import numpy as np
+from reporting import Reported, report
 from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 
@@ -14,7 +14,6 @@ import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode import replay
 from specjax.decode.requests import Request, to_tokens
-from specjax.io.documents import Format
 from specjax.io.options import option
 from specjax.settings import Decoding, Sampling
 from specjax.study.statistics import Bootstrap, RoundsTaken
@@ -26,13 +25,12 @@ RULES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     common: Common
     source: PromptSource
     max_new_tokens: int = option(160, "The longest answer.")
     drafter: str = option("bundled+chain", "One that can sample its drafts.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def rounds(accepted: np.ndarray) -> int:
@@ -63,9 +61,7 @@ def main(options: Options) -> None:
         "acceptance_length": {name: bootstrap.acceptance(name) for name in RULES},
         "block_over": {name: bootstrap.ratio("block verification", name) for name in [*RULES][:2]},
     }
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-block-verification", 1).write(options.output, result | target.provenance())
+    report(options, "block-verification", result | target.provenance())
 
 
 if __name__ == "__main__":

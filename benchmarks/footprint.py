@@ -4,18 +4,18 @@ python benchmarks/footprint.py --output=footprint.json
 """
 
 import dataclasses
-import json
 import statistics
 import subprocess
 import sys
 import time
 
 from processes import BIN, finish
+from reporting import Reported, report
 from specjax_launch import cli
 
 import specjax
 from specjax.data.prompts import EXAMPLES, read_prompts
-from specjax.io.documents import Format, Json
+from specjax.io.documents import Json
 from specjax.io.options import option
 from specjax.settings import DEFAULT_TARGET
 from specjax.study.protocol import last_turn
@@ -24,10 +24,9 @@ from specjax.target.loading import Target
 PROMPTS = list(map(last_turn, read_prompts(EXAMPLES)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     long_prompt: int = option(8000, "The fewest tokens of the long prompt.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def command(prompt: str, tokens: int) -> tuple[float, float]:
@@ -82,9 +81,7 @@ def main(options: Options) -> None:
         "long_prompt": {"tokens": tokens, "first_token_seconds": waited, "peak_memory_gb": memory},
         "slowdown_with_a_busy_core": {name: slowdown(target, name) for name in ("none", "bundled")},
     }
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-footprint", 1).write(options.output, result | target.provenance())
+    report(options, "footprint", result | target.provenance())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""The prompts of the headline figures, or with `others` the kinds that are reported beside them.
+"""The prompts of the headline figures, and the kinds that are reported beside them.
 
-    python benchmarks/headline.py > headline.jsonl
-    python benchmarks/headline.py others > others.jsonl
+    python benchmarks/headline.py [headline|short|long] > prompts.jsonl
 
 GSM8K and MBPP lose their instruction wording, which a drafter could learn. No drafter of ours is
 trained on any of these. The translations and short questions are model-written.
@@ -54,14 +53,17 @@ def headline() -> dict[str, list[str]]:
     }
 
 
-def others() -> dict[str, list[str]]:
-    chat, languages = open_card(DEFAULT_TARGET).chat, ("French", "German", "Spanish") * 2
-    reports = chat.tokenize("\n\n".join(texts("swe-bench")[:120]))
-    pairs = zip(languages, _SENTENCES, strict=True)
-    found = {
+def short() -> dict[str, list[str]]:
+    pairs = zip(("French", "German", "Spanish") * 2, _SENTENCES, strict=True)
+    return {
         "translation": [f"Put this into {language}: {sentence}" for language, sentence in pairs],
         "short questions": list(_QUESTIONS),
     }
+
+
+def long() -> dict[str, list[str]]:
+    chat, found = open_card(DEFAULT_TARGET).chat, {}
+    reports = chat.tokenize("\n\n".join(texts("swe-bench")[:120]))
     for size in (4000, 7000):
         parts = (chat.decode(reports[n * size : (n + 1) * size]) for n in range(3))
         found[f"{size} tokens"] = [f"{part}\n\nSummarise these reports." for part in parts]
@@ -69,6 +71,7 @@ def others() -> dict[str, list[str]]:
 
 
 if __name__ == "__main__":
-    for task, prompts in (others() if sys.argv[1:] == ["others"] else headline()).items():
+    (kind,) = sys.argv[1:] or ["headline"]
+    for task, prompts in {"headline": headline, "short": short, "long": long}[kind]().items():
         for prompt in prompts[:EACH]:
             print(json.dumps({"task": task, "prompt": prompt}))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\((.*)")
-_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _LARGE = 2**20  # Elements. Smaller copies are of counters and the like.
 
 
@@ -63,7 +63,7 @@ class Module:
                 total += self.counts(own.callees("calls", "to_apply")[0])
             elif opcode in ("fusion", "custom-call", "sort"):
                 total["kernels"] += 1
-            elif opcode in _COLLECTIVES:
+            elif opcode in COLLECTIVES:
                 total[opcode.replace("-", "_")] += 1
             is_copy = opcode == "copy" or (opcode == "fusion" and "copy" in own.callees("calls")[0])
             total["large_copies"] += (

@@ -1,21 +1,30 @@
 """Our perplexity on a GGUF file beside llama.cpp's, scored as `llama-perplexity` scores it.
 
-python benchmarks/perplexity.py PATH/TO/llama-perplexity TEXT.txt FILE.gguf...
+python benchmarks/perplexity.py --llama_perplexity=PATH --text=LICENSE --files=A.gguf,B.gguf
 """
 
+import dataclasses
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import scipy.special
-from tables import print_header, print_row
+from reporting import Reported, report
+from specjax_launch import cli
 
 import specjax
 from specjax.checks.ties import answer_logits
+from specjax.io.options import required
 
 CONTEXT, CHUNKS = 512, 4  # The second half of each chunk is scored.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
+    llama_perplexity: str = required("Its executable.")
+    text: str = required("A file of at least 2,048 tokens.")
+    files: tuple[str, ...] = required("GGUF files.")
 
 
 def ours(file: str, text: str) -> float:
@@ -35,12 +44,13 @@ def theirs(executable: str, file: str, text: str) -> float:
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
 
 
-def main(executable: str, text: str, *files: str) -> None:
-    print_header("File", "Ours", "llama.cpp's", "Difference")
-    for file in files:
-        own, other = ours(file, Path(text).read_text("utf-8")), theirs(executable, file, text)
-        print_row(Path(file).name, f"{own:.3f}", f"{other:.3f}", f"{own / other - 1:+.2%}")
+def main(options: Options) -> None:
+    text, rows = Path(options.text).read_text("utf-8"), []
+    for file in options.files:
+        other = theirs(options.llama_perplexity, file, options.text)
+        rows.append({"file": Path(file).name, "ours": ours(file, text), "llama.cpp": other})
+    report(options, "perplexity", {"results": rows})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    cli.script(Options, main)

@@ -1,29 +1,26 @@
 """Holds the cost model and the plan against live decoding.
 
-    python benchmarks/predictions.py --folder=runs/predictions --output=predictions.json \
-        --equal_cost=runs/dflash,runs/dcore
+    python benchmarks/predictions.py --folder=runs/predictions
 
 Its parts are a study's cells, so it resumes. Run it on an idle machine.
 """
 
 import dataclasses
 import functools
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
+from reporting import Reported, report
 from specjax_launch import cli, console
 
 import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode.requests import numbered, to_tokens
 from specjax.decode.scheduler import Scheduler
-from specjax.io.documents import Format, Json
-from specjax.io.options import option, required
+from specjax.io.documents import Json
+from specjax.io.options import required
 from specjax.perf.comparison import compare_drafters
-from specjax.perf.profiling import Profiler
 from specjax.perf.timing import Lap, TimedAnswer, answer_in_steps, interleave
 from specjax.plan.planner import Planner
 from specjax.plan.study_results import StudyResults
@@ -38,11 +35,9 @@ DRAFTERS, LOADS, TOKENS = ("ngram", "bundled"), (1, 4, 16), 96
 Prompts = Sequence[Sequence[int]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     folder: str = required("Where the study and the finished parts are kept.")
-    equal_cost: tuple[str, ...] = option((), "Two drafters whose draft times are compared.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def race(schedulers: Sequence[Scheduler], prompts: Prompts) -> list[Lap[list[TimedAnswer]]]:
@@ -67,17 +62,6 @@ def predictions(target: Target, prompts: Prompts, load: int, _: Path) -> Json:
         }
         for row in rows
     }
-
-
-def plain_scaling(target: Target, prompts: Prompts, _: Path) -> Json:
-    """The same prompts and up to 160 new tokens, one at a time and 16 at a time."""
-    drafter, longest = specjax.load_drafter("none", target), max(map(len, prompts))
-    schedulers = [
-        Scheduler(target, drafter, Decoding(160), longest_prompt=longest, concurrency=load)
-        for load in (1, 16)
-    ]
-    one, many = race(schedulers, prompts[:32])
-    return {"sixteen_over_one": one.seconds / many.seconds}
 
 
 def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Path) -> Json:
@@ -116,25 +100,6 @@ def regret(target: Target, prompts: Prompts, planner: Planner, load: int, _: Pat
     }
 
 
-def draft_times(target: Target, names: Sequence[str], _: Path) -> Json:
-    plain, *schedulers = (
-        Scheduler(
-            target,
-            specjax.load_drafter(name, target),
-            Decoding(TOKENS, min_confidence=0),
-            longest_prompt=128,
-        )
-        for name in ("none", *names)
-    )
-    profile = Profiler(plain, schedulers[0].budget, [128]).profile(
-        [*zip(names, schedulers, strict=True)]
-    )
-    ms = np.array([[step.draft_ms for step in profile.finish().steps] for _ in range(15)])
-    ratios = np.quantile(ms[:, 1] / ms[:, 0], [0.25, 0.5, 0.75]).tolist()
-    medians = dict(zip((Path(name).name for name in names), np.median(ms, 0).tolist(), strict=True))
-    return {"draft_ms": medians, "quartiles_of_ratio": ratios}
-
-
 def main(options: Options) -> None:
     target = specjax.load_target(DEFAULT_TARGET)
     study = run_study(
@@ -155,14 +120,11 @@ def main(options: Options) -> None:
     sides = {load for entry in ranges[1:] for load in (entry.first - 1, entry.first)}
     parts = {
         **{f"eval at {n}": functools.partial(predictions, target, prompts, n) for n in LOADS},
-        "plain decoding": functools.partial(plain_scaling, target, prompts),
         **{
             f"plan at {n}": functools.partial(regret, target, prompts, planner, n)
             for n in sorted({1, *sides})
         },
     }
-    if options.equal_cost:
-        parts["draft times"] = functools.partial(draft_times, target, options.equal_cost)
     cells = [
         Cell(
             "benchmark", name, {"part": name, "plan": schedule * name.startswith("plan")}, (), work
@@ -173,9 +135,7 @@ def main(options: Options) -> None:
     if store.run(cells, ["benchmark"], console.note):
         sys.exit(1)
     result = {"schedule": schedule, **{cell.label: store.result(cell, Json) for cell in cells}}
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-predictions", 1).write(options.output, result | target.provenance())
+    report(options, "predictions", result | target.provenance())
 
 
 if __name__ == "__main__":

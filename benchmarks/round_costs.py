@@ -5,11 +5,11 @@ python benchmarks/round_costs.py --limit=3 --output=round_costs.json
 
 import dataclasses
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from reporting import Reported, report
 from specjax_launch import cli
 from specjax_launch.specjax_verbs.common import Common
 
@@ -17,7 +17,7 @@ import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode.requests import Request, acceptance_length, to_tokens
 from specjax.decode.scheduler import Scheduler
-from specjax.io.documents import Format, Json
+from specjax.io.documents import Json
 from specjax.io.options import option
 from specjax.ops.span import chain
 from specjax.perf.timing import interleave
@@ -28,13 +28,12 @@ from specjax.target.loading import Target
 BUDGET, CONTEXT, STEPS, REPEATS = 8, 160, 8, 7
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     common: Common
     source: PromptSource
     drafter: str = option("bundled", "The drafter whose floors are compared.")
     floors: tuple[float, ...] = option((0, 0.06, 0.12, 0.2, 0.3), "Values of --min_confidence.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 @jax.jit
@@ -88,9 +87,7 @@ def compare_floors(target: Target, options: Options) -> list[Json]:
 def main(options: Options) -> None:
     target = options.common.load()
     result = {"step_ms": step_milliseconds(target), "floors": compare_floors(target, options)}
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-round-costs", 1).write(options.output, result | target.provenance())
+    report(options, "round-costs", result | target.provenance())
 
 
 if __name__ == "__main__":

@@ -13,19 +13,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from processes import BIN, measure
+from reporting import Reported, report
 from specjax_launch import cli
 
 from specjax.data.prompts import EXAMPLES, read_prompts
-from specjax.io.documents import Format, Json, provenance
+from specjax.io.documents import Json, provenance
 from specjax.io.options import option
 
 TINY = Path(__file__).parents[1] / "tests" / "formats" / "version_1" / "target"
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     rows: tuple[int, ...] = option((2400, 24000), "The sizes of the logs.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def write_logs(count: int, folder: Path) -> None:
@@ -64,9 +64,7 @@ def costs(count: int) -> Iterator[Json]:
 
 def main(options: Options) -> None:
     result = {"results": [row for count in options.rows for row in costs(count)]}
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-scale", 1).write(options.output, result | provenance("jax"))
+    report(options, "scale", result | provenance("jax"))
 
 
 if __name__ == "__main__":

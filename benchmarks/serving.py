@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from peers import LLAMA_MODES, THREADS
 from processes import BIN, serving
+from reporting import Reported, report
 from specjax_launch import cli
-from tables import print_header, print_row
 
 from specjax.data.benchmarks import fetch
 from specjax.data.rows import read_rows
-from specjax.io.documents import Format, Json, read_json
+from specjax.io.documents import Json, read_json
 from specjax.io.http import Server, concurrently
 from specjax.io.ledger import RowLedger
 from specjax.io.options import option
@@ -32,17 +32,20 @@ SUPPORT = read_json(Path(__file__).with_name("support.json"))
 SYSTEM = {"role": "system", "content": "\n\n".join(SUPPORT["system"])}
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Servers(Reported):
     llama_server: str | None = option(None, "Its executable. Without it, only we are timed.")
     gguf: str | None = option(None, "The target in F16.")
     llama_modes: tuple[str, ...] = option(tuple(LLAMA_MODES), "Its kinds of speculation.")
     drafters: tuple[str, ...] = option(("bundled",), "Ours, each in a server of its own.")
-    traffic: tuple[str, ...] = option(("support", "mt-bench"), "Whose user turns to send.")
     users: tuple[int, ...] = option((1, 4), "The loads.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Servers):
+    traffic: tuple[str, ...] = option(("support", "mt-bench"), "Whose user turns to send.")
     conversations: int = option(4, "For each traffic and load.")
     max_tokens: int = option(128, "The longest answer.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 class Timed(NamedTuple):
@@ -55,9 +58,9 @@ class Contender(NamedTuple):
     server: Server
     card: ModelCard | None  # If it is sent token ids.
 
-    def ask(self, messages: list[Json], limit: int) -> Timed:
+    def ask(self, messages: list[Json], limit: int, more: Json | None = None) -> Timed:
         body: Json = {"max_tokens": limit, "temperature": 0, "stream": True}
-        body |= {"stream_options": {"include_usage": True}}
+        body |= {"stream_options": {"include_usage": True}} | (more or {})
         body |= {"prompt": self.card.chat.encode(messages)} if self.card else {"messages": messages}
         path = "/v1/completions" if self.card else "/v1/chat/completions"
         began, text, ttft = time.perf_counter(), "", 0.0
@@ -81,7 +84,7 @@ class Contender(NamedTuple):
         return [answer for answers in done for answer in answers]
 
 
-def commands(options: Options) -> dict[str, list[str]]:
+def commands(options: Servers) -> dict[str, list[str]]:
     slots = max(options.users)
     found = {
         f"specjax, {name}": [
@@ -105,6 +108,14 @@ def commands(options: Options) -> dict[str, list[str]]:
             *settings.split(),
         ]
     return found
+
+
+def start(options: Servers, stack: contextlib.ExitStack) -> dict[str, Contender]:
+    card = open_card(DEFAULT_TARGET)
+    return {
+        name: Contender(stack.enter_context(serving(command)), card if "llama" in name else None)
+        for name, command in commands(options).items()
+    }
 
 
 def conversations(traffic: str) -> list[list[str]]:
@@ -136,19 +147,11 @@ def race(contenders: dict[str, Contender], groups: list[list[list[str]]], limit:
 def main(options: Options) -> None:
     card, rows, repeats = open_card(DEFAULT_TARGET), [], {}
     with contextlib.ExitStack() as stack:
-        contenders = {
-            name: Contender(
-                stack.enter_context(serving(command)), card if "llama" in name else None
-            )
-            for name, command in commands(options).items()
-        }
-        print_header("Server", "First TTFT, ms", "Repeated, ms")
+        contenders = start(options, stack)
         for name, contender in contenders.items():
             repeats[name] = [contender.converse(["Hello!"], 1)[0].ttft for _ in range(2)]
-            print_row(name, *(f"{1e3 * ttft:.0f}" for ttft in repeats[name]))
             # Each of llama-server's slots keeps its own copy of the system prompt.
             contender.serve([[f"Count to {20 + n}."] for n in range(max(options.users))], 24)
-        print_header("Traffic", "Users", "Server", "Tokens/s", "Median TTFT, ms")
         for traffic in options.traffic:
             unused = conversations(traffic)
             for users in options.users:
@@ -156,12 +159,9 @@ def main(options: Options) -> None:
                 groups = [some[first : first + users] for first in range(0, len(some), users)]
                 for name, row in race(contenders, groups, options.max_tokens).items():
                     rows.append({"traffic": traffic, "users": users, "server": name, **row})
-                    figures = (row["tokens_per_second"], 1e3 * row["median_ttft"])
-                    print_row(traffic, str(users), name, *(f"{x:.0f}" for x in figures))
-    if options.output:
-        result = {"results": rows, "first_and_repeated_ttft": repeats, "threads": THREADS}
-        result["system_tokens"] = len(card.chat.tokenize(SYSTEM["content"]))
-        Format("specjax-serving-benchmark", 1).write(options.output, result)
+    result = {"results": rows, "first_and_repeated_ttft": repeats, "threads": THREADS}
+    result["system_tokens"] = len(card.chat.tokenize(SYSTEM["content"]))
+    report(options, "serving-benchmark", result)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ without that peer, from plain decoding's.
 import contextlib
 import dataclasses
 import functools
-import json
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import jax
 import numpy as np
 import peers
 from peers import Contender, Reply
+from reporting import Reported, report
 from specjax_launch import cli, console
 from specjax_launch.specjax_verbs.common import Common
 
@@ -28,7 +28,7 @@ import specjax
 from specjax.data.settings import PromptSource
 from specjax.decode.requests import Request, acceptance_length, to_tokens
 from specjax.decode.scheduler import Scheduler
-from specjax.io.documents import Format, Json, provenance
+from specjax.io.documents import Json, provenance
 from specjax.io.options import option
 from specjax.perf.timing import Lap, interleave, speedup
 from specjax.settings import Decoding
@@ -39,8 +39,8 @@ ORACLE = "transformers"
 SLOW = ("transformers lookup", "vLLM")
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reported):
     common: Common
     source: PromptSource
     max_new_tokens: int = option(160, "The longest answer.")
@@ -52,7 +52,6 @@ class Options:
     assistant: str | None = option(None, "A smaller model for transformers' assisted generation.")
     vllm: str | None = option(None, "The URL of a vLLM that serves the target on this machine.")
     slow_every: int = option(1, f"{' and '.join(SLOW)} answer only one prompt in so many.")
-    output: str | None = option(None, "Also write the result to this JSON file.")
 
 
 def ours(target: Target, name: str, options: Options, longest: int) -> Contender:
@@ -152,9 +151,7 @@ def main(options: Options, stack: contextlib.ExitStack) -> None:
         **target.provenance(),
     }
     result["versions"] |= provenance("torch")["versions"]
-    print(json.dumps(result, indent=1))
-    if options.output:
-        Format("specjax-speed", 1).write(options.output, result)
+    report(options, "speed", result)
     own = (row for row in rows if row["decoder"] in ("none", *options.drafters))
     if any(row["same_text"] < row["prompts"] for row in own):
         sys.exit("Some answers differ from the oracle's.")

@@ -1,4 +1,4 @@
-"""Makes stand-ins for the walk-through in docs/production.md: a shop's log, and a LoRA adapter.
+"""Makes stand-ins for the walk-through in docs/guides/vllm.md: a shop's log, and a LoRA adapter.
 
     python examples/shop.py
 

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +27,14 @@ class Bench:
         require(bool(self.reference_data) and path.exists(), f"It needs $REFERENCE_DATA/{name}.")
         return path
 
+    def fresh(self, name: str) -> Path:
+        """A folder for runs that resume, but not on another machine or at another commit."""
+        return self.work / f"{name}-{zlib.crc32(str(origin()).encode()):08x}"
+
     def llama_cpp(self, program: str = "llama-server") -> Path:
-        require(bool(self.llama_server), "It needs $LLAMA_SERVER, with llama.cpp's tools beside it.")
+        require(
+            bool(self.llama_server), "It needs $LLAMA_SERVER, with llama.cpp's tools beside it."
+        )
         return Path(str(self.llama_server)).with_name(program)
 
     def vllm(self) -> Path:

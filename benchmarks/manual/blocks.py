@@ -1,7 +1,7 @@
 """The parts of the manual that are written from results. Each stands between two comments:
 
-    <!-- figures: NAME -->
-    <!-- end -->
+<!-- figures: NAME -->
+<!-- end -->
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The walk-through of docs/production.md, against a real vLLM."""
+"""The walk-through of docs/guides/vllm.md, against a real vLLM."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ def test_the_walk_through_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     url = ""
     with contextlib.ExitStack() as server:
-        for number, line in enumerate(shell_lines("docs/production.md")):
+        for number, line in enumerate(shell_lines("docs/guides/vllm.md")):
             print("$", line, flush=True)
             if line.startswith("specjax plan "):
                 assume_a_clear_gain(Path("drafted.json"))
