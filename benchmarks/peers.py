@@ -13,6 +13,7 @@ from processes import serving
 from specjax.drafters.kinds import recipe_of
 from specjax.formats.engines import algorithm, launch_command, method_of
 from specjax.formats.stored import is_export, read_blueprint
+from specjax.io.errors import require
 from specjax.io.files import cache_folder, replacing
 from specjax.io.http import Server
 from specjax.target.loading import Target
@@ -113,7 +114,10 @@ def llama_cpp_modes(
             body = {"prompt": prompt, "n_predict": limit, "temperature": 0, "return_tokens": True}
             # We reuse no prefix here either.
             reply = server.document("/completion", body | {"cache_prompt": False})
-            return Reply(reply["tokens"], reply["timings"]["prompt_ms"] / 1e3)
+            timings = reply["timings"]
+            if "--spec-draft-model" in flags and len(reply["tokens"]) > 16:
+                require(bool(timings.get("draft_n")), f"llama.cpp made no draft with {flags}.")
+            return Reply(reply["tokens"], timings["prompt_ms"] / 1e3)
 
         return answer
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.autotune import handover, pace, traffic
@@ -24,7 +24,7 @@ from specjax.formats.llama_cpp import served_target
 from specjax.io.errors import require
 from specjax.io.files import local_path, spare_inputs
 from specjax.io.keywords import as_keywords
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.contenders import uncut
 from specjax.perf.results import LocalEvaluation
@@ -34,7 +34,6 @@ from specjax.target.loading import Target
 from specjax.train.settings import Bookkeeping
 from specjax.train.trackers import require_library
 
-Announce = Callable[[str], None]
 _SERVED: dict[str | None, Any] = {"vllm": {"recipe": "merlin", "budget": 4}}  # As its preset.
 _LAST_WORDS = 0.02  # Of the budget, for the export and the report.
 
@@ -237,7 +236,7 @@ def tune(
     options: TuneOptions,
     *,
     progress: Progress = silent,
-    announce: Announce = lambda message: None,
+    announce: Announce = unannounced,
 ) -> Tuned:
     """Trains a drafter on a log within `minutes`, and measures it beside the free options.
 

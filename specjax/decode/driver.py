@@ -2,13 +2,13 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
 
-from specjax.decode import grammar
-from specjax.decode.adaptive import Controller
+from specjax.decode import grammar, paged
+from specjax.decode.adaptive import Controller, RoundCounts
 from specjax.decode.batch import Batch, Program
 from specjax.decode.grammar import Guide
 from specjax.decode.ongoing import Ongoing
@@ -17,17 +17,38 @@ from specjax.decode.runner import Runner
 from specjax.drafters.suffixes import Earlier, hashed, new_table, remember
 
 Running = Mapping[int, Ongoing]  # By row.
+_NARROWER = 4  # Each smaller batch has this many times fewer rows, and costs a compilation.
 
 
 class Driver:
-    def __init__(self, runner: Runner, controller: Controller | None) -> None:
+    def __init__(self, runner: Runner, controller: Controller | None, narrows: bool) -> None:
+        """If it `narrows` a paged batch, a few requests run in a smaller one.
+
+        Kernels skip idle rows, but XLA's arrays have them, and a server is mostly far from full.
+        """
         self._runner, self._controller = runner, controller
+        self.widths = [runner.concurrency]  # In rising order.
+        while narrows and self.widths[0] >= _NARROWER:
+            self.widths.insert(0, self.widths[0] // _NARROWER)
         self._unguided: dict[int, Guide] = {}  # By the number of drafts.
-        self._timed: set[tuple[Program, bool]] = set()
+        self._timed: set[tuple[Program, bool, int]] = set()
 
     @functools.cached_property
     def _suffixes(self) -> jax.Array:
         return new_table()
+
+    def _width(self, rows: Collection[int]) -> int:
+        return next(width for width in self.widths if width >= len(rows))
+
+    def run(
+        self, batch: Batch, rows: Collection[int], rounds: int, program: Program, hints: Hints
+    ) -> tuple[Batch, RoundCounts]:
+        """No other `rows` are active."""
+        runner, width = self._runner, self._width(rows)
+        if width == runner.concurrency:
+            return runner.run(batch, rounds, program, hints)
+        index = np.array([*rows, *[runner.concurrency] * (width - len(rows))], np.int32)
+        return runner.bind(paged.run, program)(batch, index, np.int32(rounds), hints)
 
     def decode(self, batch: Batch, running: Running, rounds: int) -> Batch:
         """Up to so many rounds."""
@@ -40,14 +61,14 @@ class Driver:
         if any(own.matcher for own in running.values()):
             hints, most = hints._replace(guide=self._guide(batch, program, hints, running)), 1
         if controller is None:
-            return runner.run(batch, most, program, hints)[0]
-        if (compiled := (program, hints.guide is None)) not in self._timed:
+            return self.run(batch, running, most, program, hints)[0]
+        if (compiled := (program, hints.guide is None, self._width(running))) not in self._timed:
             # Compiling would pass for a slow round.
-            batch, _ = runner.run(batch, 0, program, hints)
+            batch, _ = self.run(batch, running, 0, program, hints)
             self._timed.add(compiled)
         jax.block_until_ready(batch.history)  # So would a chunk of prefill.
         began = time.perf_counter()
-        batch, counts = runner.run(batch, min(rounds, most), program, hints)
+        batch, counts = self.run(batch, running, min(rounds, most), program, hints)
         counts = jax.device_get(counts)
         controller.learn(size, len(running), counts, 1e3 * (time.perf_counter() - began))
         return batch
@@ -68,7 +89,8 @@ class Driver:
             hints = self.hints(program, {}, free)
             if runner.reproducible:
                 self._guide(batch, program, hints, {})
-            batch, _ = jax.block_until_ready(runner.run(batch, 1, program, hints))
+            for width in self.widths:
+                batch, _ = jax.block_until_ready(self.run(batch, range(width), 1, program, hints))
         return batch
 
     def hints(self, program: Program, running: Running, prices: np.ndarray | None) -> Hints:

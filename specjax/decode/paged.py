@@ -1,5 +1,6 @@
 """Pure functions on a batch whose KV caches are pools of pages, which all its rows share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from specjax.decode import batch as batches
+from specjax.decode import round as rounds
+from specjax.decode.adaptive import RoundCounts
 from specjax.decode.batch import Batch, Models, Program, sharded
 from specjax.decode.controls import Controls
 from specjax.ops.state import KVCache
@@ -28,12 +31,13 @@ def with_caches(tree: Any, other: Any) -> Any:
     return _map(lambda cache, _: cache, lambda _, own: own, other, tree)
 
 
+def _taken(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take(x, index.reshape(-1), axis=0, mode="clip")
+
+
 def _row(batch: Batch, index: jax.Array) -> Batch:
     """`index` is [] or [R]. A row past the last is only padding, and `_with_row` drops it."""
-
-    def take(x: jax.Array) -> jax.Array:
-        return jnp.take(x, index.reshape(-1), axis=0, mode="clip")
-
+    take = functools.partial(_taken, index=index)
     return _map(lambda cache: cache.with_table(take(cache.table)), take, batch)
 
 
@@ -81,6 +85,27 @@ def prefill(
 ) -> Batch:
     row = batches.prefill(models, _row(batch, index), chunk, program, size)
     return _with_row(models, batch, row, index)
+
+
+def run(
+    models: Models,
+    batch: Batch,
+    index: jax.Array,  # [R]
+    most: jax.Array,
+    hints: rounds.Hints,
+    program: Program,
+) -> tuple[Batch, RoundCounts]:
+    """Up to `most` rounds in those rows alone, so that the others cost nothing."""
+    few, (prices, earlier, guide) = _row(batch, index), hints
+    is_real = index < len(batch.history.active)
+    few = few._replace(history=few.history._replace(active=few.history.active & is_real))
+    own = rounds.Hints(
+        None if prices is None else prices[: len(index) * program.drafts],
+        earlier and earlier._replace(salts=_taken(earlier.salts, index)),
+        jax.tree.map(lambda x: _taken(x, index), guide),
+    )
+    few, counts = rounds.run(models, few, most, own, program)
+    return _with_row(models, batch, few, index), counts
 
 
 def snapshot(models: Models, batch: Batch, index: jax.Array) -> Any:

@@ -90,7 +90,8 @@ class Scheduler:
         self._running: dict[int, Ongoing] = {}  # By row, the oldest first.
         self._starting: dict[int, Ongoing] = {}  # Those whose prefill has not ended.
         self.rows = self._new_rows()
-        self._driver = Driver(self.runner, self.controller)
+        narrows = interactive and bool(paging) and target.backend.tuning.skips_padding
+        self.driver = Driver(self.runner, self.controller, narrows)
 
     @property
     def unfinished(self) -> int:
@@ -135,7 +136,7 @@ class Scheduler:
         if not self._prefill(rounds):
             self._make_room(rounds)
             if self._decoding:
-                self.rows.batch = self._driver.decode(self.rows.batch, self._decoding, rounds)
+                self.rows.batch = self.driver.decode(self.rows.batch, self._decoding, rounds)
         return self._updates() if self._running else []
 
     def steps(self, requests: Iterable[Request], rounds: int = ROUNDS) -> Iterator[list[Update]]:
@@ -179,7 +180,7 @@ class Scheduler:
         for size in sorted({1, self.runner.prefill_rows}):
             rows.admit(0, own, self.runner.longest + self.runner.scratch)
             rows.prefill({0: own}, size)
-            rows.batch = self._driver.warm_up(rows.batch, own)
+            rows.batch = self.driver.warm_up(rows.batch, own)
             if self._paging:
                 self._halt(0)
                 rows.release(0, own, None)
@@ -267,5 +268,5 @@ class Scheduler:
             state = jax.tree.map(lambda x: to_host(x[row]).copy(), self.rows.batch.drafter)
         answer = own.answer(aborted, state)
         self.rows.release(row, own, answer.finish_reason)
-        self._driver.remember(own)
+        self.driver.remember(own)
         return answer

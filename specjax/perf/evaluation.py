@@ -1,7 +1,7 @@
 """`specjax.evaluate`: drafters beside plain decoding, in our loop or on running servers."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from specjax.data.corpus import as_corpus
@@ -13,7 +13,7 @@ from specjax.formats.drafter import default_drafter, load_drafter
 from specjax.io.errors import require
 from specjax.io.files import spare_inputs
 from specjax.io.keywords import as_keywords
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.perf import logged, replayed
 from specjax.perf.comparison import compare_drafters
 from specjax.perf.costs import PLAIN
@@ -125,7 +125,7 @@ def evaluate(
     options: EvaluationOptions,
     *,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
+    announce: Announce = unannounced,
 ) -> LocalEvaluation | ServedEvaluation | replayed.ReplayedEvaluation:
     """Measures drafters' acceptance length and end-to-end speed-up over plain decoding.
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from specjax.chat.records import Conversation
 from specjax.data.endpoint import Endpoint
@@ -18,7 +18,7 @@ from specjax.io.documents import as_json, differences
 from specjax.io.errors import UserError, UserNotice, require
 from specjax.io.files import spare_inputs
 from specjax.io.ledger import RowLedger
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.perf.costs import PLAIN
 from specjax.perf.serving import measure_load
 from specjax.perf.serving_results import (
@@ -165,7 +165,7 @@ def evaluate_servers(
     concurrency: Sequence[int] = (1,),
     output: str | None = None,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
+    announce: Announce = unannounced,
 ) -> ServedEvaluation:
     """Measures each server at each concurrency. It needs only the model's card.
 

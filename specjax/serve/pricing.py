@@ -15,6 +15,7 @@ from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.driver import Driver
 from specjax.decode.grammar import Guide
 from specjax.decode.rows import PagedRows
+from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import History
 from specjax.perf.costs import convex
 
@@ -25,10 +26,10 @@ _CONTEXT = 512  # Tokens in each row. The times of real rounds correct for other
 class _Bench:
     """A paged batch of random text."""
 
-    def __init__(self, paged_rows: PagedRows) -> None:
+    def __init__(self, paged_rows: PagedRows, driver: Driver) -> None:
         runner, pool = paged_rows.runner, paged_rows.pool
         rows, capacity = runner.concurrency, runner.capacity
-        self._runner, self._driver = runner, Driver(runner, None)
+        self._runner, self._driver = runner, driver
         self._length = max(1, min(_CONTEXT, runner.longest - 2 * runner.budget))
         vocabulary = runner.target.config.vocabulary
         self._text = np.random.default_rng(0).integers(
@@ -49,7 +50,9 @@ class _Bench:
         hints = hints._replace(guide=guide or hints.guide)
         jax.block_until_ready(batch)
         began = time.perf_counter()
-        self.batch, counts = jax.block_until_ready(runner.run(batch, 1, program, hints))
+        self.batch, counts = jax.block_until_ready(
+            self._driver.run(batch, range(rows), 1, program, hints)
+        )
         return 1e3 * (time.perf_counter() - began), rows + int(np.sum(np.array(counts.verified)))
 
     def forward_pass(self, tokens: int) -> tuple[float, int]:
@@ -61,14 +64,16 @@ class _Bench:
         return self.round(size, int((widths > 0).sum()), guide)
 
 
-def measure_budget(idle: PagedRows) -> AdaptiveBudget:
-    runner = idle.runner
+def measure_budget(scheduler: Scheduler) -> AdaptiveBudget:
+    """Of a paged scheduler that has no requests."""
+    runner, idle, driver = scheduler.runner, scheduler.rows, scheduler.driver
+    assert isinstance(idle, PagedRows)
     load, largest = runner.concurrency, runner.budget
     padded, most = not runner.target.backend.tuning.skips_padding, load * largest
     # Where padding is free, prices shorten a round, and only no drafting at all needs a program.
     sizes = adaptive.sizes(largest) if padded else [1, largest]
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
-    loads, bench = sorted({1, load}), _Bench(idle)
+    loads, bench = sorted({1, *driver.widths}), _Bench(idle, driver)
     timings = [functools.partial(bench.forward_pass, tokens) for tokens in counts]
     timings += [functools.partial(bench.round, size, rows) for size in sizes for rows in loads]
     turns = np.array([[time_it() for time_it in timings] for _ in range(1 + _REPEATS)])

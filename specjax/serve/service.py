@@ -6,7 +6,6 @@ from collections.abc import Callable
 from specjax.decode.adaptive import AdaptiveBudget
 from specjax.decode.pool import Eviction, Paging
 from specjax.decode.requests import Request
-from specjax.decode.rows import PagedRows
 from specjax.decode.scheduler import Scheduler
 from specjax.drafters.interface import Drafter
 from specjax.formats.drafter import default_drafter, load_drafter
@@ -85,8 +84,7 @@ class Service:
         budget: int | AdaptiveBudget | None = options.speculation.budget
         first = make(budget)
         if budget is None and drafter.budget > 1:
-            assert isinstance(first.rows, PagedRows)
-            budget = measure_budget(first.rows)
+            budget = measure_budget(first)
         # The rehearsal is in another, so that it leaves no trace in the cache or in its policy.
         understudy, scheduler = make(budget), make(budget, eviction)
         understudy.take_over(first)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from specjax.io.documents import Format
 from specjax.io.errors import UserError, require
 from specjax.io.files import local_path, spare_others
 from specjax.io.keywords import as_keywords
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.ops import tuning
 from specjax.ops.backend import tuning_here
 from specjax.perf.results import Provenance, provenance_of
@@ -45,8 +45,6 @@ _MANIFEST_FILE = "study.json"
 # cost, is kept: answers and weights are no less what they were.
 _MEASUREMENTS = ("drafter", "replay", "profile", "live")
 _NAMED = 8  # Stale cells in a notice. The results name all.
-
-Announce = Callable[[str], None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -226,7 +224,7 @@ def run_study(
     options: StudyOptions,
     *,
     progress: Progress = silent,
-    announce: Callable[[str], None] = lambda message: None,
+    announce: Announce = unannounced,
 ) -> StudyResults | DryRun:
     """Compares drafters under one protocol, and plans which to serve. Call it again to resume.
 

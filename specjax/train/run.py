@@ -21,7 +21,7 @@ from specjax.io.documents import Json, as_json
 from specjax.io.errors import UserNotice, require
 from specjax.io.files import exclusive, local_path
 from specjax.io.keywords import as_keywords
-from specjax.io.progress import Progress, silent
+from specjax.io.progress import Announce, Progress, silent, unannounced
 from specjax.ops.allocator import reusing_memory
 from specjax.target.loading import Target
 from specjax.train import briefing, design, hosts
@@ -36,7 +36,6 @@ from specjax.train.settings import Bookkeeping, TrainOptions
 from specjax.train.step import Trainer
 from specjax.train.trackers import Tracker, require_library
 
-Announce = Callable[[str], None]
 OnMetrics = Callable[[TrainingMetrics], None]
 
 
@@ -141,7 +140,7 @@ def train(
     *,
     hidden_states: Callable[[tuple[int, ...]], HiddenStateSource] | None = None,
     progress: Progress = silent,
-    announce: Announce = _ignore,
+    announce: Announce = unannounced,
     on_metrics: OnMetrics = _ignore,
 ) -> TrainedDrafter:
     """`hidden_states` opens a source for the drafter's taps. By default our decoder is that."""
@@ -225,7 +224,7 @@ def train_drafter(
     *,
     on_metrics: OnMetrics = _ignore,
     progress: Progress = silent,
-    announce: Announce = _ignore,
+    announce: Announce = unannounced,
 ) -> TrainedDrafter:
     """Trains a drafter on a corpus, or resumes the run in `output`, as `specjax train` does.
 

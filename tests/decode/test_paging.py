@@ -83,6 +83,20 @@ def test_a_long_prefill_takes_turns_with_decoding_and_can_be_left(tight):
     assert tight.answer([long])[0].cached_tokens == 128
 
 
+def test_a_few_requests_in_a_wide_batch_get_plain_decodings_tokens(small, eagle):
+    """The last row's request is the longest, and ends alone beside a row of padding."""
+    sizes = [3, 30, 5, 4, 6, 3, 20, 40]
+    requests = [Request(n, SHARED[n:20], Decoding(k, Sampling(1))) for n, k in enumerate(sizes)]
+    options = {"concurrency": 8, "paging": Paging(), "interactive": True}
+    wide = Scheduler(small, eagle, SAMPLED, longest_prompt=153, **options)
+    assert wide.driver.widths == [2, 8]
+    answers = [u.answer for updates in wide.steps(requests, 1) for u in updates if u.answer]
+    expected = scheduler(small, Drafter()).answer(requests)
+    assert {a.request.number: a.token_ids for a in answers} == {
+        a.request.number: a.token_ids for a in expected
+    }
+
+
 def test_a_pool_too_small_for_one_request_is_refused(small):
     with pytest.raises(specjax.UserError, match="has 3 pages"):
         scheduler(small, Drafter(), paging=Paging(3))

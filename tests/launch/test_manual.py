@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from specjax.study.contenders import parse_contenders
 from specjax.study.settings import StudyOptions
 
 ROOT = Path(__file__).parents[2]
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
 PROGRAMS = {"specjax": specjax_verbs, "retention": retention_verbs}
 
 
@@ -34,7 +36,7 @@ def run(commands):
 
 def test_every_command_has_only_flags_that_exist(monkeypatch):
     monkeypatch.chdir(ROOT)
-    found = commands("README.md", "specjax/bundled/README.md", *ROOT.glob("docs/*.md"))
+    found = commands("README.md", "specjax/bundled/README.md", *PAGES)
     for program, verb, *arguments in found:
         module = importlib.import_module(f"{PROGRAMS[program].__name__}.{verb}")
         flags.parse(module.Options, arguments)
@@ -51,7 +53,7 @@ def test_every_preset_of_a_study_names_valid_contenders():
 
 
 def test_every_link_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "tests" / "README.md"):
+    for page in (*ROOT.glob("*.md"), *PAGES, ROOT / "tests" / "README.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             linked = page.parent / file if file else page
             assert linked.exists(), f"{page.name}: {file}"
@@ -59,6 +61,20 @@ def test_every_link_leads_somewhere():
                 titles = re.findall(r"^#+ (.*)", linked.read_text("utf-8").lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in slugs, f"{page.name}: {file}#{anchor}"
+
+
+def test_every_page_is_in_the_readmes_table():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page for page in PAGES if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_figures_in_the_pages_are_the_stored_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    figures = importlib.import_module("figures")
+    texts = [page.read_text("utf-8") for page in figures.pages()]
+    assert sum(text.count("<!-- figures:") for text in texts) > 20
+    for text in texts:
+        assert figures.rewritten(text, figures.BLOCKS) == text
 
 
 def test_the_tests_that_guard_against_known_faults_exist():
@@ -75,7 +91,7 @@ def test_specjax_from_prompts_to_an_export(tmp_path, monkeypatch, target_folder)
     for name, count in (("train", 4), ("test", 1)):
         rows = (json.dumps({"prompt": f"{name} {n}"}) for n in range(count))
         Path(f"{name}.jsonl").write_text("\n".join(rows))
-    own = commands("README.md", "docs/study.md", "docs/engines.md")
+    own = commands("docs/guides/tune.md", "docs/study.md", "docs/engines.md")
     verbs = {"data", "train", "eval", "generate", "study", "export"}
     ours = (words for words in own if words[0] == "specjax" and words[1] in verbs)
     quick = [words for words in ours if "--target=MODEL" in words or words[1] == "export"]
@@ -98,7 +114,9 @@ def test_retention_from_a_log_to_an_export(tmp_path, monkeypatch):
         Path(name).write_text("\n".join(map(json.dumps, rows)))
     topics = ("", "_logs", "_policy", "_pool", "_tiers", "_deployment")
     pages = (f"docs/retention{topic}.md" for topic in topics)
-    run(commands(*pages))
+    Path("lookups").mkdir()
+    shutil.copy("log.jsonl", "lookups")
+    run(commands("docs/guides/retention.md", *pages))
     assert {"report.html", "frontier.png", "ranges.json"} < {f.name for f in Path().iterdir()}
 
 
