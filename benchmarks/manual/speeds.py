@@ -284,7 +284,12 @@ def shared_prefixes() -> Iterator[str]:
     result, cases = stored("serving"), dict[tuple[str, int], dict[str, Json]]()
     for row in result["results"]:
         cases.setdefault((row["traffic"], row["users"]), {})[row["server"]] = row
-    pairs = {case: (rows["specjax, bundled"], _their_best(rows)) for case, rows in cases.items()}
+
+    def their_best(rows: dict[str, Json]) -> Json:
+        ttft = min(row["median_ttft"] for name, row in rows.items() if name.startswith(THEIRS))
+        return _their_best(rows) | {"median_ttft": ttft}
+
+    pairs = {case: (rows["specjax, bundled"], their_best(rows)) for case, rows in cases.items()}
     yield table(
         (
             "User turns",

@@ -24,6 +24,10 @@ _MODEL_FILES = (
     "merges.txt",
     "chat_template*",
 )
+_OF_A_LOG = (
+    *("format", "time_unit", "origin", "block_size", "ids", "time_column", "ids_column", "label"),
+    *("mixed_models", "skip_bad_lines", "session_gap", "tokenizer"),
+)
 
 
 def _model_files(name: str | None) -> list[str]:
@@ -70,6 +74,10 @@ class Log:
 
         if self.trace is None:
             require(not self.reading.where, "--where filters a log. Give one with --trace.")
+            given = [n for n in _OF_A_LOG if getattr(self.reading, n) != getattr(Reading(), n)]
+            if given:
+                flags = ", ".join(f"--{name}" for name in given)
+                console.note(f"With no --trace, the synthetic traffic is used, without {flags}.")
             return in_users_units(synthetic_trace(), self.reading)
         with console.progress() as progress:
             return read_trace(self.trace, progress=progress, **vars(self.reading))

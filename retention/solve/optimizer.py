@@ -150,7 +150,7 @@ def _best_eviction(
     if len(trace.rewards.per_block):
         return None
     split = settings.split or ((40, 20, 40) if settings.is_papers else None)
-    settings = PoolSettings(
+    pooling = PoolSettings(
         split=split,
         capacity=capacity,
         truncate=True,
@@ -160,7 +160,7 @@ def _best_eviction(
         memory_cost=settings.memory_cost,
         seed=settings.seed,
     )
-    return optimize_pool(trace, settings=settings, progress=progress)
+    return optimize_pool(trace, settings=pooling, progress=progress)
 
 
 def _guide_price(settings: Settings, recipe: Recipe, seen: Trace, pool: int | None) -> Fraction:

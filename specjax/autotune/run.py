@@ -161,7 +161,12 @@ def _run(
         announce(
             f"{options.output} was tuned on this log already. Other --minutes tune it further."
         )
-        return attempt.result
+        done = attempt.result
+        if options.gguf_target:  # It decides only the export and its command.
+            export = folder / EXPORT
+            command = handover.engine_command(target, done.drafter, done.verdict, options, export)
+            done = dataclasses.replace(done, command=command)
+        return done
     split = traffic.split(turns, workspace.trained_on())
     require(
         bool(options.engine) or floor_at_load(decoding, target, workload.concurrency) < 1,

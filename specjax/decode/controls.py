@@ -16,6 +16,7 @@ from specjax.settings import Decoding
 from specjax.target.loading import Target
 
 _HOPELESS = 0.8  # Drafts above this floor are too few to pay for the drafter's own time.
+_DEARER = 2.25  # The floor of a draft that is not cheap, over the usual one.
 
 
 class Stream(enum.IntEnum):
@@ -37,6 +38,7 @@ class Controls(NamedTuple):
     draft_temperature: Any  # [B]
     block_verification: Any  # [B]
     min_confidence: Any  # [B]
+    cheap_drafts: Any  # [B]
     walks: Any  # [B]: whether decode/walk.py verifies it. Only that heeds the fields below.
     prompt_length: Any  # [B]
     penalizer: Penalizer
@@ -50,6 +52,11 @@ class Controls(NamedTuple):
     def ends(self, tokens: jax.Array) -> jax.Array:
         """Which of `tokens` [B,T] end their request."""
         return jnp.take_along_axis(self.is_end, tokens, axis=1, mode="clip")
+
+    def floors(self, drafts: int) -> jax.Array:
+        """[B,K]: the confidence that each draft needs. It never falls from one to the next."""
+        is_cheap = jnp.arange(drafts) < self.cheap_drafts[:, None]
+        return self.min_confidence[:, None] * jnp.where(is_cheap, 1, _DEARER)
 
     def target_sampler(self, active: jax.Array) -> Sampler:
         """With the cheapest settings in idle rows, since a batch pays for its dearest."""
@@ -99,6 +106,7 @@ def controls(
         draft_temperature=Sampler.of(decoding.sampling.for_drafts()).temperature,
         block_verification=np.bool_(decoding.sampling.block_verification),
         min_confidence=np.float32(min_confidence(decoding, target)),
+        cheap_drafts=np.int32(target.backend.tuning.cheap_drafts),
         walks=np.bool_(walks),
         prompt_length=np.int32(prompt_length),
         penalizer=Penalizer.of(decoding.penalties),

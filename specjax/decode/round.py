@@ -80,7 +80,7 @@ def draft(
     shown = history._replace(active=history.active & ~guide.rows) if guide else history
     proposal, state = drafter.propose(batch.drafter, shown, drafting, keys, forced)
     proposal = guide.over(proposal) if guide else proposal
-    likely = (proposal.survival >= floor[:, None]).sum(1)
+    likely = (proposal.survival >= controls.floors(proposal.survival.shape[1])).sum(1)
     room = jnp.maximum(controls.limit - history.length - 1, 0)
     length = jnp.clip(jnp.minimum(proposal.length, likely), 0, room)
     if prices is not None:

@@ -1,6 +1,7 @@
 """The sizes and defaults that suit each kind of hardware. Imports no JAX."""
 
 import dataclasses
+import os
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -10,6 +11,7 @@ class Tuning:
     # A draft is worth verifying if its probability exceeds the cost of one more token in a
     # forward pass, over the mean time a token. Where padding is computed, that cost is nothing.
     min_confidence: float = 0.0
+    cheap_drafts: int = 2**30  # Those after so many cost more, and need a higher confidence.
     capacity_step: int = 64  # KV caches come in multiples of this many positions.
     prefill_chunk: int = 256  # Tokens.
     prefill_rows: int = 1  # Prompts that share a forward pass.
@@ -91,8 +93,11 @@ def with_kernels(lanes: int) -> Tuning:
 
     The floor on confidence is a constant, not a measurement, so that a seed gives one sample.
     """
+    # With AVX2 a seventh token starts a second tile, whose arithmetic a few cores cannot hide.
+    has_cliff = lanes == 8 and (os.cpu_count() or 1) <= 4
     return dataclasses.replace(
         CPU,
+        cheap_drafts=5 if has_cliff else CPU.cheap_drafts,
         skips_padding=True,
         min_confidence=0.12 if lanes >= 16 else 0.2,
         capacity_step=512,  # Large steps cost nothing here, and save compilations.

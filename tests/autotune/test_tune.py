@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import specjax
+from benchmarks.gguf_target import write_target as write_gguf
 from launch import flags
 from launch.specjax_verbs import main, serve
 from specjax.autotune import handover, run
@@ -164,6 +165,17 @@ def test_for_an_engine_it_exports_or_hands_over_the_free_option(
             assert config["method"] == found["drafter"] == "ngram"
         else:
             assert (Path(config["model"]) / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_a_gguf_target_that_is_given_later_is_in_the_command(
+    command, target_folder, tmp_path, capsys, monkeypatch
+):
+    give_speeds(monkeypatch, {"ngram": 1.3, NEW: 1.1})
+    flags = [*command, "--engine=llama_cpp", f"--output={tmp_path / 'out'}"]
+    file = str(write_gguf(target_folder, tmp_path / "target.gguf"))
+    assert file not in result(capsys, *flags)["command"]
+    assert file in result(capsys, *flags, f"--gguf_target={file}")["command"]
 
 
 @pytest.mark.parametrize(

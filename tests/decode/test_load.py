@@ -1,9 +1,10 @@
 """By default fewer drafts are verified as more requests run, and no token depends on that."""
 
+import numpy as np
 import pytest
 
 import specjax
-from specjax.decode.controls import floor_at_load
+from specjax.decode.controls import controls, floor_at_load
 from specjax.drafters.lookup import Lookup
 from specjax.perf.comparison import compare_drafters
 from specjax.settings import Decoding, Sampling
@@ -34,6 +35,12 @@ def test_the_floor_rises_with_load_unless_it_is_given_or_drafts_are_sampled(smal
     assert not any(floors(Decoding(min_confidence=0.05)))
     assert not any(floors(Decoding(sampling=Sampling(1, draft_temperature=1))))
     assert not any(floors(Decoding(), xla_target))
+
+
+@pytest.mark.parametrize(("floor", "expected"), [(0.2, [0.2, 0.2, 0.45, 0.45]), (0, [0] * 4)])
+def test_drafts_after_the_cheap_ones_need_more_confidence(small, floor, expected):
+    own = controls(small, Decoding(min_confidence=floor), 0, 1, ())
+    np.testing.assert_allclose(own._replace(cheap_drafts=np.array([2])).floors(4), [expected])
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])

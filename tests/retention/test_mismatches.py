@@ -123,3 +123,10 @@ def test_a_prefill_curve_must_rise(tmp_path, times):
     with pytest.raises(UserError, match="does not rise with the prompt"):
         read(*times)
     assert read(50, 48, 400).misfit < 0.1  # A small dip is noise.
+
+
+def test_flags_for_reading_a_log_are_named_when_there_is_none(command):
+    assert "without --format, --block_size." in said(
+        command, "inspect", "--block_size=32", "--format=mooncake"
+    )
+    assert "without --" not in said(command, "inspect")
