@@ -142,7 +142,7 @@ def headline() -> Iterator[str]:
             ("specjax, plain decoding", *(f"{r.speed(PLAIN):.0f}" for r in races)),
             ("llama.cpp, its best mode", *(f"{r.speed(r.their_best):.0f}" for r in races)),
             ("The drafter's gain at best", *(r.extreme(max) for r in races)),
-            ("And at worst", *(r.extreme(min) for r in races)),
+            ("The drafter's gain at worst", *(r.extreme(min) for r in races)),
         ],
     )
 
@@ -295,9 +295,9 @@ def shared_prefixes() -> Iterator[str]:
             "User turns",
             "Users",
             "Ours, tokens/s",
-            "llama-server's",
+            "llama-server, tokens/s",
             "Our median TTFT",
-            "llama-server's",
+            "llama-server's median TTFT",
         ),
         (
             (

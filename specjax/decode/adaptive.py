@@ -76,13 +76,17 @@ class Controller:
     def __init__(self, costs: AdaptiveBudget) -> None:
         self._costs, self.sizes = costs, sorted(costs.overhead_ms)
         # Of each draft: rounds that could have made it, that verified it and that accepted it.
-        self._record = np.zeros((3, self.sizes[-1] - 1))
+        # Prices rise with the load and cut more drafts, so each doubling of it has its own record.
+        self._records = np.zeros((costs.concurrency.bit_length(), 3, self.sizes[-1] - 1))
         self._promises = np.full(2, 10.0)  # Drafts that were expected, and that were accepted.
         self._recent = list(self.sizes)  # The size that ran last comes last.
         self._since_probe = 0
         self._drift = 1.0
         self._errors: dict[int, list[float]] = {}  # Each size's times over the table's, less drift.
         self.rounds: collections.Counter[int] = collections.Counter()  # Requests' rounds, by size.
+
+    def _record(self, rows: int) -> np.ndarray:
+        return self._records[rows.bit_length() - 1]
 
     def _table_ms(self, size: int, rows: int, verified: float) -> float:
         costs = self._costs
@@ -95,7 +99,7 @@ class Controller:
 
     def _rate(self, size: int, rows: int) -> float:
         """Expected tokens a millisecond."""
-        seen, *counts = self._record[:, : size - 1]
+        seen, *counts = self._record(rows)[:, : size - 1]
         verified, accepted = 1 + (counts / np.maximum(seen, 1)).sum(1)
         return float(rows * accepted / self._table_ms(size, rows, verified) / self._error(size))
 
@@ -103,7 +107,7 @@ class Controller:
         costs = self._costs
         rate, size = max((self._rate(size, rows), size) for size in self.sizes)
         rounds = _CHUNK if size in self._errors or not costs.corrected else _PROBE
-        if self._record[0, -1:].sum() < _MEMORY / 16:  # The last drafts are hardly known.
+        if self._record(rows)[0, -1:].sum() < _MEMORY / 4:  # The last drafts are hardly known.
             size, rounds = self.sizes[-1], _PROBE
         elif self._since_probe >= _PROBE_EVERY:
             size, rounds, self._since_probe = self._recent[0], _PROBE, 0
@@ -131,6 +135,6 @@ class Controller:
         self.rounds[size] += int(rounds)
         fading = np.exp(-rounds / _MEMORY)
         self._promises = np.maximum(fading * self._promises + [expected, accepted.sum()], 10)
-        known = self._record[:, : size - 1]
+        known = self._record(rows)[:, : size - 1]
         known *= fading
         known += np.broadcast_arrays(rounds, verified, accepted)

@@ -34,10 +34,10 @@ def _bind(options: ServerOptions) -> socket.socket:
 
 
 def _api_key(options: ServerOptions, address: str) -> str:
-    name = options.api_key_env
+    name = options.api_key_variable
     key = os.environ.get(name, "").strip()
-    is_expected = name in os.environ or name != ServerOptions.api_key_env
-    advice = "Put one in it or, to serve with no key, unset it and give no --api_key_env."
+    is_expected = name in os.environ or name != ServerOptions.api_key_variable
+    advice = "Put one in it or, to serve with no key, unset it and give no --api_key_variable."
     require(bool(key) or not is_expected, f"{name} holds no key. {advice}")
     if not (key or ipaddress.ip_address(address).is_loopback):
         message = f"Anyone who can reach {address} can use the model. Set {name} to ask for a key."

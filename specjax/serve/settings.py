@@ -51,7 +51,7 @@ class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
     port: int = option(8000, "The port to listen on; 0 takes a free one.")
     served_model: str | None = option(None, "The model's name in the API. Default: the target's.")
-    api_key_env: str = option(
+    api_key_variable: str = option(
         "SPECJAX_API_KEY", "The environment variable that holds the key which clients must give."
     )
     concurrency: int = option(4, "Answers that are decoded at a time.")

@@ -57,6 +57,18 @@ def test_drafting_stops_where_it_loses_and_comes_back():
     assert (sizes_chosen(controller, 1, 0.6) == 4).mean() > 0.9
 
 
+def test_a_new_load_is_not_judged_by_the_drafts_that_a_lighter_one_verified():
+    controller = Controller(costs(0))
+    sizes_chosen(controller, 1, 0.3)  # At four requests, all three drafts would lose.
+    controller.rounds.clear()
+    first_only = np.array([1, 0, 0])  # But prices then keep only likely ones, which pay.
+    for _ in range(40):
+        size, rounds, _ = controller.choose(4)
+        kept = 4 * rounds * first_only[: size - 1]
+        controller.learn(size, 4, RoundCounts(4 * rounds, kept, 0.8 * kept, 0.8 * kept.sum()), 1)
+    assert controller.rounds[1] < controller.rounds[4] / 20
+
+
 @pytest.mark.parametrize(("drafting_ms", "best"), [(12, 4), (30, 1)])
 def test_the_clock_corrects_the_table_although_the_machine_drifts(drafting_ms, best):
     def round_ms(size, turn):
