@@ -24,7 +24,7 @@ from specjax.settings import DEFAULT_TARGET
 from specjax.study.protocol import Overlap
 
 SHARES = {"math": 2, "code": 4, "chat": 2, "written": 4, "composed": 10}  # While each lasts.
-MOST_WRITTEN = 1800
+MOST_WRITTEN = 1656
 # Each file replaces the lists that it names, for so many prompts: by then its subjects repeat.
 PHRASES = {"bundled_phrases.json": 4600, "bundled_phrases_wider.json": None}
 MAX_CHARACTERS = 400  # A prompt's tokens cost as much as an answer's.

@@ -84,6 +84,8 @@ class Learned(Stepwise):
         source, frozen = target.source(read, trainable), target.source(read)
         self.taps, self.budget = blueprint.network.taps, blueprint.budget
         self.trained_drafts, self.mesh = blueprint.network.drafts, target.mesh
+        windows = blueprint.network.decoder.windows
+        self.window = max(windows) if all(windows) else 0
         self.embedding = (
             Embedding(frozen, shape.vocabulary, shape.width)
             if blueprint.own_embedding

@@ -7,6 +7,8 @@ same and also lets lookup take over from a learned drafter in mid-chain.
 A match of m tokens multiplies the learned probability q(c) of its candidate c by a boost and
 adds odds, which training fits for each m and each drafter. The draft is chosen from the result,
 renormalised. With no learned distribution, the candidate is proposed with confidence ALONE[m].
+A network that cannot see the match, because that lies beyond its window, underrates the
+candidate. The boost and the odds are then multiplied by UNSEEN.
 
 Earlier answers (suffixes.py) give a second candidate, which was right with probability p. It is
 mixed in likewise, with odds of p / (1 − p). Beside a learned drafter, which knows the common
@@ -30,6 +32,7 @@ from specjax.ops.weights import Constant
 # How often the candidate is right in SmolLM2-135M's answers, by the match's length.
 ALONE = (0.0, 0.23, 0.48, 0.58, 0.69, 0.71, 0.76, 0.76, 0.84)
 RECALL = 0.36
+UNSEEN = 3.0  # From answers about documents and code, where 3 to 6 do about equally well.
 LONGEST = len(ALONE) - 1
 _STRETCH = 512  # Positions searched at a time, so that the cost follows the text and not its room.
 _RANK = 2**24  # Above any position.
@@ -52,6 +55,15 @@ class Mixing:
         )
 
 
+class Match(NamedTuple):
+    token: jax.Array  # The candidate.
+    length: jax.Array  # 0 if there is no candidate.
+    distance: jax.Array  # How many positions back the candidate stands.
+
+    def is_beyond(self, window: int) -> jax.Array:
+        return (self.distance > window) & (window > 0)
+
+
 class _Text(NamedTuple):
     """What each node [B,N] carries."""
 
@@ -72,10 +84,8 @@ def _best_match(
     return jnp.where(position < end[..., None], matched * _RANK + position, 0).max(-1)
 
 
-def candidate(
-    history: History, recent: jax.Array, drafts: jax.Array | int
-) -> tuple[jax.Array, jax.Array]:
-    """Lookup's next token [B,N] and the length of its match, which is 0 if there is none.
+def candidate(history: History, recent: jax.Array, drafts: jax.Array | int) -> Match:
+    """Lookup's next token for each node [B,N].
 
     Each text is the history and so many `drafts`. `recent` ends with those, after LONGEST or more.
     """
@@ -94,7 +104,7 @@ def candidate(
     matched, position = jnp.divmod(jax.lax.fori_loop(0, stretches, search, best), _RANK)
     drafted = jnp.take_along_axis(recent, (position - length + size)[..., None], -1, mode="clip")
     told = jnp.take_along_axis(history.tokens, position, axis=1, mode="clip")
-    return jnp.where(position < known, told, drafted[..., 0]), matched
+    return Match(jnp.where(position < known, told, drafted[..., 0]), matched, length - position)
 
 
 def _mix(scores: Scores, token: jax.Array, boost: jax.Array | float, odds: jax.Array) -> Scores:
@@ -108,8 +118,9 @@ def _mix(scores: Scores, token: jax.Array, boost: jax.Array | float, odds: jax.A
     return Scores(logits, jnp.concatenate([ids, token[..., None]], -1), jnp.exp(logits.max(-1)))
 
 
-def _with_match(scores: Scores, token: jax.Array, matched: jax.Array, table: jax.Array) -> Scores:
-    return _mix(scores, token, *table[:, matched])
+def _with_match(scores: Scores, match: Match, table: jax.Array, window: int) -> Scores:
+    is_unseen = match.is_beyond(window) & (match.length > 0)
+    return _mix(scores, match.token, *table[:, match.length] * jnp.where(is_unseen, UNSEEN, 1))
 
 
 def _with_recalled(scores: Scores, token: jax.Array, p: jax.Array, is_learned: bool) -> Scores:
@@ -119,11 +130,10 @@ def _with_recalled(scores: Scores, token: jax.Array, p: jax.Array, is_learned: b
     return mixed._replace(confidence=jnp.where(mixed.trust > 1e-9, mixed.trust, 0))
 
 
-def _alone(token: jax.Array, matched: jax.Array, width: int) -> Scores:
-    logits = jnp.full((*token.shape, width), -jnp.inf).at[..., -1].set(0)
-    return Scores(
-        logits, jnp.broadcast_to(token[..., None], logits.shape), jnp.array(ALONE)[matched]
-    )
+def _alone(match: Match, width: int) -> Scores:
+    logits = jnp.full((*match.token.shape, width), -jnp.inf).at[..., -1].set(0)
+    ids = jnp.broadcast_to(match.token[..., None], logits.shape)
+    return Scores(logits, ids, jnp.array(ALONE)[match.length])
 
 
 class Lookup(Stepwise):
@@ -162,7 +172,7 @@ class Lookup(Stepwise):
         cursor, learned = cursor._replace(nodes=cursor.nodes.learned), self.learned
 
         if learned is None:
-            scores = _alone(*found, 1)
+            scores = _alone(found, 1)
         else:  # Past its depth the network is told that no node is live, and goes unheard.
             heard = learned.max_budget is None or level.depth < learned.max_budget - 1
             own, cursor = learned.expand(
@@ -170,8 +180,8 @@ class Lookup(Stepwise):
             )
             scores = jax.lax.cond(
                 heard,
-                lambda: _with_match(own, *found, jnp.asarray(self.mixing[...])),
-                lambda: _alone(*found, own.logits.shape[-1] + 1),
+                lambda: _with_match(own, found, jnp.asarray(self.mixing[...]), learned.window),
+                lambda: _alone(found, own.logits.shape[-1] + 1),
             )
         if level.earlier:
             scores = _with_recalled(scores, *recall(level.earlier, recent), bool(learned))

@@ -61,6 +61,7 @@ class Cursor(NamedTuple):
 
 class Stepwise(Drafter):
     branches: bool = True  # Whether it can expand several nodes at once.
+    window: int = 0  # How many positions back it can see; 0 is all.
 
     def begin(self, state: State, history: History, depth: int, width: int) -> Cursor:
         """Prepares to expand `depth` levels of `width` nodes."""

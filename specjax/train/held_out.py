@@ -16,6 +16,7 @@ import scipy.special
 
 from specjax.data.hidden_states import Forward
 from specjax.drafters.learned import Learned
+from specjax.drafters.lookup import Match
 from specjax.ops.mesh import DATA, replicate
 from specjax.ops.pieces import piecewise
 from specjax.ops.sampling import argmax
@@ -56,8 +57,9 @@ def _blocks(
     positions, mask = targets(batch, drafter.trained_drafts)
     ids = drafter.ids[...]
 
-    looked_up = along(batch.tokens) if looks_up else (0 * batch.tokens,) * 2
-    token, matched, text = (take(own, positions) for own in (*looked_up, batch.tokens))
+    looked_up = along(batch.tokens) if looks_up else (0 * batch.tokens,) * 3
+    match = Match(*(take(own, positions) for own in looked_up))
+    text = take(batch.tokens, positions)
 
     def best(some: tuple) -> tuple[jax.Array, jax.Array | None, jax.Array]:
         unrolled, token = some
@@ -67,11 +69,12 @@ def _blocks(
         return ids[argmax(logits)], forecast.confidence, q
 
     unrolled = drafter.unroll(batch.tokens, batch.taps, batch.anchors, batch.positions)
-    drafts, confidence, q = piecewise(best, (unrolled, token), mask.shape[-1] * len(ids))
-    right, is_found = mask & (drafts == text), (matched > 0) & (token == text)
+    drafts, confidence, q = piecewise(best, (unrolled, match.token), mask.shape[-1] * len(ids))
+    right, is_found = mask & (drafts == text), (match.length > 0) & (match.token == text)
     misses = ~(right | is_found)
     is_reached = mask & (jnp.cumsum(misses, axis=-1) == misses)  # With the better of both so far.
-    candidates = Candidates(matched * is_reached, q, is_found)
+    is_fitted = is_reached & ~match.is_beyond(drafter.window)
+    candidates = Candidates(match.length * is_fitted, q, is_found)
     return replicate(drafter.mesh, (jnp.cumprod(right, axis=-1).sum(-1), confidence, candidates))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.optimize
 
 from specjax.drafters.interface import History
-from specjax.drafters.lookup import LONGEST, Mixing, candidate
+from specjax.drafters.lookup import LONGEST, Match, Mixing, candidate
 from specjax.drafters.suffixes import last_tokens
 
 _AT_ONCE = 64  # Positions.
@@ -18,21 +18,21 @@ _PRIOR = 4.0  # The weight of a logarithm's squared distance from its default, i
 class Candidates(NamedTuple):
     """Lookup's candidate for each draft."""
 
-    matched: Any  # The length of its match, or 0 if there is none or no round gets there.
+    matched: Any  # The length of its match, or 0 if no round gets there and can see one.
     q: Any  # The drafter's probability of it.
     is_right: Any
 
 
-def along(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Lookup's candidate for each of `tokens` [B,T] from those before it, and its match."""
+def along(tokens: jax.Array) -> Match:
+    """Lookup's candidate for each of `tokens` [B,T], from those before it."""
 
-    def at(position: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def at(position: jax.Array) -> Match:
         length = jnp.full(len(tokens), position)
         recent = last_tokens(tokens, length, LONGEST + 1)[:, None]
         return candidate(History(tokens, length, length >= 0), recent, 0)
 
-    token, matched = jax.lax.map(at, jnp.arange(tokens.shape[1]), batch_size=_AT_ONCE)
-    return token[..., 0].T, matched[..., 0].T
+    matches = jax.lax.map(at, jnp.arange(tokens.shape[1]), batch_size=_AT_ONCE)
+    return Match(*(own[..., 0].T for own in matches))
 
 
 def fit_mixing(candidates: Candidates) -> Mixing:

@@ -53,6 +53,21 @@ def test_a_long_match_overrules_a_drafter_and_no_match_does_not():
     assert propose(drafter, copying, np.int32(12)).tokens[0, 0] == 19
 
 
+@pytest.mark.parametrize(("window", "factor"), [(0, 1), (16, 1), (15, lookup.UNSEEN)])
+def test_a_match_beyond_the_networks_window_counts_for_more(window, factor):
+    network = tiny.Scripted(np.zeros((48, 20)))
+    network.window, mixing = window, lookup.Mixing()
+    copying = np.int32([*range(16), *range(10)] + [0] * 22), np.int32(26)
+    confidence = propose(lookup.Lookup(network), *copying).confidence[0, 0]
+    weight = factor * (mixing.boosts[-1] / 20 + mixing.odds[-1])
+    assert confidence == pytest.approx(weight / (weight + 19 / 20))
+
+
+def test_a_trained_drafter_knows_its_window(target):
+    windows = [tiny.drafter(target, tiny.eagle(target, window=own)).window for own in (0, 12)]
+    assert windows == [0, 12]
+
+
 def test_lookup_proposes_tokens_that_a_pruned_head_lacks(target):
     drafter = lookup.Lookup(tiny.block_drafter(target, np.arange(100, 200)))
     proposal = specjax.first_proposal(target, drafter, [*range(30), *range(12)], budget=8)

@@ -17,9 +17,12 @@ compiled = jax.jit(along)
 
 @given(st.lists(st.integers(0, 3), min_size=70, max_size=70))
 def test_candidates_along_a_text_are_those_of_a_search(text):
-    token, matched = (own[0].tolist() for own in compiled(np.int32([text])))
+    token, matched, distance = (own[0].tolist() for own in compiled(np.int32([text])))
     found = [[token[place]] if matched[place] else [] for place in range(1, len(text))]
     assert found == [slow_lookup(text[:place], 1) for place in range(1, len(text))]
+    for place in 1 + np.flatnonzero(matched[1:]):
+        source, size = place - distance[place], matched[place]
+        assert text[source - size : source + 1] == [*text[place - size : place], token[place]]
 
 
 def test_the_fit_finds_the_weights_that_made_the_outcomes():
