@@ -17,6 +17,7 @@ from launch.specjax_verbs import main, serve
 from specjax.autotune import handover, run
 from specjax.autotune.choice import NEW, PREVIOUS, choose
 from specjax.autotune.workspace import FORMAT, Manifest
+from tests import tiny
 from tests.browser import look_at
 from tests.perf.rows import row
 
@@ -169,11 +170,12 @@ def test_for_an_engine_it_exports_or_hands_over_the_free_option(
 
 @pytest.mark.slow
 def test_a_gguf_target_that_is_given_later_is_in_the_command(
-    command, target_folder, tmp_path, capsys, monkeypatch
+    command, tmp_path, capsys, monkeypatch
 ):
     give_speeds(monkeypatch, {"ngram": 1.3, NEW: 1.1})
-    flags = [*command, "--engine=llama_cpp", f"--output={tmp_path / 'out'}"]
-    file = str(write_gguf(target_folder, tmp_path / "target.gguf"))
+    deeper = tiny.write_target(tmp_path / "deeper", num_hidden_layers=8)  # merlin reads three.
+    flags = [*command, f"--target={deeper}", "--engine=llama_cpp", f"--output={tmp_path / 'out'}"]
+    file = str(write_gguf(deeper, tmp_path / "target.gguf"))
     assert file not in result(capsys, *flags)["command"]
     assert file in result(capsys, *flags, f"--gguf_target={file}")["command"]
 
