@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specjax.chat.tokenizer import has_tokenizer
+from specjax.data.benchmarks import EXAMPLES
 from specjax.data.corpus import Corpus, Sample, find_dating
 from specjax.data.corpus_settings import CorpusOptions
 from specjax.data.endpoint import Endpoint
@@ -182,9 +183,13 @@ def build_corpus(
         f"{folder / LEDGER} was not made by this command, which would overwrite it. Move it.",
     )
     ledger = RowLedger(options.source.skip_bad_rows)
-    conversations = options.source.conversations(ledger, keep_answers=keeps)
-    counts = (f"{count} as {_IN_WORDS.get(shape, shape)}" for shape, count in ledger.shapes.items())
-    announce(f"Rows read: {'; '.join(counts)}.")
+    if options.write_prompts and options.source.sources == [EXAMPLES]:
+        conversations = []
+        announce(f"The built-in {EXAMPLES} are left out, so that `eval` can still measure on them.")
+    else:
+        conversations = options.source.conversations(ledger, keep_answers=keeps)
+        counts = (f"{n} as {_IN_WORDS.get(shape, shape)}" for shape, n in ledger.shapes.items())
+        announce(f"Rows read: {'; '.join(counts)}.")
 
     card, decoding = options.model.card(), options.decoding
     if options.write_prompts:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specjax.chat.records import Conversation, Dialogue
-from specjax.data.benchmarks import EXAMPLES
 from specjax.data.corpus_settings import CorpusOptions
 from specjax.data.layout import WRITTEN
 from specjax.data.prompts import read_log
@@ -122,7 +121,7 @@ def with_written_prompts(
 ) -> tuple[CorpusOptions, list[Conversation]]:
     """The options with their target loaded, and the given prompts followed by the written ones."""
     target, path = options.model.load(every_device=True), local_path(options.output) / WRITTEN
-    openings = built_in_openings() if options.source.sources == [EXAMPLES] else openings_of(given)
+    openings = openings_of(given) if given else built_in_openings()
     rows = write_prompts(
         target, openings, options.write_prompts, path, options.decoding.seed, progress
     )

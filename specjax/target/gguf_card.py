@@ -62,7 +62,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, IndexError, KeyError, TypeError, OverflowError) as error:
         raise UserError(
-            f"{path} is no GGUF file, or is truncated or damaged ({error}). "
+            f"{path} is not a GGUF file, or is truncated or damaged ({error}). "
             "Check the path, or copy the file again."
         ) from None
 

@@ -38,8 +38,9 @@ def test_written_prompts_follow_the_given_ones_and_can_be_extended(curt, tmp_pat
     assert [s.tokens.tolist() for s in after[:6]] == [s.tokens.tolist() for s in before]
 
 
-def test_without_prompts_the_openings_vary(curt, tmp_path):
-    specjax.build_corpus(target=curt, write_prompts=20, limit=1, max_new_tokens=2, output=tmp_path)
+def test_without_prompts_the_openings_vary_and_the_examples_stay_out(curt, tmp_path):
+    corpus = specjax.build_corpus(target=curt, write_prompts=20, max_new_tokens=2, output=tmp_path)
+    assert corpus.tasks == {"written": 20}
     assert len({rows[0]["content"][:3] for rows in written(tmp_path)}) > 10
 
 
