@@ -33,7 +33,7 @@ LLAMA_MODES = {
 class Reply(NamedTuple):
     tokens: list[int]
     prefill_seconds: float  # Until the first token.
-    round_lengths: list[int] | None = None
+    rounds: int | None = None  # Forward passes of the target after prefill.
 
 
 Contender = Callable[[list[int], int], Reply]  # From a prompt and the most new tokens.
@@ -117,7 +117,8 @@ def llama_cpp_modes(
             timings = reply["timings"]
             if "--spec-draft-model" in flags and len(reply["tokens"]) > 16:
                 require(bool(timings.get("draft_n")), f"llama.cpp made no draft with {flags}.")
-            return Reply(reply["tokens"], timings["prompt_ms"] / 1e3)
+            rounds = len(reply["tokens"]) - 1 - timings.get("draft_n_accepted", 0)
+            return Reply(reply["tokens"], timings["prompt_ms"] / 1e3, rounds)
 
         return answer
 

@@ -26,7 +26,7 @@ from specjax_launch.specjax_verbs.common import Common
 
 import specjax
 from specjax.data.settings import PromptSource
-from specjax.decode.requests import Request, acceptance_length, to_tokens
+from specjax.decode.requests import Request, to_tokens
 from specjax.decode.scheduler import Scheduler
 from specjax.io.documents import Json, provenance
 from specjax.io.options import option
@@ -64,7 +64,7 @@ def ours(target: Target, name: str, options: Options, longest: int) -> Contender
         steps = [(u, time.perf_counter() - began) for (u,) in scheduler.steps([Request(0, prompt)])]
         first_token_seconds, result = steps[0][1], steps[-1][0].answer
         assert result
-        return Reply(result.token_ids, first_token_seconds, result.round_lengths)
+        return Reply(result.token_ids, first_token_seconds, len(result.round_lengths))
 
     return answer
 
@@ -84,10 +84,10 @@ def summary(laps: Laps, bases: dict[str, Laps], prompts: list[list[int]]) -> Jso
     oracle = bases.get(ORACLE, bases["none"])
     replies = [lap.result for lap in laps.values()]
     (tokens, seconds), prefill = costs(laps).sum(0), sum(r.prefill_seconds for r in replies)
-    rounds = [length for reply in replies for length in reply.round_lengths or ()]
+    rounds = sum(reply.rounds or 0 for reply in replies)
     return {
         "prompts": len(laps),
-        "acceptance_length": acceptance_length(rounds) if rounds else None,
+        "acceptance_length": (tokens - len(laps)) / rounds if rounds else None,
         "tokens_per_second": tokens / seconds,
         "prefill_tokens_per_second": sum(len(prompts[i]) for i in laps) / prefill,
         "decoding_tokens_per_second": (tokens - len(laps)) / (seconds - prefill),

@@ -8,7 +8,7 @@ from matplotlib.ticker import NullFormatter
 
 from manual.bench import ROOT, Bench, Measurement
 from manual.blocks import caption, stored, table, times
-from manual.inputs import LARGER_TARGET, gguf, prompts, specjax
+from manual.inputs import EXPORTED, LARGER_TARGET, exported, gguf, prompts, specjax
 from specjax.io.documents import Json, read_json
 from specjax.io.figures import new_figure
 
@@ -29,8 +29,13 @@ def _beside_llama_cpp(bench: Bench, limit: int, *flags: str) -> Json:
     return bench.result("speed", prompts(bench), f"--limit={limit}", "--peers=", server, *flags)
 
 
+def _headline(bench: Bench) -> Json:
+    return _beside_llama_cpp(bench, 4, f"--llama_drafters={exported(bench)}")
+
+
 def _on_file(matrices: str, bench: Bench) -> Json:
-    return _beside_llama_cpp(bench, 2, f"--target={gguf(bench, matrices)}", "--drafters=bundled")
+    drafters = "--drafters=bundled", f"--llama_drafters={exported(bench)}"
+    return _beside_llama_cpp(bench, 2, f"--target={gguf(bench, matrices)}", *drafters)
 
 
 def _larger_target(bench: Bench) -> Json:
@@ -63,7 +68,7 @@ def _servers(bench: Bench, script: str, *flags: str) -> Json:
 
 
 MEASUREMENTS = {
-    "speed": Measurement(6, lambda bench: _beside_llama_cpp(bench, 4)),
+    "speed": Measurement(6, _headline),
     "speed_short": Measurement(1, functools.partial(_other_prompts, "short", 6)),
     "speed_long": Measurement(3, functools.partial(_other_prompts, "long", 1)),
     **{f"speed_{own.lower()}": Measurement(2, functools.partial(_on_file, own)) for own in FILES},
@@ -120,7 +125,7 @@ class Race:
             )
             return (
                 f"{'llama.cpp' if is_theirs else 'specjax'}, {name}",
-                "" if is_theirs else f"{row['acceptance_length']:.2f}",
+                f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "",
                 *(f"{row[key]:.3g}" for key in speeds),
                 "1" if decoder == PLAIN else self.over(decoder),
             )
@@ -202,6 +207,15 @@ def gguf_files() -> Iterator[str]:
             for file, r in zip(FILES, map(Race, names), strict=True)
         ),
     )
+    for file, race in zip(FILES, map(Race, names), strict=True):
+        theirs, ours = race.rows[f"llama.cpp {EXPORTED}", ALL], race.rows["bundled", ALL]
+        rounds = theirs["decoding_tokens_per_second"] / theirs["acceptance_length"]
+        yield (
+            f"At {file}, llama.cpp with `{EXPORTED}` has an acceptance length of "
+            f"{theirs['acceptance_length']:.2f} and writes {theirs['tokens_per_second']:.0f} "
+            "tokens a second. To decode half as fast as `bundled`, it would need an acceptance "
+            f"length of {ours['decoding_tokens_per_second'] / 2 / rounds:.1f}, of at most 4."
+        )
     yield caption(*names)
 
 
