@@ -1,11 +1,12 @@
-"""Mixes the prompts that the bundled drafter is trained on.
+"""Mixes the prompts that the bundled drafter and the study of recipes are trained on.
 
-    python benchmarks/bundled_prompts.py FOLDER COUNT WRITTEN.jsonl > prompts.jsonl
+    python benchmarks/bundled_prompts.py FOLDER COUNT [WRITTEN.jsonl] > prompts.jsonl
 
-FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. The target
-writes some prompts itself, and WRITTEN.jsonl keeps those. Writing one costs as much as answering
-it, so the rest are composed from the model-written phrases in bundled_phrases*.json. A larger COUNT
-only adds prompts. Any that overlaps a benchmark's is left out.
+FOLDER holds math.jsonl, code.jsonl and chat.jsonl, with one {"prompt", "source"} a line. With
+WRITTEN.jsonl the target writes some prompts itself, and that file keeps them. Writing one costs as
+much as answering it, so the rest are composed from the model-written phrases in
+bundled_phrases*.json. A larger COUNT only adds prompts. Any that overlaps a benchmark's is left
+out.
 """
 
 import itertools
@@ -60,9 +61,9 @@ def composed() -> Iterator[str]:
         yield from itertools.islice(distinct(), count)
 
 
-def main(folder: Path, count: int, kept: Path) -> None:
+def main(folder: Path, count: int, kept: Path | None = None) -> None:
     pools = {task: public(folder / f"{task}.jsonl") for task in ("math", "code", "chat")}
-    pools["written"] = written(min(MOST_WRITTEN, count // 4), kept)
+    pools["written"] = written(min(MOST_WRITTEN, count // 4), kept) if kept else iter(())
     pools["composed"] = composed()
     overlaps = Overlap([prompt for name in BENCHMARKS for prompt in read_prompts(name)])
     rows = (
@@ -76,4 +77,4 @@ def main(folder: Path, count: int, kept: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), *map(Path, sys.argv[3:]))
