@@ -90,7 +90,8 @@ def advice() -> Iterator[str]:
 
 def tune_headline() -> Iterator[str]:
     long, short = stored("advice_360m_support"), stored("advice_360m")
-    best, worst = (_claims(own["results"][0])["trained"]["measured"] for own in (long, short))
+    rows = {row["workload"]: row for own in (long, short) for row in own["results"]}
+    best, worst = (_claims(rows[own])["trained"]["measured"] for own in ("support", "chat"))
     yield (
         f"In {long['minutes']:g} minutes on two cores, `tune` made SmolLM2-360M {times(best)} as "
         f"fast on support conversations. {short['minutes']:g} minutes on varied chat gave "
