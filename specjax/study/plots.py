@@ -21,6 +21,7 @@ _COLOURS = (
 )  # fmt: skip
 _MARKERS, _GREY = "osD^vPX", "#8b93a1"
 _LONGEST_NAME = 32
+_LEGEND_ROW = 0.22  # Inches.
 NAMES = ("cost", "load", "entropy", "survival")
 
 
@@ -49,6 +50,7 @@ class Plots:
         entries = dict.fromkeys(self._entries[name] for name in drafters)
         marks = [Line2D([], [], linestyle="", **self._looks[entry]) for entry in entries]
         figure.legend(marks, [*map(_short, entries)], loc="outside right upper", frameon=False)
+        figure.set_figheight(max(figure.get_figheight(), _LEGEND_ROW * (len(entries) + 1)))
         return figure
 
     def _own_rows(self) -> list[AcceptanceRow]:

@@ -19,13 +19,13 @@ from specjax.plan.study_results import open_study
 from specjax.settings import Decoding, Sampling
 from specjax.target.card import Identity
 
-STORED = Path(__file__).parents[2] / "benchmarks/results"
+STORED = Path(__file__).parents[1] / "study/seven_recipes.json.gz"
 LOADS, ANSWER = (1, 4), 32
 
 
 @pytest.fixture(scope="module")
 def study():
-    whole = open_study(str(STORED / "study_135m.json.gz"))
+    whole = open_study(str(STORED))
     rows = [row for row in whole.acceptance if row.task in ("all", "humaneval", "mt-bench")]
     return dataclasses.replace(whole, acceptance=rows)
 

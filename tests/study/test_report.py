@@ -10,7 +10,7 @@ from specjax import UserError
 from specjax.plan.study_results import open_study
 from tests.browser import look_at
 
-STORED = Path(__file__).parents[2] / "benchmarks/results/study_135m.json.gz"
+STORED = Path(__file__).with_name("seven_recipes.json.gz")
 
 
 def test_no_table_is_cut_off_and_no_heading_promises_what_its_column_lacks(tmp_path):
