@@ -1,8 +1,9 @@
 """Trains speculative-decoding drafters for a model, and decodes with them, losslessly."""
 
+import sys
 from collections.abc import Sequence
 
-from .. import cli
+from .. import arenas, cli
 
 VERBS = (
     "advise",
@@ -19,7 +20,10 @@ VERBS = (
     "plan",
     "report",
 )
+_TRAINING = {"tune", "train", "study"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None and _TRAINING.intersection(sys.argv[1:2]):
+        arenas.use_one_arena()
     return cli.main("specjax", __name__, VERBS, arguments)
