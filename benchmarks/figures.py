@@ -13,7 +13,7 @@ import os
 import sys
 from pathlib import Path
 
-from manual import advice, caches, limits, speeds
+from manual import advice, caches, findings, limits, speeds
 from manual.bench import Bench, origin
 from manual.blocks import IMAGES, pages, result_path, rewritten, stored
 from specjax_launch import cli, console
@@ -22,7 +22,7 @@ from specjax.io.errors import UserError, require
 from specjax.io.figures import save
 from specjax.io.options import option
 
-TOPICS = (speeds, caches, limits, advice)
+TOPICS = (speeds, caches, limits, advice, findings)
 MEASUREMENTS = {name: own for topic in TOPICS for name, own in topic.MEASUREMENTS.items()}
 BLOCKS = {block.__name__: block for topic in TOPICS for block in topic.BLOCKS}
 PICTURES = {picture.__name__: picture for topic in TOPICS for picture in topic.PICTURES}

@@ -8,7 +8,8 @@ from manual.bench import Bench
 from specjax.settings import DEFAULT_TARGET
 
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-CORPUS_ROWS = range(9_100, 22_860)  # Of bundled_prompts.py: the bundled drafter's last corpus.
+CORPUS_ROWS = range(9_100, 12_750)  # Of bundled_prompts.py: some of the bundled drafter's corpus.
+STUDY_PROMPTS = 14_250  # Enough for `study_scaling`, though a few are dropped.
 EXPORTED, EXPORTED_ANSWERS = "merlin", 3552
 
 
@@ -34,17 +35,20 @@ def gguf(bench: Bench, matrices: str, model: str = DEFAULT_TARGET) -> str:
     return path.name
 
 
-def corpus(bench: Bench) -> str:
-    """The flag that names the bundled drafter's corpus, which takes 80 minutes and 19 GB."""
-    path = bench.work / "corpus.jsonl"
+def _answered(bench: Bench, name: str, rows: range, tokens: int, *written: str) -> str:
+    """The flag that names a corpus of the answers to those `rows` of bundled_prompts.py."""
+    path = bench.work / f"{name}.jsonl"
     if not path.exists():
-        mixed = bench.script(
-            "bundled_prompts", bench.data("prompts"), CORPUS_ROWS.stop, "own.jsonl"
-        )
-        path.write_text("".join(mixed.splitlines(keepends=True)[CORPUS_ROWS.start :]), "utf-8")
-    flags = "--max_new_tokens=160", "--taps=1,8,14,20,29", "--features=cached"
-    specjax(bench, "data", f"--prompts={path.name}", *flags, "--output=corpus")
-    return "--data=corpus"
+        mixed = bench.script("bundled_prompts", bench.data("prompts"), rows.stop, *written)
+        path.write_text("".join(mixed.splitlines(keepends=True)[rows.start :]), "utf-8")
+    flags = f"--max_new_tokens={tokens}", "--taps=1,8,14,20,29", "--features=cached"
+    specjax(bench, "data", f"--prompts={path.name}", *flags, f"--output={name}")
+    return f"--data={name}"
+
+
+def study_corpus(bench: Bench) -> str:
+    """It takes 30 to 60 minutes and 15 GB."""
+    return _answered(bench, "study_corpus", range(STUDY_PROMPTS), 96)
 
 
 def exported(bench: Bench) -> str:
@@ -53,7 +57,8 @@ def exported(bench: Bench) -> str:
     if not (bench.work / name).exists():
         design = "--flagfile=llama_cpp", "--taps=8,14,20", "--vocabulary=5120"
         length = f"--answers={EXPORTED_ANSWERS}", "--epochs=1", "--evaluate_every=1000"
-        specjax(bench, "train", corpus(bench), *design, *length, f"--output={EXPORTED}")
+        corpus = _answered(bench, "corpus", CORPUS_ROWS, 160, "own.jsonl")
+        specjax(bench, "train", corpus, *design, *length, f"--output={EXPORTED}")
         specjax(bench, "export", f"--drafter={EXPORTED}", "--format=gguf", f"--output={name}")
     return name
 

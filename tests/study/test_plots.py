@@ -10,12 +10,13 @@ from specjax.plan.planning import make_plan
 from specjax.plan.study_results import open_study
 from specjax.study.plots import Plots
 
-RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+ROOT = Path(__file__).parents[2]
+STORED = ["tests/study/seven_recipes.json.gz", "benchmarks/results/recipes_scaling.json.gz"]
 
 
-@pytest.fixture(scope="module", params=["study_135m", "study_360m"])
+@pytest.fixture(scope="module", params=STORED)
 def plots(request):
-    results = open_study(str(RESULTS / f"{request.param}.json.gz"))
+    results = open_study(str(ROOT / request.param))
     return Plots(dataclasses.replace(results, plan=make_plan(study=results)))
 
 
@@ -23,6 +24,12 @@ def test_each_name_in_the_legend_has_one_curve(plots):
     figure = plots.throughput_against_load()
     curves = [line for line in figure.axes[0].lines if line.get_marker() != "None"]
     assert len(curves) == len(figure.legends[0].texts) >= 9
+
+
+def test_the_whole_legend_is_inside_the_figure(plots):
+    figure = plots.survival_and_context()
+    figure.draw_without_rendering()
+    assert figure.legends[0].get_window_extent().y0 >= 0
 
 
 def test_the_labels_of_equal_speed_do_not_overlap(plots):

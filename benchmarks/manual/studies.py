@@ -1,0 +1,126 @@
+"""The runs of `study_scaling` behind docs/study_findings.md, and how their results are read."""
+
+import functools
+import gzip
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.stats
+
+from manual.bench import Bench
+from manual.blocks import RESULTS
+from manual.inputs import specjax, study_corpus
+from specjax.io.documents import Json
+from specjax.plan.planning import make_plan
+from specjax.plan.results import BestChoice
+from specjax.plan.settings import ALL
+from specjax.plan.study_results import RESULTS_FILE, AcceptanceRow, open_study
+
+SIZES = SMALL, MIDDLE, LARGE = 888, 3552, 14208  # Answers trained on.
+GREEDY = "0|0"
+BLOCKS = ("dflash", "dflare", "dpace", "domino", "dspark", "dcore")
+_EAGLES = ("eagle3:taps=1/14/29", "eagle3+tree:taps=1/14/29")
+_NARROWED = ("--budgets=8,16", "--drafters=", "--live=", "--live_prompts=0")
+# Flags after the preset's. The runs share their cells, so only the first trains anything.
+_RUNS = {
+    "scaling": (),
+    "sampled": (
+        *_NARROWED,
+        f"--recipes={','.join(_EAGLES + BLOCKS)}",
+        "--temperatures=0/0,1/0,1/1",
+    ),
+    "loads": (*_NARROWED, f"--recipes=dcore:answers={LARGE}", "--concurrency=1,16"),
+}
+
+
+def measure(bench: Bench) -> Json:
+    corpus, folder = study_corpus(bench), bench.work / "study"
+    for name, flags in _RUNS.items():
+        specjax(bench, "study", "--flagfile=study_scaling", corpus, *flags, f"--output={folder}")
+        packed = gzip.compress((folder / RESULTS_FILE).read_bytes(), mtime=0)
+        (RESULTS / f"recipes_{name}.json.gz").write_bytes(packed)
+    return {"runs": [*_RUNS]}
+
+
+class Ratio(NamedTuple):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def over(self, other: "Ratio") -> "Ratio":
+        """Of two that were not paired, so their errors add in squares."""
+        own, theirs = (np.log(np.divide(x[1:], x.value)) for x in (self, other))
+        value = self.value / other.value
+        return Ratio(value, *(value * np.exp(np.hypot(own, theirs[::-1]) * [-1, 1])))
+
+    @classmethod
+    def across(cls, ratios: Iterable[float]) -> "Ratio":
+        """Their geometric mean, with Student's interval. Each is of one benchmark."""
+        logs = np.log([*ratios])
+        ends = scipy.stats.t.interval(0.95, len(logs) - 1, logs.mean(), scipy.stats.sem(logs))
+        return cls(*np.exp([logs.mean(), *ends]))
+
+    def __str__(self) -> str:
+        return "{:.2f} ({:.2f}–{:.2f})".format(*self)
+
+    @property
+    def as_gain(self) -> str:
+        return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(own - 1 for own in self))
+
+
+class Drafter(NamedTuple):
+    """One recipe on one amount of data, in one run."""
+
+    run: "Run"
+    name: str
+
+    def row(self, budget: int, pair: str = GREEDY, task: str = ALL) -> AcceptanceRow:
+        return self.run.rows[self.name, budget, pair, task]
+
+    def length(self, budget: int, pair: str = GREEDY, task: str = ALL) -> Ratio:
+        row = self.row(budget, pair, task)
+        return Ratio(row.acceptance_length, *row.interval or ())
+
+    def over(self, other: "Drafter", budget: int, task: str = ALL) -> Ratio:
+        """In acceptance length, paired over the prompts."""
+        against = self.row(budget, task=task).against[other.name]
+        return Ratio(against.ratio, *against.interval or ())
+
+    def choices(self, pair: str = GREEDY, task: str = ALL, load: int = 1) -> dict[int, BestChoice]:
+        """By budget."""
+        planner = self.run.planners[pair]
+        own = (i for i, c in enumerate(planner.candidates) if c.drafter == self.name)
+        return {c.budget: c for c in (planner.choice(task, load, index) for index in own)}
+
+    def speedup(self, budget: int, pair: str = GREEDY, task: str = ALL, load: int = 1) -> Ratio:
+        choice = self.choices(pair, task, load)[budget]
+        return Ratio(choice.speedup, *choice.speedup_interval)
+
+    @property
+    def best_budget(self) -> int:
+        return max(self.choices().values(), key=lambda choice: choice.speedup).budget
+
+
+class Run:
+    def __init__(self, name: str) -> None:
+        results = self.results = open_study(str(RESULTS / f"recipes_{name}.json.gz"))
+        self.rows = {(r.drafter, r.budget, r.temperatures, r.task): r for r in results.acceptance}
+        pairs = map(str, results.settings.pairs)
+        self.planners = {own: make_plan(study=results, temperatures=own).planner for own in pairs}
+        self.drafters = {  # By recipe and answers. Lookup has none.
+            (name.partition(":")[0], int(own.conditions.get("answers", 0))): Drafter(self, name)
+            for name, own in results.drafters.items()
+        }
+
+    def __call__(self, recipe: str, answers: int = MIDDLE) -> Drafter:
+        return self.drafters[recipe, answers]
+
+    def most(self, recipe: str) -> int:
+        """The most answers that it was trained on."""
+        return max(answers for own, answers in self.drafters if own == recipe)
+
+
+run = functools.cache(Run)
