@@ -12,7 +12,7 @@ from manual.claims import PLAIN_MS, ROUND_MS, claims, extremes, gap, projected
 from manual.studies import LARGE, MIDDLE, SIZES, Drafter, run
 from specjax.io.figures import new_figure
 
-MEASUREMENTS = {"recipes": Measurement(140, studies.measure)}
+MEASUREMENTS = {"recipes": Measurement(120, studies.measure)}
 _CURVES = {
     "kestrel": "#1b6ca8",
     "eagle3+tree": "#c2571a",
@@ -99,11 +99,16 @@ def speed_by_data() -> Iterator[str]:
         ((f"`{recipe}`", *cells(recipe)) for recipe in _recipes(MIDDLE)),
     )
     live = [row for row in scaling.results.live if row.budget != 1]
-    errors = [row.predicted_tokens_per_second / row.tokens_per_second for row in live]
+    errors = [Drafter(scaling, r.drafter).speedup(r.budget).value / r.speedup for r in live]
     yield (
         f"Prompt lookup gives {_at_its_best(scaling('ngram', 0))}. As a check, DCore and `kestrel` "
         f"on {LARGE:,} answers decoded {live[0].prompts} prompts at each of their timed budgets: "
-        f"the speeds that were predicted are {min(errors):.2f} to {max(errors):.2f} of theirs."
+        f"the speed-ups here are {min(errors):.2f} to {max(errors):.2f} of those measured."
+    )
+    yield (
+        f"One timing of a round has a standard deviation of {studies.timing_noise():.1%} on this "
+        f"machine. So each drafter is timed {studies.REPEATS} times and plain decoding more often, "
+        "and a recipe's timings are averaged over its amounts of data."
     )
     yield caption("recipes")
 
