@@ -99,7 +99,7 @@ def speed_by_data() -> Iterator[str]:
         ((f"`{recipe}`", *cells(recipe)) for recipe in _recipes(MIDDLE)),
     )
     live = [row for row in scaling.results.live if row.budget != 1]
-    errors = [Drafter(scaling, r.drafter).speedup(r.budget).value / r.speedup for r in live]
+    errors = [Drafter(scaling, r.drafter).speedup(int(r.budget)).value / r.speedup for r in live]
     yield (
         f"Prompt lookup gives {_at_its_best(scaling('ngram', 0))}. As a check, DCore and `kestrel` "
         f"on {LARGE:,} answers decoded {live[0].prompts} prompts at each of their timed budgets: "
