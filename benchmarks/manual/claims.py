@@ -1,7 +1,7 @@
 """Each finding of arXiv 2610.24993, as a ratio that our study measures and the side it is on."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from manual.studies import BLOCKS, GREEDY, LARGE, MIDDLE, SMALL, Drafter, Ratio, run
@@ -59,7 +59,7 @@ def _rankings() -> Iterator[Claim]:
     scaling, sampled = run("scaling"), run("sampled")
     yield Claim(
         "Gaps between recipes shrink under shared conditions",
-        f"The gap between the best chain and the worst, over that on {SMALL} answers",
+        f"Only a proxy: the best chain over the worst, against that ratio on {SMALL} answers",
         LARGE,
         gap(LARGE).over(gap(SMALL)),
         is_above=False,
@@ -72,8 +72,8 @@ def _rankings() -> Iterator[Claim]:
         tree.over(dflare),
     )
     yield Claim(
-        "DCore beats DFlash",
-        "DCore over DFlash at budget 16",
+        "DCore is faster than DFlash, at the same cost of drafting",
+        "DCore over DFlash in acceptance length, at budget 16",
         LARGE,
         scaling("dcore", LARGE).over(scaling("dflash", LARGE), 16),
     )
@@ -81,8 +81,8 @@ def _rankings() -> Iterator[Claim]:
     fastest = max(rivals, key=lambda own: projected(own, rivals[own]))
     accepted = scaling("dcore", LARGE).over(rivals[fastest], 8)
     yield Claim(
-        "DCore is the fastest in most settings",
-        f"Its [projected speed](#on-the-papers-gpu) over that of its best rival, `{fastest}`",
+        "DCore is the fastest in 18 of 24 settings",
+        f"One setting, [projected](#on-the-papers-gpu): over its fastest rival, `{fastest}`",
         LARGE,
         Ratio(*(own * ROUND_MS[fastest] / ROUND_MS["dcore"] for own in accepted)),
     )
@@ -90,14 +90,14 @@ def _rankings() -> Iterator[Claim]:
     for worse, better in itertools.pairwise(order):
         answers = min(map(scaling.most, (worse, better)))
         yield Claim(
-            f"On low-entropy tasks `{better}` accepts more than `{worse}`",
+            f"On low-entropy tasks `{better}` accepts more than `{worse}` †",
             "That ratio, at budget 16",
             answers,
             scaling(better, answers).over(scaling(worse, answers), 16, _LOW),
         )
 
 
-def _with_16(recipe: str, tasks: tuple[str, ...]) -> Ratio:
+def _with_16(recipe: str, tasks: Sequence[str]) -> Ratio:
     drafter = run("scaling")(recipe, LARGE)
     return Ratio.across(
         drafter.length(16, task=own).value / drafter.length(8, task=own).value for own in tasks
@@ -105,42 +105,47 @@ def _with_16(recipe: str, tasks: tuple[str, ...]) -> Ratio:
 
 
 def _budgets() -> Iterator[Claim]:
-    measure = "Budget 16 over 8, for {}"
+    measure = "DCore's acceptance at 16 over that at 8, which bounds its gain in speed"
     yield Claim(
-        "Budget 16 brings blocks more than 2.8% on low-entropy tasks",
-        measure.format("DCore"),
+        "Budget 16 speeds block drafters up by as much as 20% on low-entropy tasks",
+        f"{measure}. We ask for {_SMALL_GAIN - 1:.1%}",
         LARGE,
         _with_16("dcore", GROUPS[_LOW]),
         _SMALL_GAIN,
     )
     yield Claim(
-        "It brings them at most 2.8% on high-entropy tasks",
-        measure.format("DCore"),
+        "It speeds them up by at most 2.8% on high-entropy tasks",
+        measure,
         LARGE,
         _with_16("dcore", GROUPS[_HIGH]),
         _SMALL_GAIN,
         is_above=False,
     )
-    for group, tasks in GROUPS.items():
-        yield Claim(
-            f"It brings EAGLE-3's trees more than that on {group.replace(' ', '-')} tasks",
-            measure.format("those trees"),
-            LARGE,
-            _with_16("eagle3+tree", tasks),
-            _SMALL_GAIN,
-        )
+    trees = run("scaling")("eagle3+tree", LARGE)
+    yield Claim(
+        "It speeds EAGLE-3's trees up, by about 12% on both",
+        "Their speed on two cores at 16 over that at 8",
+        LARGE,
+        trees.speedup(16).over(trees.speedup(8)),
+    )
+    yield Claim(
+        "Those trees accept more at 16, as that gain implies",
+        "That ratio",
+        LARGE,
+        _with_16("eagle3+tree", _TASKS),
+    )
     chain, dcore = run("scaling")("eagle3", LARGE), run("loads")("dcore", LARGE)
     yield Claim(
         "It slows EAGLE-3's chain down",
-        "Its speed at budget 16 over that at 8",
+        "Its speed on two cores at 16 over that at 8",
         LARGE,
         chain.speedup(16).over(chain.speedup(8)),
         is_above=False,
     )
     alone, crowded = (dcore.speedup(8, load=n).over(dcore.speedup(16, load=n)) for n in (1, 16))
     yield Claim(
-        "Budget 8 gains on 16 as the load rises",
-        "DCore's speed at 8 over that at 16: with 16 requests, over the same with one",
+        "Budget 8 gains on 16 as the load rises, and can overtake it",
+        "DCore's speed at 8 over that at 16, with 16 requests against one. Each is timed once",
         LARGE,
         crowded.over(alone),
     )
@@ -164,7 +169,7 @@ def _sampling() -> Iterator[Claim]:
         rows = [[sampled(own).row(8, pair, task) for own in BLOCKS] for task in _TASKS]
         yield Claim(
             "Accepted positions have lower entropy than those that end a round",
-            f"The one over the other, for the six blocks at {pair.replace('|', '/')}",
+            f"Their ratio of entropies, for the six block drafters at {pair.replace('|', '/')}",
             MIDDLE,
             Ratio.across(
                 sum(r.entropy_accepted or 0 for r in own) / sum(r.entropy_ending or 0 for r in own)

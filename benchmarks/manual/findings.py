@@ -21,6 +21,7 @@ _CURVES = {
     "dcore": "#2e8b57",
     "dflash": "#5c6470",
 }
+_PAIRS = (("eagle3", "dspark"), ("dspark", "dcore"), ("dcore", "dflash"))
 
 
 def _recipes(answers: int) -> list[str]:
@@ -68,12 +69,17 @@ def acceptance_by_data() -> Iterator[str]:
         found = (scaling.drafters.get((recipe, size)) for size in SIZES)
         return (own.length(8) if own else "" for own in found)
 
+    def paired(one: str, other: str) -> tuple[str, ...]:
+        ratios = (scaling(one, size).over(scaling(other, size), 8) for size in SIZES)
+        return f"`{one}` over `{other}`", *(ratio.as_gain for ratio in ratios)
+
     gaps = ("{} (`{}`, `{}`)".format(gap(size).as_gain, *extremes(size)) for size in SIZES)
     yield table(
         ("Acceptance length at budget 8", *(f"{size:,} answers" for size in SIZES)),
         [
             *((f"`{recipe}`", *cells(recipe)) for recipe in _recipes(MIDDLE)),
             ("The best of the paper's chains over the worst", *gaps),
+            *(paired(*pair) for pair in _PAIRS),
         ],
     )
     lookup = scaling("ngram", 0)
@@ -95,7 +101,7 @@ def speed_by_data() -> Iterator[str]:
 
     sizes = (f"{size:,} answers" for size in SIZES)
     yield table(
-        ("Speed-up, and best budget", *sizes, "On its most, at 8", "At 16"),
+        ("Speed-up, and best budget", *sizes, "Most data, budget 8", "Budget 16"),
         ((f"`{recipe}`", *cells(recipe)) for recipe in _recipes(MIDDLE)),
     )
     live = [row for row in scaling.results.live if row.budget != 1]
@@ -115,7 +121,7 @@ def speed_by_data() -> Iterator[str]:
 
 def verdicts() -> Iterator[str]:
     yield table(
-        ("The paper finds", "Here", "Our measure", "Answers", "Its value"),
+        ("The paper finds", "Here", "Our measure", "Answers", "Our result"),
         (
             (c.finding, f"**{c.verdict}**", c.measure, f"{c.answers:,}", c.ratio.as_gain)
             for c in claims()
