@@ -66,7 +66,9 @@ FAMILIES = {
         {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
     ),
     "qwen3_5_text": ("Qwen3_5", HYBRID | {"rope_parameters": YARN | {"mrope_section": [1, 1, 0]}}),
-    "qwen3_5_moe_text": ("Qwen3_5Moe", HYBRID | EXPERTS),
+    # One head's output is nearly zero here. With the default epsilon, its norm magnifies rounding
+    # until transformers in float32 is further from its own float64 than the tolerance.
+    "qwen3_5_moe_text": ("Qwen3_5Moe", HYBRID | EXPERTS | {"rms_norm_eps": 1e-3}),
     "qwen3_next": (
         "Qwen3Next",
         HYBRID | EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False},
