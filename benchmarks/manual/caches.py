@@ -41,8 +41,8 @@ def retention_headline() -> Iterator[str]:
     longest = {run["program"].removeprefix("retention "): run for run in runs}
     bullets = [
         f"In a fixed pool of {pool['capacity']:,} blocks, `pool`'s policy hits "
-        f"{pool['hit_rate']:.1%} of the Mooncake conversation trace's held-out lookups, and LRU "
-        f"{pool['lru_hit_rate']:.1%}. In its weakest case ({TRACES[weakest['trace']]}, "
+        f"{pool['hit_rate']:.1%} of the Mooncake conversation trace's held-out block lookups, "
+        f"and LRU {pool['lru_hit_rate']:.1%}. In its weakest case ({TRACES[weakest['trace']]}, "
         f"{weakest['capacity']:,} blocks) it hits {weakest['hit_rate']:.1%}, and LRU "
         f"{weakest['lru_hit_rate']:.1%}.",
         f"`optimize`'s timeouts hit {chat['hit_rate']:.1%} of the conversation trace, and LRU "
