@@ -30,7 +30,8 @@ class Options(Reported):
 
 def write_logs(count: int, folder: Path) -> None:
     """As text for the default target, and as token ids for a tiny one."""
-    rng, words = random.Random(0), str([p.messages for p in read_prompts(EXAMPLES)]).split()
+    texts = (turn["content"] for prompt in read_prompts(EXAMPLES) for turn in prompt.messages)
+    rng, words = random.Random(0), " ".join(texts).split()
     with (folder / "log.jsonl").open("w") as log, (folder / "ids.jsonl").open("w") as ids:
         for _ in range(count):
             prompt, response = (" ".join(rng.choices(words, k=size)) for size in (30, 90))
