@@ -11,11 +11,13 @@ import random
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from processes import BIN, measure
 from reporting import Reported, report
 from specjax_launch import cli
 
+from specjax.chat.records import Dialogue
 from specjax.data.prompts import EXAMPLES, read_prompts
 from specjax.io.documents import Json, provenance
 from specjax.io.options import option
@@ -30,7 +32,7 @@ class Options(Reported):
 
 def write_logs(count: int, folder: Path) -> None:
     """As text for the default target, and as token ids for a tiny one."""
-    texts = (turn["content"] for prompt in read_prompts(EXAMPLES) for turn in prompt.messages)
+    texts = (cast(Dialogue, prompt.messages)[-1]["content"] for prompt in read_prompts(EXAMPLES))
     rng, words = random.Random(0), " ".join(texts).split()
     with (folder / "log.jsonl").open("w") as log, (folder / "ids.jsonl").open("w") as ids:
         for _ in range(count):

@@ -13,7 +13,7 @@ _RUNS = {
     "advice_360m": (_LARGER, "--workloads=chat,code", "--prompts=32", "--minutes=6"),
     "advice_360m_support": (
         *(_LARGER, "--workloads=support", "--max_new_tokens=256"),
-        *("--prompts=32", "--minutes=30", "--served=40"),
+        *("--prompts=32", "--minutes=15", "--served=40"),
     ),
 }
 _OPTIONS = ("ngram", "suffix", "bundled", "bundled+suffix")
@@ -37,7 +37,7 @@ MEASUREMENTS = {
     "forecasts": Measurement(15, _forecasts),
     **{
         name: Measurement(minutes, functools.partial(_advice, name))
-        for name, minutes in zip(_RUNS, (30, 22, 42), strict=True)
+        for name, minutes in zip(_RUNS, (30, 22, 27), strict=True)
     },
 }
 

@@ -126,7 +126,7 @@ class Race:
             return (
                 f"{'llama.cpp' if is_theirs else 'specjax'}, {name}",
                 f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "",
-                *(f"{row[key]:.3g}" for key in speeds),
+                *(f"{row[key]:,.0f}" for key in speeds),
                 "1" if decoder == PLAIN else self.over(decoder),
             )
 
@@ -208,13 +208,13 @@ def gguf_files() -> Iterator[str]:
         ),
     )
     for file, race in zip(FILES, map(Race, names), strict=True):
-        theirs, ours = race.rows[f"llama.cpp {EXPORTED}", ALL], race.rows["bundled", ALL]
-        rounds = theirs["decoding_tokens_per_second"] / theirs["acceptance_length"]
+        drafted, plain = (race.rows[f"llama.cpp {mode}", ALL] for mode in (EXPORTED, "plain"))
+        rounds = drafted["decoding_tokens_per_second"] / drafted["acceptance_length"]
         yield (
             f"At {file}, llama.cpp with `{EXPORTED}` has an acceptance length of "
-            f"{theirs['acceptance_length']:.2f} and writes {theirs['tokens_per_second']:.0f} "
-            "tokens a second. To decode half as fast as `bundled`, it would need an acceptance "
-            f"length of {ours['decoding_tokens_per_second'] / 2 / rounds:.1f}, of at most 4."
+            f"{drafted['acceptance_length']:.2f} and writes {drafted['tokens_per_second']:.0f} "
+            "tokens a second. To equal its own plain decoding it would need an acceptance length "
+            f"of {plain['decoding_tokens_per_second'] / rounds:.1f}, where the most is 4."
         )
     yield caption(*names)
 
