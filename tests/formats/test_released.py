@@ -225,8 +225,7 @@ class Payload:
 
 def test_pytorchs_file_is_read_by_its_weights_only_loader_alone(qwen, edited, monkeypatch):
     """As EAGLE-3's authors release it."""
-    import torch
-
+    torch = pytest.importorskip("torch", reason="`make oracle` installs PyTorch")
     folder = edited("specforge_eagle3", {"architectures": ["LlamaForCausalLM"]})
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
