@@ -65,7 +65,8 @@ def by_equations(folder, head, family, tokens, steps):
     )
 
     def norm(x, gain):
-        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (gain + is_qwen)
+        mean_square = x.pow(2).mean(-1, keepdim=True)
+        return x * torch.rsqrt(mean_square + model.config.rms_norm_eps) * (gain + is_qwen)
 
     def run_layer(x):
         found = []
